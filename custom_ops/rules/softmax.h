@@ -1,0 +1,39 @@
+// How softmax states merge and finish. All in float32 and base 2: a key's weight is
+// exp2(score * scale * log2(e) - max), and a row's output is its weighted sum of V times finish().factor.
+#pragma once
+
+#include <cmath>
+
+#include "rules/abi.h"
+
+namespace fda {
+
+constexpr float kLog2E = 1.4426950408889634f;
+constexpr float kLn2 = 0.6931471805599453f;
+
+// {-inf, 0} for a row that has seen no key.
+struct alignas(8) RowState {
+  float max, sum;
+};
+
+// What to subtract from exponents under this maximum: -inf minus -inf would be NaN.
+FDA_INLINE float exponent_base(float max) { return max == -INFINITY ? 0.f : max; }
+
+// The factor that carries a state's sums from its own maximum to a larger one. 0 for an empty state.
+FDA_INLINE float carry_factor(float max, float larger_max) { return exp2f(max - exponent_base(larger_max)); }
+
+struct Finish {
+  float factor, lse;
+};
+
+// `sink` is the head's natural logit, or -inf. It enters here alone, so once however the keys were split.
+FDA_INLINE Finish finish(RowState state, float sink) {
+  const float sink_log2 = sink * kLog2E;
+  const float max = fmaxf(state.max, sink_log2);
+  const float carry = carry_factor(state.max, max);
+  const float sum = state.sum * carry + carry_factor(sink_log2, max);
+  if (sum == 0.f) return {0.f, -INFINITY};
+  return {carry / sum, (max + log2f(sum)) * kLn2};
+}
+
+}  // namespace fda

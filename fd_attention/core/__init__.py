@@ -1,0 +1,1 @@
+"""The operations on tensors. Nothing here knows a serving engine."""

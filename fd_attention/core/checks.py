@@ -1,0 +1,87 @@
+"""Checks of a call's tensors and options. Each error names the call and the argument."""
+
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+from fd_attention.runtime.specs import Device, Spec, read_specs
+
+
+class UnsupportedOptionError(ValueError, NotImplementedError):
+    """An option that is set and that this release does not implement."""
+
+
+def refuse_options(call: str, **options: Any) -> None:
+    """Raises for the first option that is neither None nor False."""
+    for name, value in options.items():
+        if value is not None and value is not False:
+            raise UnsupportedOptionError(f"{call}: {name} is not supported in this release")
+
+
+def positive_number(call: str, name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{call}: {name} must be a number, not {type(value).__name__}")
+    if not (math.isfinite(value) and 1e-30 <= float(value) <= 1e30):
+        raise ValueError(f"{call}: {name} is {value}, but must be above 0 (from 1e-30 to 1e30)")
+    return float(value)
+
+
+class Arguments:
+    """The tensors of one call, as describe() recorded them."""
+
+    def __init__(self, call: str, records: bytes, names: str, device: Device | None = None) -> None:
+        self.call = call
+        self._specs = read_specs(call, records, names)
+        first = self[names.split()[0]]
+        self.device = device or first.device
+        if self.device.kind not in ("cpu", "cuda"):
+            raise self.error(f"{first.name} is in {self.device}, but must be on the CPU or a CUDA device")
+        for spec in self._specs.values():
+            if spec.device != self.device:
+                other = "the batch" if device else first.name
+                raise self.error(f"{spec.name} is on {spec.device}, but {other} is on {self.device}")
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._specs
+
+    def __getitem__(self, name: str) -> Spec:
+        if name not in self._specs:
+            raise TypeError(f"{self.call}: {name} must be a tensor, not None")
+        return self._specs[name]
+
+    def error(self, message: str) -> ValueError:
+        return ValueError(f"{self.call}: {message}")
+
+    def expect(self, name: str, shape: Sequence[int | str], *dtypes: str, hint: str = "") -> Spec:
+        """A tensor of this shape, where a word stands for any size, with a dense last axis."""
+        spec = self[name]
+        if spec.dtype not in dtypes:
+            raise TypeError(f"{self.call}: {name} has dtype {spec.dtype}, but must be {' or '.join(dtypes)}")
+        if len(spec.shape) != len(shape) or any(
+            isinstance(want, int) and got != want for got, want in zip(spec.shape, shape, strict=True)
+        ):
+            wanted = ", ".join(map(str, shape))
+            raise self.error(f"{name} has shape {list(spec.shape)}, but must be [{wanted}]{hint}")
+        if 0 not in spec.shape and spec.shape[-1] > 1 and spec.strides[-1] != 1:
+            raise self.error(
+                f"{name} has stride {spec.strides[-1]} on its last axis, but needs 1; pass a copy"
+            )
+        return spec
+
+    def expect_aligned(self, name: str, *, written: bool = False) -> None:
+        """Rows that start on 16-byte boundaries and, if they are written, do not overlap."""
+        spec = self[name]
+        if 0 in spec.shape:
+            return
+        strides = list(spec.strides)
+        if spec.misalignment_bytes or any(s < 0 or s * spec.item_bytes % 16 for s in strides[:-1]):
+            raise self.error(
+                f"{name} starts {spec.misalignment_bytes} bytes past a 16-byte boundary with strides "
+                f"{strides}, but each row must start on such a boundary, in rising order; pass a copy"
+            )
+        extent = 1
+        for stride, size in sorted(zip(strides, spec.shape, strict=True)):
+            if written and size > 1 and stride < extent:
+                raise self.error(f"{name} has overlapping elements (strides {strides}); pass a copy")
+            extent += stride * (size - 1)

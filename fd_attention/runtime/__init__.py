@@ -1,0 +1,1 @@
+"""Compiling, choosing and loading kernels, and the few calls into a framework."""

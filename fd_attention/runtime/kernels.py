@@ -1,0 +1,72 @@
+"""Chooses the kernels for a device."""
+
+import functools
+from typing import NamedTuple
+
+from fd_attention.runtime import frameworks, libraries, native, settings
+from fd_attention.runtime.frameworks import Tensor
+from fd_attention.runtime.specs import Device
+
+
+class Attend(NamedTuple):
+    """Addresses of an attention kernel and, on a GPU, of the function that tells the planner its tiles."""
+
+    function: int
+    tiling: int
+
+
+class Kernels:
+    """One family of kernels, built for one architecture (0 for the CPU). The attributes are addresses."""
+
+    def __init__(self, family: str, arch: int) -> None:
+        self.family, self.arch = family, arch
+        self._common = common = libraries.gpu_common(arch) if arch else libraries.cpu(family)
+        self.plan_bytes = native.address(common, "fda_plan_bytes")
+        self.plan = native.address(common, "fda_plan")
+        self.write = native.address(common, "fda_write")
+        if arch:
+            self.capture_id = native.address(common, "fda_capture_id")
+            self.mapped_words = native.address(common, "fda_mapped_words")
+
+    def attend(self, dtype: str, qk_dim: int, v_dim: int) -> Attend:
+        return _attend(self, dtype, qk_dim, v_dim)
+
+
+@functools.cache
+def _attend(kernels: Kernels, dtype: str, qk_dim: int, v_dim: int) -> Attend:
+    if not kernels.arch:
+        return Attend(native.address(kernels._common, "fda_attend"), 0)
+    library = libraries.gpu_attend(kernels.family, kernels.arch, dtype, qk_dim, v_dim)
+    return Attend(native.address(library, "fda_attend"), native.address(library, "fda_tiling"))
+
+
+_kernels = functools.cache(Kernels)
+_chosen: dict[tuple[Device, str], Kernels] = {}
+
+
+def gpu_families(arch: int) -> list[str]:
+    """The families that run on an architecture, best first."""
+    if arch < 80:
+        raise ValueError(f"fd_attention needs a GPU of compute capability 8.0 or later, not {arch / 10}")
+    return ["sm90", "sm80"] if arch == 90 else ["sm80"]
+
+
+def kernels_for(device: Device, like: Tensor) -> Kernels:
+    """The best kernels for the device that `like` is on, or those that FDA_KERNELS names."""
+    key = (device, settings.forced_kernels())
+    if key not in _chosen:
+        arch = frameworks.gpu_arch(like, device.number) if device.kind == "cuda" else 0
+        _chosen[key] = _kernels(_choose(device, arch, key[1]), arch)
+    return _chosen[key]
+
+
+def _choose(device: Device, arch: int, forced: str) -> str:
+    known = [*libraries.GPU_FAMILIES, *libraries.CPU_FLAGS]
+    names = [name.strip() for name in forced.split(",") if name.strip()]
+    if any(name not in known for name in names):
+        raise ValueError(f"FDA_KERNELS={forced!r}: the names are {', '.join(known)}")
+    available = gpu_families(arch) if arch else native.binding().cpu_kernels
+    wanted = [name for name in names if (name in libraries.GPU_FAMILIES) == bool(arch)]
+    if len(wanted) > 1 or (wanted and wanted[0] not in available):
+        raise ValueError(f"FDA_KERNELS={forced!r}: {device} can run one of {', '.join(available)}")
+    return (wanted or available)[0]

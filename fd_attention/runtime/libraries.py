@@ -1,0 +1,60 @@
+"""Which native libraries exist, and the sources and flags of each."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from fd_attention.runtime import settings
+
+CPU_FLAGS = {
+    "avx512": ("-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma", "-mf16c"),
+    "avx2": ("-mavx2", "-mfma", "-mf16c"),
+    "portable": (),
+}
+GPU_FAMILIES = ("sm90", "sm80")
+
+
+@dataclass(frozen=True)
+class Library:
+    """One shared object. Paths are relative to custom_ops/."""
+
+    name: str
+    compiler: Literal["c++", "nvcc"]
+    sources: tuple[str, ...]
+    flags: tuple[str, ...] = ()
+    uses_tvm_ffi: bool = False
+
+
+def binding() -> Library:
+    return Library("binding", "c++", ("binding.cc",), uses_tvm_ffi=True)
+
+
+def cpu(family: str) -> Library:
+    """Plan, write and attend for one instruction set, at every dtype and shape."""
+    sources = ("cpu/plan.cc", "cpu/write.cc", "cpu/attend.cc")
+    return Library(f"cpu_{family}", "c++", sources, ("-fopenmp", *CPU_FLAGS[family]))
+
+
+def _target(arch: int) -> str:
+    name = "90a" if arch == 90 else str(arch)
+    return f"-gencode=arch=compute_{name},code=sm_{name}"
+
+
+def gpu_common(arch: int) -> Library:
+    """Plan and write for one architecture (90 is sm_90), at every dtype and shape."""
+    sources = ("cuda/device.cu", "cuda/plan.cu", "cuda/write.cu")
+    return Library(f"cuda_sm{arch}", "nvcc", sources, (_target(arch),))
+
+
+def gpu_attend(family: str, arch: int, dtype: str, qk_dim: int, v_dim: int) -> Library:
+    """One attention kernel. Head sizes share the kernel of the next multiple of 64."""
+    qk_dim, v_dim = (-(-dim // 64) * 64 for dim in (qk_dim, v_dim))
+    debug = settings.switch("FDA_DEBUG")
+    flags = (
+        _target(arch),
+        f"-DFDA_ELEMENT={'__half' if dtype == 'float16' else '__nv_bfloat16'}",
+        f"-DFDA_QK_DIM={qk_dim}",
+        f"-DFDA_V_DIM={v_dim}",
+        *(("-DFDA_DEBUG", "-lineinfo") if debug else ()),
+    )
+    name = f"attend_{family}_sm{arch}_{dtype}_{qk_dim}_{v_dim}{'_debug' * debug}"
+    return Library(name, "nvcc", (f"{family}/attend.cu",), flags)

@@ -1,0 +1,32 @@
+"""The environment variables that the package reads. docs/building.md lists them for users."""
+
+import os
+from pathlib import Path
+
+import platformdirs
+
+
+def switch(name: str, default: bool = False) -> bool:
+    """An on/off variable."""
+    value = os.environ.get(name, "").lower()
+    if value not in ("", "0", "1", "false", "true"):
+        raise ValueError(f"{name}={value!r}: use 0 or 1")
+    return value in ("1", "true") if value else default
+
+
+def cache_dir() -> Path:
+    return Path(os.environ.get("FDA_CACHE_DIR") or platformdirs.user_cache_dir("fd_attention"))
+
+
+def forced_kernels() -> str:
+    """The names of kernel families to use in place of the best ones, separated by commas."""
+    return os.environ.get("FDA_KERNELS", "")
+
+
+def cpu_threads() -> int:
+    value = os.environ.get("FDA_NUM_THREADS")
+    if not value:
+        return len(os.sched_getaffinity(0))
+    if not value.isdecimal() or not 1 <= int(value) <= 1024:
+        raise ValueError(f"FDA_NUM_THREADS={value!r}: use a whole number from 1 to 1024")
+    return int(value)

@@ -1,37 +1,119 @@
-"""Compiles a library on first use and keeps it."""
+"""Compiles a library on first use and keeps it.
+
+An entry is `<name>-<key>.so`, with the compiler's version and output beside it in `<name>-<key>.log`. The
+library ends with the SHA-256 of its other bytes, which the loader ignores. So one rename publishes it, and a
+reader can tell a whole library from a damaged one without a lock or a write.
+"""
 
 import hashlib
+import json
 import os
-import subprocess
+import platform
+import re
+import shutil
+import sys
+import tempfile
 from pathlib import Path
 
-from fd_attention.runtime import settings
-from fd_attention.runtime.libraries import Library
+import filelock
 
-SOURCES = Path(__file__).parents[2] / "custom_ops"
+from fd_attention.runtime import settings, toolchain
+from fd_attention.runtime.libraries import Library
+from fd_attention.runtime.toolchain import BuildError
+
+# A wheel has the sources inside the package; a checkout has them beside it.
+_PACKAGE = Path(__file__).resolve().parents[1]
+SOURCES = (_PACKAGE if (_PACKAGE / "custom_ops").is_dir() else _PACKAGE.parent) / "custom_ops"
+
+_INCLUDE = re.compile(rb'^\s*#\s*include\s*"([^"\n]+)"', re.MULTILINE)
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
 def build(library: Library) -> Path:
     """The library's file, compiled now if the cache lacks it."""
-    digest = hashlib.sha256(repr(library).encode())
-    folders = {"rules", *(str(Path(source).parent) for source in library.sources)}
-    if library.compiler == "nvcc":
-        folders.add("cuda")
-    for file in sorted(f for folder in folders for f in (SOURCES / folder).glob("*.*")):
-        digest.update(file.read_bytes())
-    path = settings.cache_dir() / f"{library.name}-{digest.hexdigest()[:16]}.so"
-    if not path.exists():
+    path = _entry(library)
+    try:
+        if _is_whole(path):
+            return path
+        if settings.switch("FDA_NO_COMPILE"):
+            raise BuildError(
+                f"{path} is {_state(path)}, and FDA_NO_COMPILE=1 forbids compiling it. Build it with "
+                f"`{library.precompile_command}`, where that variable is unset and FDA_CACHE_DIR names this "
+                "cache or one that you then copy here."
+            )
         path.parent.mkdir(parents=True, exist_ok=True)
-        partial = path.with_suffix(f".{os.getpid()}")
-        host = ["-fPIC", "-fvisibility=hidden"]
-        command = [library.compiler, "-std=c++17", "-O3", "-shared", f"-I{SOURCES}", *library.flags]
-        command += [f"-Xcompiler={flag}" for flag in host] if library.compiler == "nvcc" else host
-        command += [str(SOURCES / source) for source in library.sources]
-        if library.uses_tvm_ffi:
-            from tvm_ffi import libinfo
+        # The kernel releases this lock when its holder dies, however that happens.
+        with filelock.FileLock(path.with_suffix(".lock")):
+            published = _is_whole(path) or _compile(library, path)
+    except OSError as error:
+        raise BuildError(
+            f"cannot keep {path.name} in the compile cache {path.parent}: {error}. Set FDA_CACHE_DIR to a "
+            f"folder that you can write, or have its owner run `{library.precompile_command}`."
+        ) from error
+    return path if published else build(library)
 
-            command += [f"-I{folder}" for folder in libinfo.include_paths()]
-            command += [f"-L{Path(libinfo.find_libtvm_ffi()).parent}", "-ltvm_ffi"]
-        subprocess.run([*command, "-o", str(partial)], check=True)
-        partial.rename(path)
-    return path
+
+def log_of(path: Path) -> Path:
+    """Where the compiler's version and output are for a library that build() returned."""
+    return path.with_suffix(".log")
+
+
+def _entry(library: Library) -> Path:
+    """Nothing that differs between two machines that can run the same library may enter the key."""
+    key = [platform.machine(), library.compiler, toolchain.flags(library), library.sources, _digests(library)]
+    if library.uses_tvm_ffi:
+        import tvm_ffi
+
+        key.append(tvm_ffi.__version__)  # stands for its headers
+    digest = hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()
+    return settings.cache_dir() / f"{library.name}-{digest[:16]}.so"
+
+
+def _digests(library: Library) -> dict[str, str]:
+    """A hash of each source, and of each header that they reach through `#include "..."`."""
+    digests: dict[str, str] = {}
+    pending = list(library.sources)
+    while pending:
+        name = os.path.normpath(pending.pop())
+        if name not in digests:
+            text = (SOURCES / name).read_bytes()
+            digests[name] = hashlib.sha256(text).hexdigest()
+            for header in map(os.fsdecode, _INCLUDE.findall(text)):
+                places = (os.path.join(os.path.dirname(name), header), header)  # in the compiler's order
+                pending += [place for place in places if (SOURCES / place).is_file()][:1]
+    return digests
+
+
+def _is_whole(path: Path) -> bool:
+    """Loading a truncated library kills the process with SIGBUS, so this comes first."""
+    try:
+        data = path.read_bytes()
+    except FileNotFoundError:
+        return False
+    return hashlib.sha256(data[:-_CHECKSUM_BYTES]).digest() == data[-_CHECKSUM_BYTES:]
+
+
+def _state(path: Path) -> str:
+    return "damaged" if path.exists() else "missing"
+
+
+def _compile(library: Library, path: Path) -> bool:
+    """Needs the entry's lock. Publishes nothing if a source is edited meanwhile: the key would be wrong."""
+    compiler = toolchain.find_compiler(library)
+    sys.stderr.write(f"fd_attention: compiling {library.name} ({_state(path)} in {path.parent})\n")
+    sys.stderr.flush()
+    prefix = f"{path.stem}.partial-"
+    for abandoned in path.parent.glob(f"{prefix}*"):
+        shutil.rmtree(abandoned, ignore_errors=True)
+    # A folder of our own, since the compiler of a killed builder may still be writing to that builder's.
+    with tempfile.TemporaryDirectory(prefix=prefix, dir=path.parent) as folder:
+        partial = Path(folder, path.name)
+        log = toolchain.compile_library(compiler, library, SOURCES, partial)
+        if _entry(library) != path:
+            return False
+        data = partial.read_bytes()
+        partial.write_bytes(data + hashlib.sha256(data).digest())
+        log_of(partial).write_text(log, encoding="utf-8", errors="replace")
+        log_of(partial).replace(log_of(path))
+        partial.replace(path)
+    return True

@@ -22,6 +22,12 @@ class Library:
     sources: tuple[str, ...]
     flags: tuple[str, ...] = ()
     uses_tvm_ffi: bool = False
+    precompile_args: str = "--arch cpu"
+
+    @property
+    def precompile_command(self) -> str:
+        """What builds this library ahead of time, for error messages."""
+        return f"python -m fd_attention.runtime.precompile {self.precompile_args}"
 
 
 def binding() -> Library:
@@ -42,7 +48,8 @@ def _target(arch: int) -> str:
 def gpu_common(arch: int) -> Library:
     """Plan and write for one architecture (90 is sm_90), at every dtype and shape."""
     sources = ("cuda/device.cu", "cuda/plan.cu", "cuda/write.cu")
-    return Library(f"cuda_sm{arch}", "nvcc", sources, (_target(arch),))
+    flags = (_target(arch), *settings.nvcc_flags())
+    return Library(f"cuda_sm{arch}", "nvcc", sources, flags, precompile_args=f"--arch {arch}")
 
 
 def gpu_attend(family: str, arch: int, dtype: str, qk_dim: int, v_dim: int) -> Library:
@@ -55,6 +62,8 @@ def gpu_attend(family: str, arch: int, dtype: str, qk_dim: int, v_dim: int) -> L
         f"-DFDA_QK_DIM={qk_dim}",
         f"-DFDA_V_DIM={v_dim}",
         *(("-DFDA_DEBUG", "-lineinfo") if debug else ()),
+        *settings.nvcc_flags(),
     )
     name = f"attend_{family}_sm{arch}_{dtype}_{qk_dim}_{v_dim}{'_debug' * debug}"
-    return Library(name, "nvcc", (f"{family}/attend.cu",), flags)
+    args = f"--arch {arch} --kernels {family} --dtype {dtype} --head-dim {qk_dim}/{v_dim}"
+    return Library(name, "nvcc", (f"{family}/attend.cu",), flags, precompile_args=args)

@@ -1,6 +1,7 @@
 """The environment variables that the package reads. docs/building.md lists them for users."""
 
 import os
+import shlex
 from pathlib import Path
 
 import platformdirs
@@ -15,7 +16,13 @@ def switch(name: str, default: bool = False) -> bool:
 
 
 def cache_dir() -> Path:
-    return Path(os.environ.get("FDA_CACHE_DIR") or platformdirs.user_cache_dir("fd_attention"))
+    folder = os.environ.get("FDA_CACHE_DIR") or platformdirs.user_cache_dir("fd_attention")
+    return Path(folder).expanduser().absolute()  # dlopen would look for a bare file name elsewhere
+
+
+def nvcc_flags() -> list[str]:
+    """More arguments for nvcc, for tuning experiments."""
+    return shlex.split(os.environ.get("FDA_NVCC_FLAGS", ""))
 
 
 def forced_kernels() -> str:

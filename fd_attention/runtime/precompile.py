@@ -1,0 +1,138 @@
+"""Compile fd_attention's kernels ahead of time into FDA_CACHE_DIR. Needs no GPU and no framework."""
+
+import argparse
+import itertools
+import os
+import platform
+import re
+import sys
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from fd_attention.runtime import compile_cache, libraries
+from fd_attention.runtime.kernels import gpu_families
+from fd_attention.runtime.libraries import Library
+from fd_attention.runtime.toolchain import BuildError
+
+_FRAME = re.compile(
+    r"Function properties for (\S+)\s+"
+    r"((\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) bytes spill loads)"
+)
+_LOST_SPEED = re.compile(r"wgmma\S* instructions are serialized.*|\S*setmaxnreg\S* ignored.*")
+
+
+def select(
+    archs: Sequence[int], dtypes: Sequence[str], head_dims: Sequence[tuple[int, int]], kernels: Sequence[str]
+) -> list[Library]:
+    """Every library that serving these shapes loads. Architecture 0 is the CPU."""
+    attend, others, unused = [], [], set(kernels)
+    for arch in archs:
+        available = gpu_families(arch) if arch else _cpu_families()
+        named = [family for family in available if family in kernels]
+        unused -= set(named)
+        if arch:
+            for family, dtype, dims in itertools.product(named or available[:1], dtypes, head_dims):
+                attend.append(libraries.gpu_attend(family, arch, dtype, *dims))
+            others.append(libraries.gpu_common(arch))
+        else:  # all of them by default, as the machine that serves may have another processor
+            others += [libraries.cpu(family) for family in named or available]
+    if unused:
+        raise ValueError(f"--kernels {' '.join(sorted(unused))} runs on no architecture that --arch names")
+    return list(dict.fromkeys([*attend, *others, libraries.binding()]))  # the slowest start first
+
+
+def _cpu_families() -> list[str]:
+    return list(libraries.CPU_FLAGS) if platform.machine() == "x86_64" else ["portable"]
+
+
+def slow_code(log: str) -> list[str]:
+    """What ptxas reported of local memory, serialised wgmma and ignored setmaxnreg."""
+    frames = _FRAME.findall(log)
+    if not frames:
+        return ["no report from ptxas was found; delete the library and build it again"]
+    local = [f"{function}: {line}" for function, line, *sizes in frames if any(map(int, sizes))]
+    return local + _LOST_SPEED.findall(log)
+
+
+def _build(library: Library, strict: bool) -> bool:
+    try:
+        path = compile_cache.build(library)
+    except BuildError as error:
+        sys.stderr.write(f"error: {error}\n")
+        return False
+    sys.stdout.write(f"{path}\n")
+    if not strict or library.compiler != "nvcc":
+        return True
+    log = compile_cache.log_of(path)
+    findings = slow_code(log.read_text(encoding="utf-8") if log.exists() else "")
+    sys.stderr.writelines(f"error: {library.name}: {finding}\n" for finding in findings)
+    return not findings
+
+
+def _arch(text: str) -> int:
+    if text == "cpu":
+        return 0
+    if match := re.fullmatch(r"(?:sm_?)?([1-9]\d\d?)", text.replace("90a", "90")):
+        return int(match[1])
+    raise argparse.ArgumentTypeError(f"{text!r} is neither cpu nor a compute capability such as 80 or 90")
+
+
+def _head_dims(text: str) -> tuple[int, int]:
+    if match := re.fullmatch(r"(\d+)(?:/(\d+))?", text):
+        dims = int(match[1]), int(match[2] or match[1])
+        if all(dim in range(8, 257, 8) for dim in dims):
+            return dims
+    raise argparse.ArgumentTypeError(f"{text!r} is not like 128 or 192/128, in multiples of 8 up to 256")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--arch", nargs="+", type=_arch, default=[0], help="cpu (the default), 80, 86, 89, 90, 100, ...")
+    add(
+        "--head-dim",
+        nargs="+",
+        type=_head_dims,
+        default=[(128, 128)],
+        help="GPU head sizes: one number, or QK/V as in 192/128 (default: 128)",
+    )
+    add(
+        "--dtype",
+        nargs="+",
+        choices=["bfloat16", "float16"],
+        default=["bfloat16"],
+        help="GPU dtypes (default: bfloat16); a CPU library has every dtype and head size",
+    )
+    add(
+        "--kernels",
+        nargs="+",
+        choices=[*libraries.GPU_FAMILIES, *libraries.CPU_FLAGS],
+        default=[],
+        help="families as in FDA_KERNELS (default: each GPU's best, and all for the CPU)",
+    )
+    add("--jobs", type=int, default=len(os.sched_getaffinity(0)), help="compilers at once (default: cores)")
+    add(
+        "--strict",
+        action="store_true",
+        help="fail on a CUDA kernel with spills, local memory, serialised wgmma or ignored setmaxnreg",
+    )
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Prints each library's path, and returns the exit status."""
+    parser = _parser()
+    args = parser.parse_args(argv)
+    if args.jobs < 1:
+        parser.error("--jobs must be at least 1")
+    try:
+        wanted = select(args.arch, args.dtype, args.head_dim, args.kernels)
+    except ValueError as error:
+        parser.error(str(error))
+    with ThreadPoolExecutor(args.jobs) as pool:
+        succeeded = list(pool.map(_build, wanted, itertools.repeat(args.strict)))
+    return 0 if all(succeeded) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

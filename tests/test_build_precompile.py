@@ -1,0 +1,190 @@
+"""setup_ops.py: which libraries it builds, and what --strict refuses. The CUDA sources here are tiny."""
+
+import ctypes
+import os
+import shlex
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from fd_attention.runtime import compile_cache, libraries, precompile
+from fd_attention.runtime.libraries import Library
+from fd_attention.runtime.toolchain import BuildError
+
+needs_nvcc = pytest.mark.skipif(
+    not (os.environ.get("CUDA_HOME") or shutil.which("nvcc")), reason="nvcc is not installed"
+)
+
+CLEAN = """
+__global__ void clean(float* x) { x[threadIdx.x] += 1; }
+extern "C" __attribute__((visibility("default"))) int runtime_version() {
+  int version = 0;
+  cudaRuntimeGetVersion(&version);
+  return version;
+}
+"""
+SPILLS = """
+extern "C" __global__ void __launch_bounds__(1024, 2) crowded(volatile float* x) {
+  float held[64];
+  _Pragma("unroll") for (int i = 0; i < 64; ++i) held[i] = x[i];
+  _Pragma("unroll") for (int i = 0; i < 64; ++i) x[i] = held[63 - i];
+}
+"""
+LOCAL_ARRAY = """
+extern "C" __global__ void indexed(int* x) {
+  int table[64];
+  for (int i = 0; i < 64; ++i) table[x[i]] = i;
+  x[0] = table[x[64]];
+}
+"""
+# With no launch bounds ptxas cannot know the register count at entry.
+IGNORED_SETMAXNREG = '__global__ void unbounded() { asm volatile("setmaxnreg.dec.sync.aligned.u32 24;"); }'
+# The accumulator is read while its product is in flight.
+SERIALISED_WGMMA = """
+__global__ void hasty(float* x, unsigned long long tile) {
+  float d[4] = {};
+  asm volatile("wgmma.fence.sync.aligned;");
+  for (int i = 0; i < 2; ++i) {
+    asm volatile("wgmma.mma_async.sync.aligned.m64n8k16.f32.f16.f16 {%0,%1,%2,%3}, %4, %4, 1, 1, 1, 0, 0;"
+                 : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) : "l"(tile));
+    d[0] *= x[i];
+  }
+  asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;");
+  x[0] = d[0] + d[1] + d[2] + d[3];
+}
+"""
+
+
+@pytest.fixture(autouse=True)
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("FDA_CACHE_DIR", str(tmp_path / "cache"))
+    for name in ("FDA_NO_COMPILE", "FDA_NVCC_FLAGS", "FDA_DEBUG"):
+        monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture
+def built_by(monkeypatch):
+    """The libraries that a command line asks for."""
+
+    def run(arguments):
+        built = []
+        with monkeypatch.context() as patch:
+            patch.setattr(compile_cache, "build", built.append)
+            assert precompile.main(shlex.split(arguments)) == 0
+        assert len(built) == len(set(built))
+        return set(built)
+
+    return run
+
+
+@pytest.fixture
+def only_source(tmp_path, monkeypatch):
+    """Makes the command build one sm_90a library from this text."""
+
+    def use(text):
+        (tmp_path / "tiny.cu").write_text(text)
+        library = Library("tiny", "nvcc", ("tiny.cu",), libraries.gpu_common(90).flags)
+        monkeypatch.setattr(compile_cache, "SOURCES", tmp_path)
+        monkeypatch.setattr(precompile, "select", lambda *_: [library])
+
+    return use
+
+
+def test_named_shapes_give_each_architecture_its_best_family(built_by):
+    assert {library.name for library in built_by("--arch 86 sm_90a --head-dim 96 128 192/128")} == {
+        "binding",
+        "cuda_sm86",
+        "cuda_sm90",
+        "attend_sm80_sm86_bfloat16_128_128",
+        "attend_sm80_sm86_bfloat16_192_128",
+        "attend_sm90_sm90_bfloat16_128_128",
+        "attend_sm90_sm90_bfloat16_192_128",
+    }
+
+
+def test_families_can_be_named(built_by):
+    built = built_by("--arch cpu 90 --kernels sm90 sm80 portable --dtype float16")
+    assert {library.name for library in built} == {
+        "binding",
+        "cpu_portable",
+        "cuda_sm90",
+        "attend_sm90_sm90_float16_128_128",
+        "attend_sm80_sm90_float16_128_128",
+    }
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        libraries.binding,
+        lambda: libraries.cpu("portable"),
+        lambda: libraries.gpu_common(100),
+        lambda: libraries.gpu_attend("sm80", 90, "float16", 136, 72),
+    ],
+    ids=["binding", "cpu", "common", "attend"],
+)
+def test_the_command_in_a_miss_builds_the_missing_library(make, built_by, monkeypatch):
+    monkeypatch.setenv("FDA_NO_COMPILE", "1")
+    with pytest.raises(BuildError) as miss:
+        compile_cache.build(make())
+    command = str(miss.value).split("`")[1]
+    assert make() in built_by(command.removeprefix(f"python -m {precompile.__name__}"))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--arch 75", "8.0 or later"),
+        ("--arch hopper", "neither cpu nor"),
+        ("--head-dim 100", "multiples of 8"),
+        ("--head-dim 128/264", "up to 256"),
+        ("--dtype float32", "invalid choice"),
+        ("--arch 80 --kernels sm90", "sm90 runs on no architecture"),
+        ("--jobs 0", "at least 1"),
+    ],
+)
+def test_bad_arguments_are_refused_before_any_compile(arguments, message, tmp_path, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        precompile.main(arguments.split())
+    assert message in capsys.readouterr().err
+    assert not (tmp_path / "cache").exists()
+
+
+def test_a_failed_build_fails_the_command(only_source, monkeypatch, capsys):
+    only_source(CLEAN)
+    monkeypatch.setenv("CUDA_HOME", "/absent")
+    assert precompile.main([]) == 1
+    assert "Install the CUDA toolkit" in capsys.readouterr().err
+
+
+@needs_nvcc
+def test_a_clean_kernel_passes_and_loads_with_no_cuda_library(only_source, capsys):
+    only_source(CLEAN)
+    assert precompile.main(["--strict"]) == 0
+    path = Path(capsys.readouterr().out.strip())
+    dynamic_section = subprocess.check_output(["readelf", "--dynamic", path], text=True)
+    assert not any(word in dynamic_section for word in ("libcuda", "RPATH", "RUNPATH"))
+    assert ctypes.CDLL(str(path)).runtime_version
+
+    compile_cache.log_of(path).unlink()
+    assert precompile.main(["--strict"]) == 1
+    assert "no report from ptxas" in capsys.readouterr().err
+
+
+@needs_nvcc
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        pytest.param(SPILLS, "crowded: ", id="spills"),
+        pytest.param(LOCAL_ARRAY, "indexed: 256 bytes stack frame", id="local_array"),
+        pytest.param(IGNORED_SETMAXNREG, "'setmaxnreg' ignored", id="setmaxnreg"),
+        pytest.param(SERIALISED_WGMMA, "instructions are serialized", id="wgmma"),
+    ],
+)
+def test_strict_refuses_slow_code_even_from_the_cache(source, message, only_source, capsys):
+    only_source(source)
+    assert precompile.main([]) == 0
+    assert precompile.main(["--strict"]) == 1
+    assert message in capsys.readouterr().err

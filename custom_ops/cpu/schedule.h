@@ -1,0 +1,82 @@
+// Cuts a step into tasks. The cuts follow from the step's shapes and lengths and never from the number of
+// threads, so that number cannot change a bit of the result.
+#pragma once
+
+#include <algorithm>
+#include <vector>
+
+#include "cpu/decode.h"
+#include "cpu/prefill.h"
+
+namespace fda::cpu {
+
+// A tile and a share of its keys. The tasks of a tile with several splits each leave a partial result.
+struct Task {
+  Tile tile;
+  Range keys;
+  int split, splits;
+  int merge;          // numbers the tiles that are split
+  int first_partial;  // counts rows; this task's own start at first_partial + split * tile.rows
+
+  bool decodes() const { return tile.sequence.q_len * tile.args->shape.group_size() <= kMaxDecodeRows; }
+  // In products of a row and a key. Fetching a key costs about as much as four of them.
+  double cost() const { return double(tile.rows + 4) * keys.size(); }
+};
+
+struct Schedule {
+  std::vector<Task> tasks;  // costliest first
+  int merges = 0, partial_rows = 0;
+  double cost = 0;
+};
+
+constexpr int kEnoughTasks = 256;  // to keep a large host's threads level
+constexpr int kMinSplitKeys = 512,
+              kMinSplitKeysPerRow = 16;  // keep partial results small beside the keys read
+
+// Tall tiles widen K and V less often; a small step takes shorter ones to have some for every thread.
+inline int tile_rows(const Shape& shape) {
+  const int rows = align_up(shape.tokens * shape.q_heads / (kEnoughTasks / 4), kPanelRows);
+  return std::clamp(rows, 48, kMaxPrefillRows);
+}
+
+inline Schedule make_schedule(const AttendArgs& args) {
+  const Shape& shape = args.shape;
+  const int height = tile_rows(shape);
+  Schedule schedule;
+  std::vector<Task> whole;
+  for (int seq = 0; seq < shape.num_seqs; ++seq) {
+    const Sequence sequence = plan_sequences(args.plan)[seq];
+    const int rows = sequence.q_len * shape.group_size();
+    for (int kv_head = 0; kv_head < shape.kv_heads; ++kv_head) {
+      for (int row = 0; row < rows; row += height) {
+        const Tile tile = {&args, sequence, seq, kv_head, row, std::min(height, rows - row)};
+        whole.push_back({tile, tile.keys_of_any_row({0, tile.rows}), 0, 1, 0, 0});
+        schedule.cost += whole.back().cost();
+      }
+    }
+  }
+
+  schedule.tasks.reserve(whole.size());
+  for (const Task& task : whole) {
+    const int64_t keys = task.keys.size();
+    const int splits = std::min<int>(task.cost() / schedule.cost * kEnoughTasks,
+                                     keys / std::max(kMinSplitKeys, kMinSplitKeysPerRow * task.tile.rows));
+    if (splits <= 1) {
+      schedule.tasks.push_back(task);
+      continue;
+    }
+    // Inner cuts fall between the kernels' blocks.
+    const auto cut = [&](int i) { return int(task.keys.begin + keys * i / splits) / 64 * 64; };
+    for (int i = 0; i < splits; ++i) {
+      const Range share = {i == 0 ? task.keys.begin : cut(i), i == splits - 1 ? task.keys.end : cut(i + 1)};
+      schedule.tasks.push_back({task.tile, share, i, splits, schedule.merges, schedule.partial_rows});
+    }
+    schedule.merges += 1;
+    schedule.partial_rows += splits * task.tile.rows;
+  }
+  std::stable_sort(schedule.tasks.begin(), schedule.tasks.end(),
+                   [](const Task& a, const Task& b) { return a.cost() > b.cost(); });
+  return schedule;
+}
+
+}  // namespace fda::cpu

@@ -1,0 +1,27 @@
+// Hands a call's tasks to OpenMP's threads.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+
+namespace fda::cpu {
+
+// Calls task(index, worker) for each index below `count`, lowest first, where worker < threads names the
+// thread. A task must not throw. Callers pass 1 or the call's full count, as OpenMP rebuilds its pool for any
+// other.
+template <class Task>
+void run_tasks(int64_t count, int threads, Task task) {
+  if (threads == 1 || count <= 1) {
+    for (int64_t index = 0; index < count; ++index) task(index, 0);
+    return;
+  }
+  std::atomic<int64_t> next_index{0};
+  std::atomic<int> next_worker{0};
+#pragma omp parallel num_threads(threads)
+  {
+    const int worker = next_worker++;
+    for (int64_t index; (index = next_index++) < count;) task(index, worker);
+  }
+}
+
+}  // namespace fda::cpu

@@ -1,0 +1,31 @@
+"""The fixtures `device`, `cpu` and `gpu`: a framework and a family of kernels, such as torch-sm90."""
+
+import os
+
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # the reference's idle threads would spin on every core
+
+import pytest
+from devices import available_devices
+
+from fd_attention.runtime import frameworks
+
+pytest.register_assert_rewrite("cases", "runner")
+DEVICES = available_devices()
+
+
+def _use(request, monkeypatch):
+    device = request.param()
+    monkeypatch.setenv("FDA_KERNELS", device.kernels)
+    empty = frameworks.empty  # of outputs, plans and scratch
+    monkeypatch.setattr(frameworks, "empty", lambda *args: device.poisoned(empty(*args), args[2]))
+    return device
+
+
+def _fixture(name, wanted):
+    params = [pytest.param(make, id=label) for label, make in DEVICES.items() if wanted(make())]
+    return pytest.fixture(params=params, name=name)(lambda request, monkeypatch: _use(request, monkeypatch))
+
+
+_device = _fixture("device", lambda device: True)
+_cpu = _fixture("cpu", lambda device: not device.is_gpu)
+_gpu = _fixture("gpu", lambda device: device.is_gpu)

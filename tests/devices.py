@@ -1,0 +1,149 @@
+"""Moves NumPy arrays to and from each framework and device that this machine has."""
+
+import contextlib
+import functools
+import importlib
+import importlib.util
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+BF16, FP16, FP32 = np.dtype(ml_dtypes.bfloat16), np.dtype("float16"), np.dtype("float32")
+_CPU_FEATURES = {
+    "avx512": {"avx512f", "avx512bw", "avx512dq", "avx512vl", "avx2", "fma", "f16c"},
+    "avx2": {"avx2", "fma", "f16c"},
+    "portable": set(),
+}
+
+
+class Device:
+    def __init__(self, framework, kernels):
+        self.framework, self.kernels = framework, kernels
+        self.is_gpu = kernels not in _CPU_FEATURES
+        self.poison = (float("nan"), 0xFF)  # for the product's new float and byte tensors; None leaves them
+
+    def poisoned(self, tensor, dtype):
+        return tensor if self.poison is None else self._filled(tensor, self.poison[dtype == "uint8"])
+
+    def assign(self, tensor, array):
+        """Overwrites the tensor where it lies."""
+        tensor.copy_(self.tensor(array))
+
+    def capture(self, function):
+        """Returns replay(), which gives the function's results. On the CPU that is the function itself."""
+        return self._capture(function) if self.is_gpu else function
+
+
+class TorchDevice(Device):
+    def tensor(self, array, host=False):
+        torch, array = self.framework, np.array(array, order="C")
+        if array.dtype == BF16:
+            tensor = torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+        else:
+            tensor = torch.from_numpy(array)
+        return tensor.to("cuda" if self.is_gpu and not host else "cpu", copy=True)
+
+    def numpy(self, tensor):
+        torch, tensor = self.framework, tensor.to("cpu", copy=True)
+        return (
+            tensor.view(torch.int16).numpy().view(BF16) if tensor.dtype == torch.bfloat16 else tensor.numpy()
+        )
+
+    def synchronize(self):
+        if self.is_gpu:
+            self.framework.cuda.synchronize()
+
+    @contextlib.contextmanager
+    def busy_side_stream(self):
+        """Runs the block on a new stream, behind about 50 ms of queued work."""
+        cuda = self.framework.cuda
+        cuda.synchronize()
+        with cuda.stream(cuda.Stream()):
+            cuda._sleep(100_000_000)
+            yield
+        cuda.synchronize()
+
+    def uninitialised(self, shape):
+        return self.framework.empty(shape, dtype=self.framework.float16, device="cuda")
+
+    def release_memory(self):
+        self.framework.cuda.empty_cache()
+
+    def _filled(self, tensor, value):
+        return tensor.fill_(value)
+
+    def _capture(self, function):
+        cuda = self.framework.cuda
+        graph, stream = cuda.CUDAGraph(), cuda.Stream()
+        cuda.synchronize()
+        with cuda.stream(stream):
+            # Warmed up on the capturing stream, where a reused plan would go unnoticed most easily.
+            function()
+            function()
+            cuda.synchronize()
+            graph.capture_begin()
+            try:
+                results = function()
+            finally:
+                graph.capture_end()
+
+        def replay():
+            graph.replay()
+            return results
+
+        return replay
+
+
+class PaddleDevice(Device):
+    def tensor(self, array, host=False):
+        paddle, array = self.framework, np.array(array, order="C")
+        place = paddle.CUDAPlace(0) if self.is_gpu and not host else paddle.CPUPlace()
+        return paddle.to_tensor(array.view(np.uint16) if array.dtype == BF16 else array, place=place)
+
+    def numpy(self, tensor):
+        array = tensor.clone().numpy()
+        return array.view(BF16) if array.dtype == np.uint16 else array
+
+    def synchronize(self):
+        if self.is_gpu:
+            self.framework.device.synchronize()
+
+    def busy_side_stream(self):
+        pytest.skip("streams are tested through torch")
+
+    def uninitialised(self, shape):
+        return self.framework.empty(shape, dtype="float16", device="gpu:0")
+
+    def release_memory(self):
+        self.framework.device.cuda.empty_cache()
+
+    def _filled(self, tensor, value):
+        return self.framework.full(
+            tensor.shape, value, tensor.dtype, device=tensor.place
+        )  # fill_ refuses NaN
+
+    def _capture(self, function):
+        pytest.skip("graphs are tested through torch")
+
+
+def _gpu_kernels(framework):
+    cuda = framework.cuda if framework.__name__ == "torch" else framework.device.cuda
+    capability = tuple(cuda.get_device_capability(0)) if cuda.device_count() else (0, 0)
+    return ["sm90"] * (capability == (9, 0)) + ["sm80"] * (capability >= (8, 0))
+
+
+def available_devices():
+    """Makers of devices by test id. The first framework gets every CPU family, a second only the best."""
+    features = set(Path("/proc/cpuinfo").read_text().split())
+    cpu_kernels = [name for name, needs in _CPU_FEATURES.items() if needs <= features]
+    devices = {}
+    for name, kind in (("paddle", PaddleDevice), ("torch", TorchDevice)):
+        if importlib.util.find_spec(name):
+            framework = importlib.import_module(name)
+            for kernels in (cpu_kernels[:1] if devices else cpu_kernels) + _gpu_kernels(framework):
+                devices[f"{name}-{kernels}"] = functools.partial(kind, framework, kernels)
+    if not devices:
+        raise pytest.UsageError("the tests need paddlepaddle or torch")
+    return devices

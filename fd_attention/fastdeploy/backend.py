@@ -129,6 +129,8 @@ class FlashAttentionBackend:
         layer_id = layer.layer_id
         batch, first_layer = self._batch_for(layer_id, forward_meta)
         caches = forward_meta.caches
+        if caches is None:
+            raise TypeError(f"{CALL}: forward_meta.caches must be a list of tensors, not None")
         if not 0 <= 2 * layer_id < len(caches) - 1:
             raise ValueError(
                 f"{CALL}: layer_id is {layer_id}, but forward_meta.caches has {len(caches)} tensors"

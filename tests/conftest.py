@@ -23,6 +23,7 @@ def _use(request, monkeypatch):
 
 def _fixture(name, wanted):
     params = [pytest.param(make, id=label) for label, make in DEVICES.items() if wanted(make())]
+    params = params or [pytest.param(None, id="absent", marks=pytest.mark.skip(reason=f"needs a {name}"))]
     return pytest.fixture(params=params, name=name)(lambda request, monkeypatch: _use(request, monkeypatch))
 
 

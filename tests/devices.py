@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import importlib
 import importlib.util
 from pathlib import Path
@@ -83,11 +84,13 @@ class TorchDevice(Device):
             function()
             function()
             cuda.synchronize()
+            gc.disable()  # collecting an earlier test's graph would break the capture
             graph.capture_begin()
             try:
                 results = function()
             finally:
                 graph.capture_end()
+                gc.enable()
 
         def replay():
             graph.replay()

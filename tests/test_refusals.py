@@ -183,7 +183,7 @@ def test_batch_refuses_tensors_on_two_devices(gpu):
         fda.Batch(t.cu_seqlens_q, on_host(2, dtype=INT32)(gpu), t.block_tables)
 
 
-@pytest.mark.parametrize("names", ["fastest", "sm90,sm80,avx2,portable"])
+@pytest.mark.parametrize("names", ["fastest", "sm90,sm80,avx2,portable"], ids=["unknown", "several"])
 def test_unknown_or_ambiguous_kernels_are_refused(device, monkeypatch, names):
     monkeypatch.setenv("FDA_KERNELS", names)
     with pytest.raises(ValueError, match=f"FDA_KERNELS='{names}'"):

@@ -1,0 +1,185 @@
+"""One step of a serving loop, as the metadata that the backend and the core take."""
+
+import sys
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fd_attention.core.batch import Batch
+from fd_attention.runtime import frameworks
+from fd_attention.runtime.frameworks import Tensor
+from fd_attention.serving.pages import PagedSequence, PagePool, whole_number
+
+_Sequence = TypeVar("_Sequence", bound=PagedSequence)  # a script may subclass it to hold a request
+
+
+@dataclass
+class ForwardMeta:
+    """The fields of FastDeploy's ForwardMeta that describe a step, under the same names."""
+
+    ids_remove_padding: Tensor
+    seq_lens_encoder: Tensor
+    seq_lens_decoder: Tensor
+    seq_lens_this_time: Tensor
+    cu_seqlens_q: Tensor
+    batch_id_per_token: Tensor
+    block_tables: Tensor
+    caches: Sequence[Tensor]
+    rotary_embs: Tensor | None
+    forward_mode: int = 3  # MIXED
+
+
+class _Entry(NamedTuple):
+    """A slot that has tokens in the step."""
+
+    slot: int
+    sequence: PagedSequence
+    num_tokens: int
+    pool: PagePool
+    version: int
+
+
+class Step(Generic[_Sequence]):
+    """The tokens that the model computes next. Run the model on them, then call commit().
+
+    Args:
+        sequences: one for each batch slot, with pages from PagePool.reserve(). None leaves a slot empty.
+        counts: how many pending tokens each slot computes; by default all. Fewer make a prefill chunk.
+
+    Attributes:
+        token_ids, positions: NumPy int64 [tokens], slot after slot.
+        ready: the sequences whose last token is in this step, so that they can sample the next.
+        last_rows: NumPy int64 [len(ready)], the row of each one's last token.
+    """
+
+    def __init__(self, sequences: Iterable[_Sequence | None], counts: Iterable[int] | None = None) -> None:
+        slots = _listed("sequences", sequences)
+        self._entries = _entries(slots, None if counts is None else _listed("counts", counts))
+        self._new, self._cached, self._prompt = np.zeros((3, len(slots)), np.int32)
+        width = max((len(entry.sequence._pages) for entry in self._entries), default=1)
+        self._tables = np.full((len(slots), width), -1, np.int32)
+        self.ready: list[_Sequence] = []
+        token_ids: list[int] = []
+        positions: list[int] = []
+        last_rows = []
+        for slot, sequence, count, _, _ in self._entries:
+            start = sequence.num_cached
+            self._new[slot], self._cached[slot] = count, start
+            self._prompt[slot] = count if start < sequence._prefill_end else 0
+            self._tables[slot, : len(sequence._pages)] = sequence._pages
+            token_ids += sequence._tokens[start : start + count]
+            positions += range(start, start + count)
+            if count == sequence.num_pending:
+                self.ready.append(slots[slot])
+                last_rows.append(len(token_ids) - 1)
+        self._offsets = np.cumsum([0, *self._new], dtype=np.int32)
+        self.token_ids: NDArray[np.int64] = np.array(token_ids, np.int64)
+        self.positions: NDArray[np.int64] = np.array(positions, np.int64)
+        self.last_rows: NDArray[np.int64] = np.array(last_rows, np.int64)
+
+    def forward_meta(self, caches: Sequence[Tensor], rotary_embs: Tensor | None = None) -> ForwardMeta:
+        """The step for FlashAttentionBackend, in the framework and on the device of the caches.
+
+        Args:
+            caches: layer i's key cache at 2i, and its value cache at 2i + 1.
+            rotary_embs: the RoPE table; None if the model turns q and k itself, or not at all.
+        """
+        call = "Step.forward_meta"
+        if not isinstance(caches, list | tuple) or not caches:
+            raise TypeError(f"{call}: caches must be a list of each layer's key cache and value cache")
+        self._check_cache(call, caches[0])
+        owners = np.repeat(np.arange(len(self._new), dtype=np.int32), self._new)
+        arrays: dict[str, NDArray[Any]] = {
+            "ids_remove_padding": self.token_ids,
+            "seq_lens_encoder": self._prompt,
+            "seq_lens_decoder": self._cached,
+            "seq_lens_this_time": self._new,
+            "cu_seqlens_q": self._offsets,
+            "batch_id_per_token": owners,
+            "block_tables": self._tables,
+        }
+        tensors = {name: _tensor(caches[0], array) for name, array in arrays.items()}
+        return ForwardMeta(**tensors, caches=caches, rotary_embs=rotary_embs)
+
+    def batch(self, cache: Tensor) -> Batch:
+        """The step for write_cache() and paged_attention(), in the framework and on the device of a cache."""
+        self._check_cache("Step.batch", cache)
+        return Batch(*(_tensor(cache, a) for a in (self._offsets, self._cached + self._new, self._tables)))
+
+    def commit(self) -> None:
+        """Records that every layer has written these tokens. Only now can other sequences reuse their pages.
+
+        A step that fails before this has changed no sequence, and can be built and run again.
+        """
+        self._check_current("Step.commit")
+        for entry in self._entries:
+            entry.pool._advance(entry.sequence, entry.num_tokens)
+
+    def _check_current(self, call: str) -> None:
+        for entry in self._entries:
+            if entry.sequence._version != entry.version:
+                raise ValueError(
+                    f"{call}: the sequence in slot {entry.slot} was committed or released after this step "
+                    "was made; make a new Step"
+                )
+
+    def _check_cache(self, call: str, cache: Tensor) -> None:
+        """A cache with larger pages than the pool's would pass every later check, and mix up sequences."""
+        self._check_current(call)
+        _framework(cache)
+        if not self._entries:
+            return
+        pool, shape = self._entries[0].pool, list(cache.shape)
+        if len(shape) < 3 or shape[0] < pool.num_pages or shape[-2] != pool.page_size:
+            raise ValueError(
+                f"{call}: the cache has shape {shape}, but the pool needs "
+                f"[{pool.num_pages} or more, kv_heads, {pool.page_size}, head_dim]"
+            )
+
+
+def _listed(name: str, values: Any) -> list[Any]:
+    if not isinstance(values, Iterable):
+        raise TypeError(
+            f"Step: {name} must be a list with an item for each slot, not {type(values).__name__}"
+        )
+    return list(values)
+
+
+def _entries(slots: list[Any], counts: list[Any] | None) -> list[_Entry]:
+    if counts is not None and len(counts) != len(slots):
+        raise ValueError(f"Step: there are {len(slots)} sequences, but {len(counts)} counts")
+    entries: dict[int, _Entry] = {}  # by identity, since a subclass may define equality
+    for slot, sequence in enumerate(slots):
+        if not isinstance(sequence, PagedSequence | None):
+            raise TypeError(
+                f"Step: sequences[{slot}] must be a PagedSequence or None, not {type(sequence).__name__}"
+            )
+        count = pending = 0 if sequence is None else sequence.num_pending
+        if counts is not None:
+            count = whole_number("Step", f"counts[{slot}]", counts[slot], 0, pending, ", its pending tokens")
+        if sequence is None or not count:
+            continue
+        pool = sequence._pool
+        if pool is None or sequence.num_cached + count > len(sequence._pages) * pool.page_size:
+            raise ValueError(f"Step: sequences[{slot}] lacks pages for its tokens; call PagePool.reserve()")
+        if id(sequence) in entries:
+            raise ValueError(f"Step: slots {entries[id(sequence)].slot} and {slot} hold the same sequence")
+        first = next(iter(entries.values()), None)
+        if first and first.pool is not pool:
+            raise ValueError(f"Step: slots {first.slot} and {slot} hold pages of different pools")
+        entries[id(sequence)] = _Entry(slot, sequence, count, pool, sequence._version)
+    return list(entries.values())
+
+
+def _framework(like: Tensor) -> Any:
+    kind: type = type(like)
+    return sys.modules[frameworks._framework_name(kind)]
+
+
+def _tensor(like: Tensor, array: NDArray[Any]) -> Tensor:
+    """A copy of the array, in `like`'s framework and on its device."""
+    framework = _framework(like)
+    return framework.tensor(array, device=like.place if framework.__name__ == "paddle" else like.device)

@@ -32,10 +32,11 @@ T* data(const MaybeTensor& t) {
   return t.has_value() ? data<T>(t.value()) : nullptr;
 }
 
-Launch launch_for(const Tensor& t, int threads) {
+// `workers` counts threads on the CPU. On a GPU it is the most SMs to use, or 0 for all.
+Launch launch_for(const Tensor& t, int workers) {
   const DLDevice device = t.device();
-  if (device.device_type == kDLCPU) return {-1, nullptr, threads};
-  return {device.device_id, TVMFFIEnvGetStream(device.device_type, device.device_id), threads};
+  if (device.device_type == kDLCPU) return {-1, nullptr, workers, 0};
+  return {device.device_id, TVMFFIEnvGetStream(device.device_type, device.device_id), 0, workers};
 }
 
 // `layout` holds the fields of Layout in fd_attention/core/layout.py, in order.
@@ -111,18 +112,18 @@ PlanArgs plan_args(const ffi::Shape& layout, int64_t num_seqs, int64_t tiling) {
   return args;
 }
 
-int64_t plan_bytes(int64_t function, int64_t tiling, int device, ffi::Shape layout, int64_t num_seqs) {
+int64_t plan_bytes(int64_t function, int64_t tiling, int device, int workers, ffi::Shape layout, int64_t num_seqs) {
   PlanArgs args = plan_args(layout, num_seqs, tiling);
-  args.launch.device = device;
+  args.launch = {device, nullptr, workers, workers};
   int64_t bytes = 0;
   call<PlanBytesFunction>(function, &args, &bytes);
   return bytes;
 }
 
-void plan(Tensor buffer, int64_t function, int64_t tiling, ffi::Shape layout, int64_t num_seqs, bool per_slot,
+void plan(Tensor buffer, int64_t function, int64_t tiling, int workers, ffi::Shape layout, int64_t num_seqs, bool per_slot,
           Tensor q_lengths, Tensor kv_lengths, Tensor table, int64_t fault_word, int64_t fault_tag) {
   PlanArgs args = plan_args(layout, num_seqs, tiling);
-  args.launch = launch_for(buffer, 1);
+  args.launch = launch_for(buffer, workers);
   args.lengths = {per_slot, data<int>(q_lengths), data<int>(kv_lengths)};
   args.table = table_of(table);
   args.fault = {reinterpret_cast<uint64_t*>(fault_word), uint32_t(fault_tag)};
@@ -132,11 +133,11 @@ void plan(Tensor buffer, int64_t function, int64_t tiling, ffi::Shape layout, in
 
 // With q_out, k and v are both the fused [tokens, (q_heads + 2 * kv_heads) * dim] tensor, and q comes from it
 // too.
-void write(Tensor buffer, int64_t function, int threads, ffi::Shape layout, int64_t num_seqs, Tensor k,
+void write(Tensor buffer, int64_t function, int workers, ffi::Shape layout, int64_t num_seqs, Tensor k,
            Tensor v, Tensor key_cache, Tensor value_cache, MaybeTensor q_out, MaybeTensor bias,
            MaybeTensor rope, int rotary_dim, bool neox, MaybeTensor q_norm, MaybeTensor k_norm,
            double norm_eps) {
-  WriteArgs args = {launch_for(buffer, threads), shape_of(layout, num_seqs)};
+  WriteArgs args = {launch_for(buffer, workers), shape_of(layout, num_seqs)};
   const Shape& shape = args.shape;
   if (q_out.has_value()) {
     args.q = rows_of(k, shape.qk_dim);
@@ -157,10 +158,10 @@ void write(Tensor buffer, int64_t function, int threads, ffi::Shape layout, int6
   call<WriteFunction>(function, &args);
 }
 
-void attend(Tensor buffer, int64_t function, int threads, ffi::Shape layout, int64_t num_seqs,
+void attend(Tensor buffer, int64_t function, int workers, ffi::Shape layout, int64_t num_seqs,
             bool plan_settled, Tensor q, Tensor key_cache, Tensor value_cache, Tensor table, double scale,
             MaybeTensor sinks, Tensor out, MaybeTensor lse) {
-  AttendArgs args = {launch_for(buffer, threads), shape_of(layout, num_seqs), mask_of(layout)};
+  AttendArgs args = {launch_for(buffer, workers), shape_of(layout, num_seqs), mask_of(layout)};
   args.q = rows_of(q, args.shape.qk_dim);
   args.out = rows_of(out, args.shape.v_dim);
   args.key_cache = pages_of(key_cache);

@@ -16,11 +16,11 @@ namespace fda {
 
 enum class Dtype : int { kFloat32, kFloat16, kBFloat16 };
 
-// Where a call runs: `device` and `stream` on a GPU, `threads` on the CPU.
+// Where a call runs: `device`, `stream` and `max_sms` (0 for all) on a GPU, `threads` on the CPU.
 struct Launch {
   int device;
   void* stream;
-  int threads;
+  int threads, max_sms;
 };
 
 struct Shape {
@@ -85,7 +85,7 @@ struct FaultFlag {
 };
 
 struct Tiling;  // cuda/schedule.h
-using TilingFunction = const char*(int device, Tiling* tiling);
+using TilingFunction = const char*(const Launch* launch, Tiling* tiling);
 
 struct PlanArgs {
   Launch launch;

@@ -11,6 +11,20 @@ namespace fda {
 constexpr float kLog2E = 1.4426950408889634f;
 constexpr float kLn2 = 0.6931471805599453f;
 
+// The GPU's precise forms cost a subroutine call, which stalls wgmma. These are within 2 ulp.
+#ifdef __CUDA_ARCH__
+FDA_INLINE float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+FDA_INLINE float fast_log2(float x) { return __log2f(x); }
+FDA_INLINE float fast_divide(float a, float b) { return __fdividef(a, b); }
+#else
+FDA_INLINE float fast_exp2(float x) { return exp2f(x); }
+FDA_INLINE float fast_log2(float x) { return log2f(x); }
+FDA_INLINE float fast_divide(float a, float b) { return a / b; }
+#endif
+
 // {-inf, 0} for a row that has seen no key.
 struct alignas(8) RowState {
   float max, sum;
@@ -20,7 +34,7 @@ struct alignas(8) RowState {
 FDA_INLINE float exponent_base(float max) { return max == -INFINITY ? 0.f : max; }
 
 // The factor that carries a state's sums from its own maximum to a larger one. 0 for an empty state.
-FDA_INLINE float carry_factor(float max, float larger_max) { return exp2f(max - exponent_base(larger_max)); }
+FDA_INLINE float carry_factor(float max, float larger_max) { return fast_exp2(max - exponent_base(larger_max)); }
 
 struct Finish {
   float factor, lse;
@@ -33,7 +47,7 @@ FDA_INLINE Finish finish(RowState state, float sink) {
   const float carry = carry_factor(state.max, max);
   const float sum = state.sum * carry + carry_factor(sink_log2, max);
   if (sum == 0.f) return {0.f, -INFINITY};
-  return {carry / sum, (max + log2f(sum)) * kLn2};
+  return {fast_divide(carry, sum), (max + fast_log2(sum)) * kLn2};
 }
 
 }  // namespace fda

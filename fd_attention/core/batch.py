@@ -37,8 +37,8 @@ class Plan:
         self._attend, self._tiling = (
             kernels.attend(layout.dtype, layout.qk_dim, layout.v_dim) if layout.attends else (0, 0)
         )
-        self._shape = (layout.packed, batch._num_seqs)
-        self._threads = 0 if kernels.arch else settings.cpu_threads()
+        workers = settings.max_sms() if kernels.arch else settings.cpu_threads()
+        self._shape = (workers, layout.packed, batch._num_seqs)
         size = self._binding.plan_bytes(kernels.plan_bytes, self._tiling, batch._device.number, *self._shape)
         self._buffer = frameworks.empty(like, (size,), "uint8")
         self._settled = False
@@ -51,7 +51,7 @@ class Plan:
 
     def write(self, k: Tensor, v: Tensor, key_cache: Tensor, value_cache: Tensor, prologue: Prologue) -> None:
         self._binding.write(
-            self._buffer, self._kernels.write, self._threads, *self._shape,
+            self._buffer, self._kernels.write, *self._shape,
             k, v, key_cache, value_cache, *prologue,
         )  # fmt: skip
         self._settled = True
@@ -67,7 +67,7 @@ class Plan:
         lse: Tensor | None,
     ) -> None:
         self._binding.attend(
-            self._buffer, self._attend, self._threads, *self._shape, self._settled,
+            self._buffer, self._attend, *self._shape, self._settled,
             q, key_cache, value_cache, self._table, scale, sinks, out, lse,
         )  # fmt: skip
         self._settled = True

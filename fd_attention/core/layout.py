@@ -11,6 +11,7 @@ from fd_attention.runtime import native
 DTYPES = ("float32", "float16", "bfloat16")  # in the order of Dtype in custom_ops/rules/abi.h
 PAGE_SIZES = tuple(2**n for n in range(4, 11))
 INT32_MAX = 2**31 - 1
+MAX_HEADS = 4096
 MAX_ROWS = 2**30  # tokens times query heads
 
 
@@ -100,6 +101,8 @@ def check_layout(
         raise arguments.error(
             f"{q_heads} query heads are not a whole multiple of key_cache's {kv_heads} kv_heads{hint}"
         )
+    if q_heads > MAX_HEADS:
+        raise arguments.error(f"{q_heads} heads exceed the limit of {MAX_HEADS}")
     if tokens * q_heads > MAX_ROWS:
         raise arguments.error(f"{tokens} tokens of {q_heads} heads exceed the limit of 2**30 rows in a step")
     fields = (tokens, q_heads, kv_heads, qk_dim, v_dim, page_size, num_pages)

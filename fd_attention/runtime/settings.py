@@ -30,10 +30,18 @@ def forced_kernels() -> str:
     return os.environ.get("FDA_KERNELS", "")
 
 
+def _count(name: str) -> int:
+    """A variable that counts something, or 0 if it is unset."""
+    value = os.environ.get(name)
+    if value and not (value.isdecimal() and 1 <= int(value) <= 1024):
+        raise ValueError(f"{name}={value!r}: use a whole number from 1 to 1024")
+    return int(value or 0)
+
+
 def cpu_threads() -> int:
-    value = os.environ.get("FDA_NUM_THREADS")
-    if not value:
-        return len(os.sched_getaffinity(0))
-    if not value.isdecimal() or not 1 <= int(value) <= 1024:
-        raise ValueError(f"FDA_NUM_THREADS={value!r}: use a whole number from 1 to 1024")
-    return int(value)
+    return _count("FDA_NUM_THREADS") or len(os.sched_getaffinity(0))
+
+
+def max_sms() -> int:
+    """The most SMs that attention may use, or 0 for all."""
+    return _count("FDA_MAX_SMS")

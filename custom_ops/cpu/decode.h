@@ -3,6 +3,7 @@
 // each product prefetches what the next one reads.
 #pragma once
 
+#include "cpu/prefetch.h"
 #include "cpu/tile.h"
 
 namespace fda::cpu {
@@ -25,15 +26,14 @@ class Decode {
       rows_[row].sums = Vec{};
       rows_[row].visible = tile_.keys_of_row(row);
     }
-    Range block = first_block<kBlock>(keys);
-    locate(tile_.args->key_cache, block, keys_);
-    while (block.size() > 0) {
-      const Range next = first_block<kBlock>({block.end, keys.end});
-      locate(tile_.args->value_cache, block, values_);
-      locate(tile_.args->key_cache, next.size() > 0 ? next : block, next_keys_);
+    const Pages &key_cache = tile_.args->key_cache, &value_cache = tile_.args->value_cache;
+    for (Range block = first_block<kBlock>(keys), next; block.size() > 0; block = next) {
+      next = first_block<kBlock>({block.end, keys.end});
+      keys_ = tile_.locate<T>(key_cache, block.begin);
+      values_ = tile_.locate<T>(value_cache, block.begin);
+      values_ahead_ = prefetcher(value_cache, block, v_dim_, qk_dim_);
+      keys_ahead_ = prefetcher(key_cache, next.size() > 0 ? next : block, qk_dim_, v_dim_);
       for (int row = 0; row < tile_.rows; row += kBand) step<kBand>(rows_ + row, tile_.rows - row, block);
-      std::copy_n(next_keys_, kBlock, keys_);
-      block = next;
     }
     for (int row = 0; row < tile_.rows; ++row) {
       emit(row, RowState{rows_[row].max[0], sum_of_lanes(rows_[row].sums)}, rows_[row].out);
@@ -41,8 +41,8 @@ class Decode {
   }
 
  private:
-  static constexpr int kBlock = 32, kBand = 4;
-  static constexpr int kPerLine = 64 / sizeof(T);
+  // A block lies within one page. On Zen 3, 16 keys also beat 32 and 64 when they come from memory.
+  static constexpr int kBlock = 16, kBand = 4;
 
   struct Row {
     float query[kMaxDim], out[kMaxDim];
@@ -55,10 +55,14 @@ class Decode {
   // Keys, or vectors of V, taken at once: eight accumulators or more keep two FMA units busy.
   static constexpr int breadth(int rows) { return rows == 1 ? 8 : rows == 4 && kLanes < 16 ? 2 : 4; }
 
-  // A short block repeats its last row, so that the loops over keys need no remainder.
-  void locate(const Pages& cache, Range block, const T** to) const {
-    tile_.locate(cache, block, to);
-    std::fill(to + block.size(), to + kBlock, to[block.size() - 1]);
+  // For a block's rows of `dim` channels, during a product that reads rows of `dim_read`. Rows with gaps
+  // between them are no stream, and are asked for at once.
+  StreamPrefetcher<T> prefetcher(const Pages& cache, Range block, int dim, int dim_read) const {
+    const auto first = reinterpret_cast<uintptr_t>(tile_.locate<T>(cache, block.begin));
+    if (cache.token_stride == dim) return {first, int(kLanes * sizeof(T)) * dim / dim_read};
+    for (int i = 0; i < block.size(); ++i)
+      prefetch(first + i * cache.token_stride * sizeof(T), dim * sizeof(T));
+    return {first, 0};
   }
 
   template <int kRows>
@@ -66,44 +70,52 @@ class Decode {
     if constexpr (kRows > 1) {
       if (rows_left < kRows) return step<kRows - 1>(band, rows_left, block);
     }
-    const int padded = align_up(block.size(), std::max(kLanes, breadth(1)));
-    for (int key = 0; key < padded; key += breadth(kRows)) multiply_keys<kRows>(band, key);
+    multiply_keys<kRows>(band, block.size());
     for (int r = 0; r < kRows; ++r) weigh(band[r], products_[r], block);
     const int done = add_values<kRows, breadth(kRows)>(band, 0, block.size());
     if (kRowsHaveTails && done < v_dim_) add_columns<kRows, 1, true>(band, done, block.size());
   }
 
-  // Fills products_ for breadth(kRows) keys.
+  // Fills products_. A short block repeats its last key.
   template <int kRows>
-  FDA_HOT void multiply_keys(const Row* band, int first_key) {
+  FDA_HOT void multiply_keys(const Row* band, int count) {
     constexpr int kKeys = breadth(kRows);
-    const T* const* keys = keys_ + first_key;
-    for (int c = 0; c < v_dim_; c += kPerLine) {
-      FDA_UNROLL for (int k = 0; k < kKeys; ++k) __builtin_prefetch(values_[first_key + k] + c);
-    }
-    Vec sums[kRows][kKeys] = {};
-    const auto add = [&](int c, auto read) __attribute__((always_inline)) {
-      FDA_UNROLL for (int k = 0; k < kKeys; ++k) {
-        const Vec key = read(keys[k] + c);
-        FDA_UNROLL for (int r = 0; r < kRows; ++r) sums[r][k] =
-            mul_add(load(band[r].query + c), key, sums[r][k]);
+    const int64_t stride = tile_.args->key_cache.token_stride;
+    StreamPrefetcher<T> ahead = values_ahead_;
+    for (int first = 0; first < kBlock; first += kKeys) {
+      const T* keys[kKeys];
+      FDA_UNROLL for (int k = 0; k < kKeys; ++k) keys[k] = keys_ + std::min(first + k, count - 1) * stride;
+      Vec sums[kRows][kKeys] = {};
+      int c = 0;
+      _Pragma("GCC unroll 2") for (; c + kLanes <= qk_dim_; c += kLanes) {
+        ahead.template advance<kKeys>();
+        multiply_channels<false>(band, keys, c, sums);
       }
-    };
-    int c = 0;
-    for (; c + kLanes <= qk_dim_; c += kLanes) add(c, [](const T* from) { return widen(from); });
-    if (kRowsHaveTails && c < qk_dim_) add(c, [](const T* from) { return widen_tail(from); });
-    FDA_UNROLL for (int r = 0; r < kRows; ++r) {
-      FDA_UNROLL for (int k = 0; k < kKeys; ++k) products_[r][first_key + k] = sums[r][k];
+      if (kRowsHaveTails && c < qk_dim_) multiply_channels<true>(band, keys, c, sums);
+      FDA_UNROLL for (int r = 0; r < kRows; ++r) {
+        FDA_UNROLL for (int k = 0; k < kKeys; ++k) products_[r][first + k] = sums[r][k];
+      }
+    }
+  }
+
+  template <bool kTail, int kRows, int kKeys>
+  static FDA_HOT void multiply_channels(const Row* band, const T* const* keys, int c,
+                                        Vec (&sums)[kRows][kKeys]) {
+    Vec queries[kRows];
+    FDA_UNROLL for (int r = 0; r < kRows; ++r) queries[r] = in_register(load(band[r].query + c));
+    FDA_UNROLL for (int k = 0; k < kKeys; ++k) {
+      const Vec key = kTail ? widen_tail(keys[k] + c) : widen(keys[k] + c);
+      FDA_UNROLL for (int r = 0; r < kRows; ++r) sums[r][k] = mul_add(queries[r], key, sums[r][k]);
     }
   }
 
   // One step of the online softmax: from a row's products to its weights and its carry.
   static void weigh(Row& row, const Vec* products, Range block) {
-    const int count = ceil_div(block.size(), kLanes);
+    constexpr int kVecs = kBlock / kLanes;
     const Ints begin = Ints{} + row.visible.begin;
     const Ints end = Ints{} + std::clamp(block.end, row.visible.begin, row.visible.end);
-    Vec scores[kBlock / kLanes], top = row.max;
-    for (int i = 0; i < count; ++i) {
+    Vec scores[kVecs], top = row.max;
+    FDA_UNROLL for (int i = 0; i < kVecs; ++i) {
       scores[i] =
           mask_scores(sum_of_each(products + i * kLanes), kLaneIds + (block.begin + i * kLanes), begin, end);
       top = max(scores[i], top);
@@ -111,7 +123,7 @@ class Decode {
     top = max_of_lanes(top);
     const Vec base = exponent_bases(top);
     Vec sums = {};
-    for (int i = 0; i < count; ++i) {
+    FDA_UNROLL for (int i = 0; i < kVecs; ++i) {
       const Vec weights = exp2(scores[i] - base);
       store(row.weights + i * kLanes, weights);
       sums += weights;
@@ -133,17 +145,18 @@ class Decode {
   template <int kRows, int kVecs, bool kTail>
   FDA_HOT void add_columns(Row* band, int c, int count) {
     Vec sums[kRows][kVecs] = {};
-    const int ahead = std::min(c, qk_dim_ - 1);
-    for (int key = 0; key < count; ++key) {
-      FDA_UNROLL for (int i = 0; i < kVecs * kLanes; i += kPerLine)
-          __builtin_prefetch(next_keys_[key] + ahead + i);
+    const int64_t stride = tile_.args->value_cache.token_stride;
+    StreamPrefetcher<T> ahead = keys_ahead_;
+    _Pragma("GCC unroll 2") for (int key = 0; key < count; ++key) {
+      ahead.template advance<kVecs>();
       FDA_UNROLL for (int v = 0; v < kVecs; ++v) {
-        const T* from = values_[key] + c + v * kLanes;
+        const T* from = values_ + key * stride + c + v * kLanes;
         const Vec value = kTail ? widen_tail(from) : widen(from);
         FDA_UNROLL for (int r = 0; r < kRows; ++r) sums[r][v] =
             mul_add(splat(band[r].weights[key]), value, sums[r][v]);
       }
     }
+    keys_ahead_ = ahead;
     FDA_UNROLL for (int r = 0; r < kRows; ++r) {
       FDA_UNROLL for (int v = 0; v < kVecs; ++v) {
         float* out = band[r].out + c + v * kLanes;
@@ -154,7 +167,8 @@ class Decode {
 
   const Tile& tile_;
   const int qk_dim_, v_dim_;
-  const T *keys_[kBlock], *values_[kBlock], *next_keys_[kBlock];
+  const T *keys_, *values_;  // the block's first rows
+  StreamPrefetcher<T> keys_ahead_, values_ahead_;
   Vec products_[kBand][kBlock];  // the lanes of each add up to a score
   Row rows_[kMaxDecodeRows];
 };

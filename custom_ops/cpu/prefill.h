@@ -4,6 +4,7 @@
 // once for all panels. The products know nothing of dtypes or pages.
 #pragma once
 
+#include "cpu/prefetch.h"
 #include "cpu/tile.h"
 
 namespace fda::cpu {
@@ -26,9 +27,14 @@ class Prefill {
     for (int p = 0; p < panels; ++p) {
       start<T>(panels_[p], tile, {p * kPanelRows, std::min(tile.rows, (p + 1) * kPanelRows)});
     }
-    for (Range block; (block = first_block<kBlock>(keys)).size() > 0; keys.begin = block.end) {
-      widen_block<T>(tile, block);
+    Range block = first_block<kBlock>(keys);
+    locate<T>(tile, block);
+    while (block.size() > 0) {
+      widen_block<T>(block.size());
+      const Range next = first_block<kBlock>({block.end, keys.end});
+      locate<T>(tile, next);
       for (int p = 0; p < panels; ++p) step<kPanelVecs>(panels_[p], block);
+      block = next;
     }
     for (int row = 0; row < tile.rows; ++row) {
       const Panel& panel = panels_[row / kPanelRows];
@@ -77,15 +83,21 @@ class Prefill {
   }
 
   template <class T>
-  void widen_block(const Tile& tile, Range block) {
-    const T *keys[kBlock], *values[kBlock];
-    tile.locate(tile.args->key_cache, block, keys);
-    tile.locate(tile.args->value_cache, block, values);
+  void locate(const Tile& tile, Range block) {
     for (int i = 0; i < block.size(); ++i) {
-      widen_row(keys[i], qk_dim_, keys_[i]);
-      widen_row(values[i], v_dim_, values_[i]);
+      key_rows_[i] = tile.locate<T>(tile.args->key_cache, block.begin + i);
+      value_rows_[i] = tile.locate<T>(tile.args->value_cache, block.begin + i);
     }
-    for (int i = block.size(); i % kStrip; ++i) std::fill_n(keys_[i], qk_dim_, 0.f);
+    keys_ahead_ = RowPrefetcher(key_rows_, block.size(), qk_dim_ * sizeof(T));
+    values_ahead_ = RowPrefetcher(value_rows_, block.size(), v_dim_ * sizeof(T));
+  }
+
+  template <class T>
+  void widen_block(int count) {
+    const int qk_dim = qk_dim_, v_dim = v_dim_;
+    for (int i = 0; i < count; ++i) widen_row(static_cast<const T*>(key_rows_[i]), qk_dim, keys_[i]);
+    for (int i = 0; i < count; ++i) widen_row(static_cast<const T*>(value_rows_[i]), v_dim, values_[i]);
+    for (int i = count; i % kStrip; ++i) std::fill_n(keys_[i], qk_dim, 0.f);
   }
 
   // sums[s] += a[s * kStripStride + i * kDepthStride] * b[i], over i < depth.
@@ -124,6 +136,7 @@ class Prefill {
   template <int kVecs>
   __attribute__((noinline)) void score(const Panel& panel, Range slots) {
     for (int i = slots.begin / kStrip * kStrip; i < slots.end; i += kStrip) {
+      keys_ahead_.advance();
       Vec sums[kStrip][kVecs] = {};
       multiply<kPitch, 1>(&keys_[0][0] + i * kPitch, panel.query, qk_dim_, sums);
       FDA_UNROLL for (int s = 0; s < kStrip; ++s) {
@@ -154,6 +167,7 @@ class Prefill {
   template <int kVecs>
   __attribute__((noinline)) void add_values(Panel& panel, Range slots) {
     for (int c = 0; c < v_dim_; c += kStrip) {
+      values_ahead_.advance();
       Vec sums[kStrip][kVecs] = {};
       multiply<1, kPitch>(&values_[0][0] + slots.begin * kPitch + c, scores_ + slots.begin, slots.size(),
                           sums);
@@ -168,6 +182,8 @@ class Prefill {
   alignas(64) float keys_[kBlock][kPitch], values_[kBlock][kPitch];
   Column scores_[kBlock], carry_;
   Panel panels_[kMaxPrefillRows / kPanelRows];
+  const void *key_rows_[kBlock], *value_rows_[kBlock];  // of the block to widen next
+  RowPrefetcher keys_ahead_, values_ahead_;
   int qk_dim_, v_dim_;
 };
 

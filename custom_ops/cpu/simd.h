@@ -39,6 +39,14 @@ FDA_HOT void store(float* to, Vec v) { std::memcpy(to, &v, sizeof v); }
 FDA_HOT Vec splat(float x) { return x - Vec{}; }  // unlike x + 0, this is x for every x, so it costs nothing
 FDA_HOT Vec max(Vec a, Vec b) { return a > b ? a : b; }
 
+// Stops the compiler from loading `v` again for each use, which would make loads outnumber the arithmetic.
+FDA_HOT Vec in_register(Vec v) {
+#ifdef __AVX2__
+  asm("" : "+v"(v));
+#endif
+  return v;
+}
+
 // a * b + c. Spelt out because some compiler tunings decline to fuse a chain of these.
 FDA_HOT Vec mul_add(Vec a, Vec b, Vec c) {
 #if defined(__AVX512F__)

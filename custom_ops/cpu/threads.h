@@ -1,10 +1,23 @@
 // Hands a call's tasks to OpenMP's threads.
 #pragma once
 
+#include <dlfcn.h>
+#include <pthread.h>
+
 #include <atomic>
 #include <cstdint>
 
 namespace fda::cpu {
+
+// A forked child inherits GNU OpenMP's record of its pool but none of the threads, and would wait on them for
+// ever. So the pool is ended before a fork, and each side starts a new one when it next needs it. The
+// function is looked up by name because a framework may have loaded a libgomp from before OpenMP 5.0.
+inline void end_pool() {
+  constexpr int kSoftPause = 1;
+  if (void* pause = dlsym(RTLD_DEFAULT, "omp_pause_resource_all"))
+    reinterpret_cast<int (*)(int)>(pause)(kSoftPause);
+}
+inline const int kForkHandler = pthread_atfork(end_pool, nullptr, nullptr);
 
 // Calls task(index, worker) for each index below `count`, lowest first, where worker < threads names the
 // thread. A task must not throw. Callers pass 1 or the call's full count, as OpenMP rebuilds its pool for any

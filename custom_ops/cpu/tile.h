@@ -47,17 +47,12 @@ struct Tile {
     for (int c = 0; c < dim; c += kLanes) store(to + c, load(to + c) * factor);
   }
 
-  // Where each of `keys` lies in a cache. The kernels reach the table and the pages through this alone.
+  // A key's row in a cache. The kernels reach the table and the pages through this alone.
   template <class T>
-  void locate(const Pages& cache, Range keys, const T** to) const {
-    const int page_size = args->shape.page_size();
-    const int64_t stride = cache.token_stride;
-    for (int key = keys.begin; key < keys.end;) {
-      const int offset = key & (page_size - 1), run = std::min(page_size - offset, keys.end - key);
-      const T* first = cache.at<T>(args->table.row(seq)[key >> args->shape.page_size_log2], kv_head, offset);
-      for (int i = 0; i < run; ++i) *to++ = first + i * stride;
-      key += run;
-    }
+  const T* locate(const Pages& cache, int key) const {
+    const Shape& shape = args->shape;
+    return cache.at<T>(args->table.row(seq)[key >> shape.page_size_log2], kv_head,
+                       key & (shape.page_size() - 1));
   }
 };
 

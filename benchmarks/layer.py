@@ -1,0 +1,177 @@
+"""Times a step of 32 layers through FlashAttentionBackend on a Hopper GPU: python -m benchmarks.layer
+
+Ours is the plan, then RoPE, the cache write and attention for each layer, in one CUDA graph. A peer is one of
+FlashInfer's two RoPE kernels, its paged append and an attention kernel, with plans and positions made outside
+the graph. A flat peer finds the new tokens in its K and V already. Times are for one layer.
+"""
+
+import functools
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import fd_attention as fda
+from benchmarks.peers import PEERS
+from benchmarks.results import OURS
+from benchmarks.runner import Contender, Runner, make_parser, peer_kind
+from benchmarks.step import CALLS, Output, Step
+from benchmarks.timing import Run, time_calls
+from benchmarks.workloads import MAIN, MIXED_256, Workload
+
+WORKLOADS = [MAIN["decode_8x1k"], *(workload for name, workload in MAIN.items() if name.startswith("mixed"))]
+_THETA = 1e4
+
+
+class LayerStep(Step):
+    """A step that starts from a fused qkv. Its q and caches hold what neox RoPE and the write must give."""
+
+    writes = True
+
+    def __init__(self, workload: Workload, device: str = "cuda") -> None:
+        super().__init__(workload, device)
+        heads, dim = (self.q_heads, self.kv_heads, self.kv_heads), self.head_dim
+        self.qkv = self.random(len(self.q), sum(heads) * dim)
+        self.raw_q, self.raw_k, self.raw_v = self.qkv.unflatten(1, (-1, dim)).split(heads, 1)
+        frequencies = _THETA ** -(torch.arange(0, dim, 2, device=device) / dim)
+        angles = torch.arange(max(self.kv_lens), device=device)[:, None] * frequencies
+        self.cos, self.sin = angles.cos(), angles.sin()
+        sequence, position = self.last_tokens(self.cu_q)
+        self.sequence_ids, self.positions = sequence.int(), position.int()
+
+        def rotated(x: Tensor) -> Tensor:
+            (a, b), cos, sin = x.float().chunk(2, -1), self.cos[position, None], self.sin[position, None]
+            return torch.cat([a * cos - b * sin, b * cos + a * sin], -1).bfloat16()
+
+        self.q, k = rotated(self.raw_q), rotated(self.raw_k)
+        page, row = self.slots(sequence, position)
+        for keys, values in zip(self.keys, self.values, strict=True):
+            keys[page, :, row], values[page, :, row] = k, self.raw_v
+
+
+def ours(step: LayerStep, *, plan_every_layer: bool = False) -> Run:
+    config = SimpleNamespace(
+        model_config=SimpleNamespace(
+            head_dim=step.head_dim, max_model_len=max(step.kv_lens), num_hidden_layers=CALLS
+        ),
+        cache_config=SimpleNamespace(block_size=step.page_size),
+    )
+    backend = fda.FlashAttentionBackend(config, step.kv_heads, step.q_heads, step.head_dim)
+    layers = [SimpleNamespace(layer_id=i, use_neox_rotary_style=True) for i in range(CALLS)]
+    new = step.cu_q.diff()
+    meta = SimpleNamespace(
+        seq_lens_this_time=new,
+        seq_lens_encoder=new * (new > 1),
+        seq_lens_decoder=step.lens - new,
+        cu_seqlens_q=step.cu_q,
+        batch_id_per_token=step.sequence_ids,
+        block_tables=step.table,
+        caches=[cache for i in range(CALLS) for cache in step.cache(i)],
+        rotary_embs=torch.stack([step.cos, step.sin]).repeat(1, 1, 2)[:, None, :, None].contiguous(),
+    )
+
+    def run(call: int) -> Any:
+        if call == 0 or plan_every_layer:
+            backend.init_attention_metadata(meta)
+        return backend.forward(None, None, None, step.qkv, None, None, layers[call], meta)
+
+    return run
+
+
+def rope_from_table(step: LayerStep) -> Callable[[], Sequence[Tensor]]:
+    from flashinfer.rope import apply_rope_with_cos_sin_cache
+
+    table = torch.cat([step.cos, step.sin], 1)
+    q, k = step.raw_q.flatten(1), step.raw_k.flatten(1)
+    return lambda: [
+        x.unflatten(1, (-1, step.head_dim))
+        for x in apply_rope_with_cos_sin_cache(step.positions, q, k, step.head_dim, table, is_neox=True)
+    ]
+
+
+def rope_computed(step: LayerStep) -> Callable[[], Sequence[Tensor]]:
+    from flashinfer.rope import apply_rope_pos_ids
+
+    return lambda: apply_rope_pos_ids(step.raw_q, step.raw_k, step.positions, rope_theta=_THETA)
+
+
+ROPES = {"table": rope_from_table, "sincos": rope_computed}
+
+
+def peer(rope_name: str, name: str, step: LayerStep) -> Run | None:
+    from flashinfer.page import append_paged_kv_cache
+
+    rope, attend = ROPES[rope_name](step), PEERS[name](step)
+    if attend is None:
+        return None
+
+    def run(call: int) -> Output:
+        q, k = rope()
+        append_paged_kv_cache(
+            k, step.raw_v, step.sequence_ids, step.positions, step.cache(call),
+            step.page_ids, step.cu_pages, step.last_page_lens, "HND",
+        )  # fmt: skip
+        return attend(q, call)
+
+    return run
+
+
+def contenders(peers: Sequence[str], workload: Workload) -> dict[str, Contender]:
+    step = LayerStep(workload)
+    return {OURS: Contender(OURS, step, ours)} | {
+        f"{name}/{rope}": Contender(peer_kind(name), step, functools.partial(peer, rope, name))
+        for name in peers
+        for rope in ROPES
+    }
+
+
+def planning_us(step: LayerStep, seconds: float) -> dict[str, float]:
+    """GPU time of one plan: in a graph of nothing else, and as what it adds in front of a layer."""
+    batch = fda.Batch(step.cu_q, step.lens, step.table)
+    fda.paged_attention(step.q, *step.cache(0), batch)
+    (plan,) = batch._plans[1].values()  # no public call plans alone
+    alone = time_calls({"plan": lambda _: plan.fill(batch._lengths, batch._flag)}, seconds)["plan"]
+    us = time_calls({"once": ours(step), "always": ours(step, plan_every_layer=True)}, 3 * seconds)
+    return {"alone": alone, "in a step": (us["always"] - us["once"]) * CALLS / (CALLS - 1)}
+
+
+def scratch_mib(step: LayerStep) -> float:
+    """The device memory that a step holds between its layers."""
+    run = ours(step)
+    before = torch.cuda.memory_allocated()
+    run(0)
+    return float(torch.cuda.memory_allocated() - before) / 2**20
+
+
+def host_us(step: LayerStep) -> float:
+    """Host time of an eager layer, with its share of the plan. The GPU's queue starts each step empty."""
+    run, times = ours(step), []
+    for _ in range(100):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for call in range(CALLS):
+            run(call)
+        times.append(time.perf_counter() - start)
+    return statistics.median(times) * 1e6 / CALLS
+
+
+def main() -> None:
+    options = make_parser(__doc__).parse_args()
+    runner = Runner(options, WORKLOADS)
+    runner.run_suite("layer", WORKLOADS, functools.partial(contenders, runner.peers))
+    runner.add_figure("Host time of an eager layer, decode_8x1k (us)", host_us(LayerStep(WORKLOADS[0])))
+    for workload in (MAIN["decode_256_ragged"], MIXED_256):
+        torch.cuda.empty_cache()
+        step = LayerStep(workload)
+        runner.add_figure(f"Plan and scratch, {workload.name} (MiB)", scratch_mib(step))
+        for how, us in planning_us(step, options.seconds).items():
+            runner.add_figure(f"GPU time of a plan {how}, {workload.name} (us)", us)
+    runner.finish()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,108 @@
+"""What a benchmark records, and the ratios drawn from it. This needs no GPU and no torch."""
+
+import json
+import statistics
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+OURS = "ours"
+PAGED, ANY = ("paged",), ("paged", "flat")
+CLIFF = 1.1  # our time over the best peer's
+
+
+@dataclass
+class Result:
+    kind: str  # "ours", or a peer's "paged" or "flat"
+    us: float | None = None  # a call, or a layer
+    error: float | None = None  # the worst of the eager call and the graph
+    failed: str | None = None  # if so, the time counts for nothing
+    unsupported: bool = False
+
+
+@dataclass
+class Row:
+    suite: str
+    workload: str
+    kv_dtype: str
+    floor_us: float
+    results: dict[str, Result]
+
+    def best(self, kinds: Sequence[str]) -> tuple[float, str] | None:
+        """The time and name of the fastest correct contender of these kinds."""
+        times = [
+            (r.us, name) for name, r in self.results.items() if r.us and r.kind in kinds and not r.failed
+        ]
+        return min(times, default=None)
+
+    def ratio(self, kinds: Sequence[str]) -> float | None:
+        """The best peer's time over ours: above 1, ours is faster."""
+        peer, ours = self.best(kinds), self.best([OURS])
+        return peer[0] / ours[0] if peer and ours else None
+
+    def line(self) -> str:
+        ours = self.results[OURS]
+        text = f"{self.workload:<27} floor {self.floor_us:6.1f} ours "
+        text += "not supported yet" if ours.unsupported else f"{number(ours.us, '.1f'):>6}"
+        text += f" err {ours.error:.4f}" if ours.error is not None else ""
+        for label, kinds in comparisons([self]).items():
+            if best := self.best(kinds):
+                text += f" | {label} x{number(self.ratio(kinds), '.3f')} {best[0]:.1f} {best[1]}"
+        for name, result in self.results.items():
+            if result.failed:
+                alarm = "!!!!!!!! OUR RESULT FAILED" if name.startswith(OURS) else "peer failed"
+                text += f"\n    {alarm}: {name}: {result.failed[:160]}"
+        return text
+
+
+def comparisons(rows: Sequence[Row]) -> dict[str, Sequence[str]]:
+    """What ours is set against in one suite's rows, and the kinds of contender that count for each."""
+    if any(row.best(["flat"]) for row in rows):
+        return {"best paged": PAGED, "best of all": ANY}
+    return {"pages of 64" if any(row.suite == "pages16" for row in rows) else "best paged": PAGED}
+
+
+def number(value: float | None, form: str) -> str:
+    return "-" if value is None else format(value, form)
+
+
+def summary(rows: Sequence[Row]) -> list[str]:
+    """Geometric means over one suite's bf16 rows, and a sweep's cliffs."""
+    rows = [row for row in rows if row.kv_dtype == "bf16"]
+    lines = []
+    for label, kinds in comparisons(rows).items():
+        ratios = {row.workload: ratio for row in rows if (ratio := row.ratio(kinds))}
+        if not ratios:
+            continue
+        worst = min(ratios, key=ratios.__getitem__)
+        mean = statistics.geometric_mean(ratios.values())
+        text = f"Against the {label}: geometric mean {mean:.3f} over {len(ratios)} of {len(rows)} bf16 rows"
+        decodes = [ratio for name, ratio in ratios.items() if name.startswith("decode")]
+        if decodes:
+            text += f", {statistics.geometric_mean(decodes):.3f} on decode"
+        lines.append(f"{text}; lowest {ratios[worst]:.3f} on {worst}.")
+        if rows[0].suite == "sweep":
+            cliffs = [f"{name} {ratio:.2f}" for name, ratio in ratios.items() if ratio < 1 / CLIFF]
+            lines.append(f"Over {CLIFF - 1:.0%} slower than the {label}: {', '.join(cliffs) or 'none'}.")
+    return lines
+
+
+@dataclass
+class Record:
+    """One run: the card and library versions, the rows, and figures that have no peer."""
+
+    setting: dict[str, str]
+    rows: list[Row] = field(default_factory=list)
+    figures: dict[str, float] = field(default_factory=dict)
+
+    def save(self, path: Path) -> None:
+        path.write_text(json.dumps(asdict(self), indent=1))
+
+    @classmethod
+    def load(cls, path: Path) -> "Record":
+        record = cls(**(data := json.loads(path.read_text())))
+        record.rows = [
+            Row(**row | {"results": {name: Result(**result) for name, result in row["results"].items()}})
+            for row in data["rows"]
+        ]
+        return record

@@ -1,0 +1,138 @@
+"""A workload's tensors, and the float32 reference that every result is checked against."""
+
+import copy
+import functools
+import itertools
+import math
+import random
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from benchmarks.workloads import Workload
+
+CALLS = 32  # in each timed graph: a model's layers
+_COLD_BYTES = 300e6  # read between two visits to a cache: six times an H100's L2
+_CACHE_DTYPES = {"bf16": torch.bfloat16, "fp8": torch.float8_e4m3fn}
+
+Output = Tensor | tuple[Tensor, ...]  # several tensors hold consecutive rows
+
+
+class Step:
+    """Random q and shuffled pages. Call i of a graph reads `cache(i)`, one of several unlike copies."""
+
+    writes = False  # whether a contender has to store the new tokens itself
+
+    def __init__(self, workload: Workload, device: str = "cuda") -> None:
+        self.workload, self.device, self.page_size = workload, device, workload.page_size
+        self.q_heads, self.kv_heads = workload.q_heads, workload.kv_heads
+        self.head_dim, self.v_dim = workload.head_dim, workload.v_dim or workload.head_dim
+        self.kv_dtype = _CACHE_DTYPES[workload.kv_dtype]
+        self._generator = torch.Generator(device).manual_seed(0)
+        q_lens = [q for count, q, _ in workload.sequences for _ in range(count)]
+        kv_lens = [kv for count, _, kv in workload.sequences for _ in range(count)]
+        pages = sum(-(-kv // self.page_size) for kv in kv_lens)
+        self._describe(q_lens, kv_lens, torch.randperm(pages, generator=torch.Generator().manual_seed(0)))
+
+        channels = self.head_dim + self.v_dim
+        kv_bytes = sum(kv_lens) * self.kv_heads * channels * self.kv_dtype.itemsize
+        self.bytes = kv_bytes + 2 * sum(q_lens) * self.q_heads * channels
+        pairs = sum(q * kv - q * (q - 1) // 2 for q, kv in zip(q_lens, kv_lens, strict=True))
+        self.flops = 2 * pairs * self.q_heads * channels
+        self.copies = min(CALLS, max(2, math.ceil(_COLD_BYTES / kv_bytes)))
+        self.q = self.random(sum(q_lens), self.q_heads, self.head_dim)
+        self.keys, self.values = (
+            self.random(self.copies, pages, self.kv_heads, self.page_size, dim).to(self.kv_dtype)
+            for dim in (self.head_dim, self.v_dim)
+        )
+
+    def _describe(self, q_lens: list[int], kv_lens: list[int], page_ids: Tensor) -> None:
+        pages = [-(-kv // self.page_size) for kv in kv_lens]
+        self.q_lens, self.kv_lens, self._pages = q_lens, kv_lens, pages
+        self.uniform = len(set(zip(q_lens, kv_lens, strict=True))) == 1
+        self.cu_q, self.cu_kv, self.cu_pages = (
+            self.ints(itertools.accumulate(lens, initial=0)) for lens in (q_lens, kv_lens, pages)
+        )
+        self.lens = self.ints(kv_lens)
+        self.last_page_lens = (self.lens - 1) % self.page_size + 1
+        self.page_ids = page_ids.to(self.device, torch.int32, copy=True)
+        rows = list(page_ids.cpu().int().split(pages))
+        self.table = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True).to(self.device)
+        self._flat: tuple[Tensor, ...] = ()
+
+    def ints(self, values: Iterable[int]) -> Tensor:
+        return torch.tensor(list(values), dtype=torch.int32, device=self.device)
+
+    def random(self, *shape: int) -> Tensor:
+        return torch.randn(shape, dtype=torch.bfloat16, device=self.device, generator=self._generator)
+
+    def new_output(self) -> Tensor:
+        return self.q.new_full((len(self.q), self.q_heads, self.v_dim), math.nan)
+
+    def cache(self, call: int) -> tuple[Tensor, Tensor]:
+        return self.keys[call % self.copies], self.values[call % self.copies]
+
+    def part(self, start: int, stop: int) -> "Step":
+        """These sequences as a step of their own, over the same caches."""
+        part = copy.copy(self)
+        page_ids = self.page_ids[sum(self._pages[:start]) : sum(self._pages[:stop])]
+        part._describe(self.q_lens[start:stop], self.kv_lens[start:stop], page_ids)
+        part.q = self.q[sum(self.q_lens[:start]) : sum(self.q_lens[:stop])]
+        return part
+
+    def last_tokens(self, cu_counts: Tensor) -> tuple[Tensor, Tensor]:
+        """The sequence and position of each sequence's last tokens, given a running sum of their counts."""
+        sequence = torch.repeat_interleave(cu_counts.diff().long())
+        row = torch.arange(len(sequence), device=self.device)
+        return sequence, row - cu_counts[sequence + 1] + self.lens[sequence]
+
+    def slots(self, sequence: Tensor, position: Tensor) -> tuple[Tensor, Tensor]:
+        """The page of each token, and its row there."""
+        return self.table[sequence, position // self.page_size].long(), position % self.page_size
+
+    def flat(self) -> tuple[Tensor, ...]:
+        """K and V without pages: [copies, all tokens, kv_heads, dim]."""
+        if not self._flat:
+            page, row = self.slots(*self.last_tokens(self.cu_kv))
+            self._flat = tuple(
+                torch.stack([one[page, :, row].contiguous() for one in cache])
+                for cache in (self.keys, self.values)
+            )
+        return self._flat
+
+    def erase_new_tokens(self) -> None:
+        """Turns the new tokens' K and V into NaN, so that a write that is missed shows."""
+        page, row = self.slots(*self.last_tokens(self.cu_q))
+        for cache in self.cache(CALLS - 1):
+            cache[page, :, row] = math.nan
+
+    @functools.cached_property
+    def reference(self) -> tuple[Tensor, Tensor]:
+        """Sampled rows of q, and what the last call of a graph must give for them."""
+        rng, count = random.Random(0), len(self.q_lens)
+        longest = (lens.index(max(lens)) for lens in (self.q_lens, self.kv_lens))
+        rows, results = [], []
+        for i in sorted({0, count - 1, *longest, *rng.sample(range(count), min(count, 6))}):
+            q_len, kv_len = self.q_lens[i], self.kv_lens[i]
+            tokens = self.ints(sorted({0, q_len - 1, *rng.sample(range(q_len), min(q_len, 30))})).long()
+            pages = self.table[i, : self._pages[i]].long()
+            k, v = (
+                cache[pages].float().transpose(0, 1).flatten(1, 2)[:, :kv_len]
+                for cache in self.cache(CALLS - 1)
+            )
+            rows.append(tokens + sum(self.q_lens[:i]))
+            q = self.q[rows[-1]].float().unflatten(1, (self.kv_heads, -1))
+            scores = torch.einsum("thgd,hnd->thgn", q, k) * self.head_dim**-0.5
+            hidden = torch.arange(kv_len, device=self.device) > (tokens + kv_len - q_len)[:, None]
+            weights = scores.masked_fill_(hidden[:, None, None], -math.inf).softmax(-1)
+            results.append(torch.einsum("thgn,hnd->thgd", weights, v).flatten(1))
+        return torch.cat(rows), torch.cat(results)
+
+    def error(self, output: Output) -> float:
+        """The worst relative error of a sampled token. Infinite if any element at all is not finite."""
+        out = torch.cat(output) if isinstance(output, tuple) else output
+        if not out.isfinite().all():
+            return math.inf
+        rows, want = self.reference
+        return float(((out[rows].flatten(1).float() - want).norm(dim=1) / want.norm(dim=1)).max())

@@ -1,0 +1,72 @@
+"""The shapes that are timed: those of workloads.json, other head sizes, and a sweep between them."""
+
+import json
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+Sequences = Sequence[Sequence[int]]
+
+
+@dataclass(frozen=True)
+class Workload:
+    """One causal step. Each entry of `sequences` is (count, new tokens, total tokens)."""
+
+    name: str
+    sequences: Sequences
+    q_heads: int = 32
+    kv_heads: int = 8
+    head_dim: int = 128
+    v_dim: int | None = None  # head_dim by default
+    kv_dtype: str = "bf16"
+    page_size: int = 64
+
+
+MAIN = {
+    fields["name"]: Workload(**fields)
+    for fields in json.loads(Path(__file__).with_name("workloads.json").read_text())
+}
+BF16 = [workload for workload in MAIN.values() if workload.kv_dtype == "bf16"]
+HEADS = [
+    *(
+        replace(MAIN[name], name=f"{name}_d{dim}", head_dim=dim)
+        for dim in (64, 256)
+        for name in ("prefill_1x8k", "decode_64x4k")
+    ),
+    replace(MAIN["prefill_1x8k"], name="prefill_1x8k_d192_128", head_dim=192, v_dim=128),
+]
+
+
+def _ragged_decodes(count: int) -> list[tuple[int, int, int]]:
+    rng = random.Random(count)
+    return [(1, 1, 1 + int(rng.lognormvariate(7.2, 0.9))) for _ in range(count)]
+
+
+def _sweep() -> list[Workload]:
+    # With 8 KV heads, 16.5 sequences make one wave of an H100's 132 SMs.
+    decodes = [(1, 700), (1, 5000), (3, 20000), (5, 300), (16, 3000), (17, 3000), (33, 1500), (34, 1500)]
+    decodes += [(67, 2500), (200, 130), (500, 600)]
+    prefills = [(1, 200), (1, 550), (1, 1100), (1, 3000), (5, 777), (100, 70)]
+    chunks = [(1, 33, 9000), (1, 300, 20000), (1, 1100, 5000), (12, 50, 3000)]
+    drafts = [(3, 3, 10000), (40, 2, 2500), (24, 6, 3000)]
+    mixed = [(100, 3000, 30, 2000), (700, 700, 9, 6000), (3000, 3000, 20, 1000), (250, 12000, 150, 1500)]
+    ratios = [(16, 16), (40, 8), (28, 4), (96, 8), (32, 2)]
+    return [
+        *(Workload(f"decode_{n}x{kv}", [(n, 1, kv)]) for n, kv in decodes),
+        Workload("decode_45_ragged", _ragged_decodes(45)),
+        *(Workload(f"prefill_{n}x{q}", [(n, q, q)]) for n, q in prefills),
+        *(Workload(f"chunk_{n}x{q}_of_{kv}", [(n, q, kv)]) for n, q, kv in chunks),
+        *(Workload(f"draft{q}_{n}x{kv}", [(n, q, kv)]) for n, q, kv in drafts),
+        *(
+            Workload(f"mixed_{q}_of_{total}_{n}x{kv}", [(1, q, total), (n, 1, kv)])
+            for q, total, n, kv in mixed
+        ),
+        Workload("mixed_ratio7", [(1, 900, 4000), *_ragged_decodes(60)], 28, 4),
+        *(Workload(f"decode_ratio{q // kv}", [(37, 1, 2700)], q, kv) for q, kv in ratios),
+        *(Workload(f"prefill_ratio{q // kv}", [(2, 1900, 1900)], q, kv) for q, kv in ratios),
+    ]
+
+
+SWEEP = _sweep()
+MIXED_256 = Workload("mixed_256", [(1, 2048, 8192), (3, 300, 300), *_ragged_decodes(252)])

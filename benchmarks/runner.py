@@ -9,7 +9,7 @@ import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -27,7 +27,7 @@ PEER_ERROR_LIMITS = {"bf16": 0.01, "fp8": 0.05}
 class Contender(NamedTuple):
     kind: str  # as in Result
     step: Step
-    prepare: Callable[[Step], Run | None]  # None: it has no kernel for this step
+    prepare: Callable[[Any], Run | None]  # takes `step`; None if it has no kernel for that
 
 
 def peer_kind(name: str) -> str:

@@ -6,6 +6,7 @@ import itertools
 import math
 import random
 from collections.abc import Iterable
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
@@ -16,7 +17,7 @@ CALLS = 32  # in each timed graph: a model's layers
 _COLD_BYTES = 300e6  # read between two visits to a cache: six times an H100's L2
 _CACHE_DTYPES = {"bf16": torch.bfloat16, "fp8": torch.float8_e4m3fn}
 
-Output = Tensor | tuple[Tensor, ...]  # several tensors hold consecutive rows
+Output: TypeAlias = Tensor | tuple[Tensor, ...]  # several tensors hold consecutive rows
 
 
 class Step:

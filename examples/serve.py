@@ -1,0 +1,122 @@
+"""Answers many prompts at once with a real model on fd_attention, and streams the answers."""
+
+import argparse
+import logging
+import os
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import paddle
+from chat import DEFAULT_MODEL, Chat, model_folder
+from engine import Engine, Request
+from llama import Llama
+
+import fd_attention as fda
+
+DTYPES = ["bfloat16", "float16", "float32"]
+SYSTEM = (
+    "You are a helpful assistant who answers questions from curious readers. "
+    "Keep each answer short, use plain words, and give the most important fact first."
+)
+PROMPTS = [
+    "What is the capital of France?",
+    "Why is the sky blue?",
+    "Write a Python function that reverses a string.",
+    "Give me one tip for sleeping better.",
+    "What does a compiler do?",
+    "Translate into French: The coffee is very hot.",
+    "Who wrote Romeo and Juliet?",
+    "Describe the ocean in one sentence.",
+]
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text} is not at least 1")
+    return int(text)
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("prompts", nargs="*", default=PROMPTS, help="default: eight short questions")
+    add("--system", default=SYSTEM, help="the system prompt that they share; '' for the model's own")
+    add("--model", default=DEFAULT_MODEL, help="a Hub name or a local folder (default: %(default)s)")
+    add("--max-tokens", type=positive, default=64, help="most tokens in an answer (default: %(default)s)")
+    add("--chunk-size", type=positive, default=64, help="most tokens in a step (default: %(default)s)")
+    add("--max-batch", type=positive, default=16, help="most requests in a step (default: %(default)s)")
+    add("--pages", type=positive, default=512, help="pages in the cache (default: %(default)s)")
+    add("--page-size", type=positive, default=16, help="tokens in a page (default: %(default)s)")
+    add("--prefix-reuse", action=argparse.BooleanOptionalAction, default=True, help="share prompts' pages")
+    add("--cache-dtype", choices=DTYPES, default=DTYPES[0], help="attention's too (default: %(default)s)")
+    add("--device", default="cpu", help="cpu, gpu or gpu:N (default: %(default)s)")
+    add("--threads", type=positive, help="for Paddle's CPU matmul (default: the cores, up to 8)")
+    return parser.parse_args()
+
+
+def tune_cpu_matmul(threads: int | None = None) -> None:
+    """Left alone, Paddle's MKL uses one thread, and no AVX2 on an AMD processor. Call before any matmul."""
+    cpu = Path("/proc/cpuinfo").read_text()
+    if "AuthenticAMD" in cpu and "avx2" in cpu:
+        os.environ.setdefault("MKL_DEBUG_CPU_TYPE", "5")
+    paddle.base.core.set_num_threads(threads or min(len(os.sched_getaffinity(0)), 8))
+
+
+def stream(engine: Engine, chat: Chat, request: Request) -> None:
+    """Prints one answer as it grows. The others advance in the same steps, and catch up in their turn."""
+    decode, shown = chat.decoder(), 0
+    while True:
+        tokens = request.answer[shown:]
+        shown += len(tokens)
+        print("".join(map(decode, tokens)), end="", flush=True)
+        if request.done:
+            break
+        engine.step()
+    print("" if request.answer[-1] in request.stop_tokens else " [...]")
+
+
+def main() -> int:
+    args = parse_arguments()
+    logging.getLogger().setLevel(logging.WARNING)  # importing Paddle turns on every library's chatter
+    tune_cpu_matmul(args.threads)
+    try:
+        paddle.set_device(args.device)
+        pool = fda.PagePool(args.pages, args.page_size, prefix_reuse=args.prefix_reuse)
+        folder = model_folder(args.model)
+        chat, model = Chat(folder), Llama(folder, args.page_size)
+        engine = Engine(model, pool, args.cache_dtype, args.chunk_size, args.max_batch)
+        # A dummy run, as in FastDeploy: the kernels compile before the clock starts.
+        dummy = fda.PagedSequence([0])
+        pool.reserve(dummy)
+        model(fda.Step([dummy]), engine.caches)
+        pool.release(dummy)
+    except (OSError, ValueError) as error:
+        sys.exit(f"error: {error}")
+
+    accepted = []
+    for number, prompt in enumerate(args.prompts, 1):
+        request = Request(chat.encode(prompt, args.system), args.max_tokens, chat.stop_tokens)
+        try:
+            engine.submit(request)
+            accepted.append((f"[{number}] {textwrap.shorten(prompt, 100)}", request))
+        except ValueError as error:
+            print(f"error: prompt {number}: {error}", file=sys.stderr)
+
+    start = time.perf_counter()
+    for title, request in accepted:
+        print(f"\n{title}")
+        stream(engine, chat, request)
+    seconds, stats = time.perf_counter() - start, engine.stats
+    generated = stats["generated"]
+    print(
+        f"\n{len(accepted)} of {len(args.prompts)} requests answered in {stats['steps']} steps: "
+        f"{stats['computed']} tokens computed, {stats['reused']} reused, {stats['preemptions']} preemptions\n"
+        f"{generated} tokens generated in {seconds:.1f} s: {generated / seconds:.1f} tokens/s"
+    )
+    return int(len(accepted) < len(args.prompts))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

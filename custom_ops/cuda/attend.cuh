@@ -1,0 +1,157 @@
+// What the attention kernels of all architectures share: their parameters, their rows, and drawing work.
+// A library holds one kernel, for the FDA_ELEMENT, FDA_QK_DIM and FDA_V_DIM that it was compiled with. The two
+// sizes are multiples of 64; smaller heads are padded with zeros as they are loaded.
+#pragma once
+
+#include <algorithm>
+#include <map>
+#include <mutex>
+
+#include "cuda/launch.cuh"
+#include "cuda/ptx.cuh"
+#include "cuda/schedule.h"
+#include "rules/softmax.h"
+
+namespace fda {
+
+using Element = FDA_ELEMENT;
+constexpr int kQkDim = FDA_QK_DIM, kVDim = FDA_V_DIM;
+constexpr int kNarrowRows = kQkDim + kVDim <= 256 ? 16 : 8;  // their Q and O must fit the registers
+
+struct Params : AttendArgs {
+  Schedule schedule;
+  float scale_log2;
+  int group_size;
+  uint32_t group_reciprocal;  // 2^31 / group_size, rounded up
+
+  Params(const AttendArgs& args, const Tiling& tiling)
+      : AttendArgs(args),
+        schedule(args.plan, args.shape, tiling),
+        scale_log2(args.scale * kLog2E),
+        group_size(args.shape.group_size()),
+        group_reciprocal(((1u << 31) + group_size - 1) / group_size) {}
+};
+
+// What one SM of an architecture sustains, for the scheduler's estimates.
+struct SmRates {
+  float flop_per_clock, bytes_per_clock;
+};
+
+// `prepare` readies the kernel on the current device and returns how many CTAs of it fit an SM.
+template <class Prepare>
+Tiling make_tiling(const Launch& launch, int tile_rows, int tile_keys, SmRates rates, Prepare prepare) {
+  struct Device {
+    int sms, ctas_per_sm;
+    float clocks_per_ns, bytes_per_ns;
+  };
+  static std::mutex mutex;
+  static std::map<int, Device> devices;  // reading the clocks takes milliseconds
+  const std::lock_guard lock(mutex);
+  if (!devices.count(launch.device)) {
+    DeviceGuard guard(launch.device);
+    const auto read = [&](cudaDeviceAttr attribute) { return device_attribute(attribute, launch.device); };
+    constexpr float kAchievable = 0.93f;  // of the memory's nominal rate
+    devices[launch.device] = {
+        read(cudaDevAttrMultiProcessorCount), prepare(), read(cudaDevAttrClockRate) * 1e-6f,
+        kAchievable * read(cudaDevAttrMemoryClockRate) * 2e-6f * read(cudaDevAttrGlobalMemoryBusWidth) / 8};
+  }
+  const Device& device = devices[launch.device];
+  const int sms = launch.max_sms ? std::min(launch.max_sms, device.sms) : device.sms;
+  const float tile_bytes = tile_keys * (kQkDim + kVDim) * sizeof(Element), tile_flop = tile_bytes * tile_rows;
+  const float clocks_per_ns = device.clocks_per_ns / device.ctas_per_sm;
+  return {std::min(sms * device.ctas_per_sm, kMaxShares), kNarrowRows, tile_rows, tile_keys, kVDim,
+          tile_flop / rates.flop_per_clock / clocks_per_ns, tile_bytes / rates.bytes_per_clock / clocks_per_ns,
+          tile_bytes / device.bytes_per_ns};
+}
+
+template <int kTileKeys>
+FDA_DEVICE Range tiles_of(Range keys) {
+  return {int(unsigned(keys.begin) / kTileKeys), int(unsigned(keys.end + kTileKeys - 1) / kTileKeys)};
+}
+
+// Where a row of an item is in q and out.
+struct Row {
+  int token, head;
+};
+FDA_DEVICE int tokens_before(const Params& p, int first_head, int row) {
+  return __umulhi(2 * (first_head + row), p.group_reciprocal);
+}
+FDA_DEVICE Row row_of(const Params& p, const Item& item, int row) {
+  const int tokens = tokens_before(p, item.first_head, row);
+  return {item.first_token + tokens, (item.kv_head - tokens) * p.group_size + item.first_head + row};
+}
+// Rows past the item's end see what its last row sees.
+FDA_DEVICE Range keys_of_row(const Params& p, const Item& item, int row) {
+  const int position = item.first_position + tokens_before(p, item.first_head, min(row, item.rows - 1));
+  return visible_keys(p.mask, position, item.kv_len);
+}
+
+// Returns the factor that turns a row's accumulators into its output; a `leader` also stores its log-sum-exp.
+FDA_DEVICE float finish_row(const Params& p, Row row, RowState state, bool leader) {
+  float sink = -INFINITY;
+  if (p.sinks) {
+    sink = p.sinks_are_float32 ? static_cast<const float*>(p.sinks)[row.head]
+                               : float(static_cast<const Element*>(p.sinks)[row.head]);
+  }
+  const Finish result = finish(state, sink);
+  if (p.lse && leader) p.lse[row.token * p.shape.q_heads + row.head] = result.lse;
+  return result.factor;
+}
+
+// Starts copying the first `rows` rows of an item's Q into a tile of kTileRows, with zeros past its end.
+template <int kTileRows, int kThreads>
+FDA_DEVICE void copy_q(const Params& p, const Item& item, uint32_t tile, int rows, int thread) {
+  const int chunk = thread % 8;
+#pragma unroll 2
+  for (int row = thread / 8; row < rows; row += kThreads / 8) {
+    const Row at = row_of(p, item, row);
+    const Element* from = p.q.at<Element>(at.token, at.head) + chunk * 8;
+#pragma unroll
+    for (int column = 0; column < kQkDim; column += 64) {
+      copy_async(tile + tile_offset<kTileRows>(row, chunk) + column * 2 * kTileRows, from + column,
+                 row < item.rows && column + chunk * 8 < p.shape.qk_dim);
+    }
+  }
+  commit_copies();
+}
+
+// Zeroes this CTA's part of the rows that no item covers: padding, and refused sequences. Called by one warp.
+FDA_DEVICE void clear_dead_rows(const Params& p) {
+  const TokenSlot* slots = plan_slots(p.plan, p.shape);
+  const int lane = lane_id();
+  for (int first = blockIdx.x; first < p.shape.tokens; first += 32 * gridDim.x) {
+    const int mine = first + lane * gridDim.x;
+    for (unsigned dead = __ballot_sync(~0u, mine < p.shape.tokens && slots[mine].page < 0); dead; dead &= dead - 1) {
+      const int token = first + (__ffs(dead) - 1) * gridDim.x;
+#pragma unroll 1
+      for (int head = 0; head < p.shape.q_heads; ++head) {
+        if (lane * 8 < p.shape.v_dim) reinterpret_cast<uint4*>(p.out.at<Element>(token, head))[lane] = {};
+        if (p.lse && lane == 0) p.lse[token * p.shape.q_heads + head] = -INFINITY;
+      }
+    }
+  }
+}
+
+// Draws a worker's tickets: from the queue that it started on until that is empty, then from the other.
+class Tickets {
+ public:
+  Tickets() = default;
+  FDA_DEVICE explicit Tickets(Kind first) : kind_(first), queues_left_(2) {}
+
+  // The next ticket's first item, or -1. One thread calls it, and never again after -1.
+  FDA_DEVICE int draw(const Params& p) {
+    for (; queues_left_; --queues_left_, kind_ ^= 1) {
+      Queue& queue = p.schedule.queues[kind_];
+      const int tickets = queue.tickets, first_item = queue.first_item;
+      if (tickets == 0) continue;
+      const int ticket = atomicInc(&queue.drawn, tickets + gridDim.x - 1);
+      if (ticket < tickets) return first_item + ticket;
+    }
+    return -1;
+  }
+
+ private:
+  int kind_, queues_left_;
+};
+
+}  // namespace fda

@@ -1,0 +1,104 @@
+// The GPU's part of a plan: what the scheduler writes and the attention kernels read.
+//
+// A *unit* is one KV head of one sequence and up to tile_rows of its rows, where row = token * group_size +
+// head_in_group. Sequences of at most narrow_rows rows are *narrow*: bound by memory, and given to the decode
+// loop. The others are *wide*. Each kind has a queue of tickets. A ticket is a whole unit, or a *share*: a run
+// of key tiles that may cross units, and so cuts some of them into *pieces*. An Item is a unit or one piece.
+//
+//   plan = rules/plan.h | Queue[2] | counters | Item[] | scheduler's workspace | partial results
+#pragma once
+
+#include "rules/plan.h"
+
+namespace fda {
+
+enum Kind : int { kWide, kNarrow };
+
+constexpr int kWarpRows = 16;     // rows of a wide item in one warp's accumulators
+constexpr int kMergeFanIn = 16;   // pieces that one warp merges at a time
+constexpr int kMaxShares = 1024;  // in one queue; no kernel has more workers than this
+
+// An attention kernel and its device, as the scheduler sees them.
+struct Tiling {
+  int workers;  // CTAs, all resident at once
+  int narrow_rows, tile_rows, tile_keys;
+  int v_dim;             // padded
+  float wide_tile_ns;    // one worker's time for a key tile of a wide item
+  float narrow_tile_ns;  // the same for a narrow item, while memory is not saturated
+  float memory_tile_ns;  // the whole device's time to read one key tile
+  float tune[16];  // TUNING
+};
+#define TUNE(i, value) (t.tune[i] > 0 ? t.tune[i] : float(value))  // TUNING
+
+struct alignas(16) Item {
+  int rows;  // 0 marks the end of a worker's work
+  Kind kind;
+  int seq, kv_head;
+  int first_token, first_head;  // of row 0: its row of q, and its head within the group
+  int first_position, kv_len;
+  Range keys;    // seen by some row, and within this piece
+  Range shared;  // seen by every row: tiles inside it need no mask
+  int piece, pieces;
+  int first_share;  // the one that holds piece 0
+  int next;         // the share's next item, or -1
+
+  // A share has two slots for partial results: one for the piece that it starts with, one for a later piece 0.
+  FDA_INLINE int slot_of(int piece_index) const { return 2 * (first_share + piece_index) + (piece_index == 0); }
+};
+
+// Worker w starts with items[w] and then draws the tickets that are left. Every worker overdraws each queue
+// that has any exactly once, so `drawn` wraps to 0 by itself and the next layer needs no reset.
+struct alignas(16) Queue {
+  int first_item, tickets;
+  unsigned drawn;
+};
+
+// Partial results are kept, counted and merged by *part*: a warp's rows of a wide item, one row of a narrow one.
+// A part is stored as [value][lane] float pairs: each lane's accumulators, then its RowStates.
+FDA_INLINE constexpr int part_pairs(Kind kind, int v_dim) { return kind == kWide ? v_dim / 4 + 2 : v_dim / 64 + 1; }
+
+// Sequences in the scheduler's order. A sequence is in one list or in neither.
+struct alignas(8) ListEntry {
+  int64_t narrow_start;  // cost of the narrow sequences before it, for one head
+  int narrow_seq;
+  int wide_seq, wide_length;   // in the batch's order
+  int sorted_seq, first_unit;  // longest first
+};
+
+struct Schedule {
+  Queue* queues;
+  unsigned* counters[2];  // [slot][part]: pieces that have arrived; they wrap to 0 like `drawn`
+  Item* items;
+  ListEntry* lists;
+  float* partials[2];  // [slot][part]
+  int num_counters;
+  int64_t plan_bytes;
+
+  FDA_INLINE static int max_shares(Kind kind, const Tiling& tiling) {
+    const int shares = kind == kWide ? tiling.workers : 3 * tiling.workers;
+    return shares < kMaxShares ? shares : kMaxShares;
+  }
+
+  // Sizes depend on capacities alone, so a graph can replay with any lengths.
+  Schedule(void* plan, const Shape& shape, const Tiling& tiling) {
+    plan_bytes = plan_common_bytes(shape);
+    const auto take = [&](auto*& pointer, int64_t count) {
+      pointer = reinterpret_cast<decltype(+pointer)>(reinterpret_cast<uintptr_t>(plan) + plan_bytes);
+      plan_bytes += align_up(count * sizeof *pointer, 256);
+    };
+    const int wide_parts = 2 * max_shares(kWide, tiling) * (tiling.tile_rows / kWarpRows);
+    const int narrow_parts = 2 * max_shares(kNarrow, tiling) * tiling.narrow_rows;
+    const int64_t units = int64_t(shape.tokens) * shape.q_heads / tiling.tile_rows +
+                          int64_t(shape.kv_heads) * (shape.num_seqs < shape.tokens ? shape.num_seqs : shape.tokens);
+    num_counters = wide_parts + narrow_parts;
+    take(queues, 2);
+    take(counters[kWide], num_counters);
+    counters[kNarrow] = counters[kWide] + wide_parts;
+    take(items, tiling.workers + max_shares(kWide, tiling) + max_shares(kNarrow, tiling) + units);
+    take(lists, shape.num_seqs + 1);
+    take(partials[kWide], int64_t(wide_parts) * part_pairs(kWide, tiling.v_dim) * 64);
+    take(partials[kNarrow], int64_t(narrow_parts) * part_pairs(kNarrow, tiling.v_dim) * 64);
+  }
+};
+
+}  // namespace fda

@@ -1,0 +1,83 @@
+// A step's units (schedule.h) in the order of their queues, found from their index with no list of them.
+#pragma once
+
+#include "cuda/schedule.h"
+
+namespace fda {
+
+// Costs count quarter tiles. Starting and finishing an item takes about half a tile's time.
+constexpr int kTileCost = 4, kItemCost = 2;
+
+FDA_INLINE int64_t cost_of(int tiles) { return int64_t(tiles) * kTileCost + kItemCost; }
+
+template <class T>
+FDA_INLINE T least(T a, T b) {
+  return b < a ? b : a;
+}
+template <class T>
+FDA_INLINE T most(T a, T b) {
+  return a < b ? b : a;
+}
+
+// The last i in [0, count) for which holds(i), given that holds(0) and that it never holds again once false.
+template <class Predicate>
+FDA_INLINE int last_where(int count, Predicate holds) {
+  int low = 0;
+  for (int high = count; high - low > 1;) {
+    const int middle = (low + high) / 2;
+    (holds(middle) ? low : high) = middle;
+  }
+  return low;
+}
+
+struct Units {
+  const Sequence* sequences;
+  const ListEntry* lists;
+  Mask mask;
+  int kv_heads, group_size;
+  int workers, tile_rows, tile_keys_log2;
+  int section_tiles;  // key tiles that stay in L2 while every worker reads them
+  int narrow_seqs, wide_seqs;
+
+  FDA_INLINE Range tiles_of(Range keys) const {
+    return {keys.begin >> tile_keys_log2, ((keys.end - 1) >> tile_keys_log2) + 1};
+  }
+  // Key tiles that the tokens from `first` to `last` of a sequence visit.
+  FDA_INLINE int tiles_seen(const Sequence& s, int first, int last) const {
+    return tiles_of(keys_of_any(mask, s.first_position() + first, s.first_position() + last, s.kv_len)).size();
+  }
+  FDA_INLINE int row_tiles(const Sequence& s) const { return ceil_div(s.q_len * group_size, tile_rows); }
+
+  FDA_INLINE Item item(Kind kind, int seq, int kv_head, int first_row) const {
+    const Sequence s = sequences[seq];
+    const int rows = least(tile_rows, s.q_len * group_size - first_row);
+    const int token = first_row / group_size;
+    const int first = s.first_position() + token, last = s.first_position() + (first_row + rows - 1) / group_size;
+    return {rows, kind, seq, kv_head, s.q_start + token, first_row - token * group_size, first, s.kv_len,
+            keys_of_any(mask, first, last, s.kv_len), keys_of_all(mask, first, last, s.kv_len), 0, 1, 0, -1};
+  }
+
+  // Narrow units keep the batch's order, head by head.
+  FDA_INLINE Item narrow(int unit) const {
+    return item(kNarrow, lists[unit / kv_heads].narrow_seq, unit % kv_heads, 0);
+  }
+
+  // Wide units go longest sequence first, so that the queue ends in short items. A sequence's heads go in
+  // sections whose keys fit L2, and a section's row tiles from the last, which is the longest, to the first.
+  // The last section is a full one, with enough units that its longest does not finish alone.
+  FDA_INLINE Item wide(int unit) const {
+    const ListEntry& entry = lists[last_where(wide_seqs, [&](int i) { return lists[i].first_unit <= unit; })];
+    const Sequence s = sequences[entry.sorted_seq];
+    const int tiles = row_tiles(s);
+    const int section_heads =
+        least(kv_heads, most(section_tiles / tiles_seen(s, 0, s.q_len - 1), ceil_div(2 * workers, tiles)));
+    const int from_end = entry.first_unit + tiles * kv_heads - 1 - unit;
+    const int section = from_end / (section_heads * tiles), within = from_end - section * section_heads * tiles;
+    const int heads = least(section_heads, kv_heads - section * section_heads);
+    return item(kWide, entry.sorted_seq, section * section_heads + within % heads, within / heads * tile_rows);
+  }
+
+  FDA_INLINE Item at(Kind kind, int unit) const { return kind == kWide ? wide(unit) : narrow(unit); }
+};
+
+}  // namespace fda

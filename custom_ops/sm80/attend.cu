@@ -1,0 +1,214 @@
+// Paged attention for sm_80 and later, on mma.sync and cp.async. Persistent: four warps take items from the plan.
+// Wide:   each warp owns 32 rows, or 16 with heads above 128, and reads Q from shared memory.
+// Narrow: each warp owns 16 keys of a tile (cuda/narrow.cuh), and the ring grows over Q's buffer.
+// Budget: at head size 128, Q 32 + ring 3 x 16 KB, so two CTAs share an A100's SM. No shape needs over 99 KB.
+// Sync:   K and V tiles alternate in one ring. One __syncthreads() a tile publishes it and frees the one before.
+// Cache rows that no query sees are never read: the copies write zeros in their place.
+#include "cuda/narrow.cuh"
+
+namespace fda {
+namespace {
+
+constexpr int kWarps = 4, kThreads = 32 * kWarps, kTileKeys = 16 * kWarps;
+constexpr int kRowBlocks = kVDim <= 128 && kQkDim <= 128 ? 2 : 1, kTileRows = kWarps * kRowBlocks * kWarpRows;
+constexpr int kQBytes = kTileRows * kQkDim * 2, kSlotBytes = kTileKeys * std::max(kQkDim, kVDim) * 2;
+constexpr int kWideSlots = std::clamp((80 * 1024 - kQBytes) / kSlotBytes, 2, 6);
+constexpr int kTileBytes = kQBytes + kWideSlots * kSlotBytes, kNarrowSlots = kTileBytes / kSlotBytes;
+using Sums = NarrowSums<kWarps, 8>;
+
+struct Shared {
+  union {
+    char tiles[kTileBytes];
+    Sums sums;
+  };
+  Item item;
+};
+static_assert(sizeof(Shared) <= 99 * 1024);
+
+// Streams an item's K and V tiles, alternately, through kSlots slots.
+template <int kSlots>
+class TileStream {
+ public:
+  FDA_DEVICE TileStream(const Params& p, const Item& item, uint32_t ring)
+      : p_(p), pages_(p.table.row(item.seq)), head_(item.kv_head), keys_(item.keys), ring_(ring),
+        key_((item.keys.begin & -kTileKeys) + threadIdx.x / 8) {
+    read_pages();
+#pragma unroll
+    for (int slot = 0; slot < kSlots - 1; ++slot) slot % 2 ? copy<false>(slot) : copy<true>(slot);
+  }
+
+  // Waits for the next tile, which is K and V in turn, and returns its address.
+  template <bool kIsK>
+  FDA_DEVICE uint32_t next() {
+    wait_for_copies<kSlots - 2>();
+    __syncthreads();
+    copy<kIsK == (kSlots % 2 == 1)>(slot_);
+    slot_ = slot_ + 1 == kSlots ? 0 : slot_ + 1;
+    return ring_ + slot_ * kSlotBytes;
+  }
+
+ private:
+  // A thread copies one row in each 16 of a tile. Dead rows get page -1.
+  FDA_DEVICE void read_pages() {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int key = key_ + 16 * i;
+      page_[i] = keys_.contains(key) ? pages_[key >> p_.shape.page_size_log2] : -1;
+    }
+  }
+
+  template <bool kIsK>
+  FDA_DEVICE void copy(int slot) {
+    const Pages& cache = kIsK ? p_.key_cache : p_.value_cache;
+    const int chunk = threadIdx.x % 8, columns_left = (kIsK ? p_.shape.qk_dim : p_.shape.v_dim) - 8 * chunk;
+    const uint32_t to = ring_ + slot * kSlotBytes + tile_offset<kTileKeys>(threadIdx.x / 8, chunk);
+    if ((key_ & -kTileKeys) < keys_.end) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const Element* from = cache.at<Element>(page_[i], head_, (key_ + 16 * i) & (p_.shape.page_size() - 1)) + 8 * chunk;
+#pragma unroll
+        for (int column = 0; column < (kIsK ? kQkDim : kVDim); column += 64) {
+          copy_async(to + 16 * i * 128 + column * 2 * kTileKeys, from + column, page_[i] >= 0 && column < columns_left);
+        }
+      }
+    }
+    commit_copies();
+    if (!kIsK) {
+      key_ += kTileKeys;
+      read_pages();
+    }
+  }
+
+  const Params& p_;
+  const int* pages_;
+  const int head_;
+  const Range keys_;
+  const uint32_t ring_;
+  int key_, page_[4], slot_ = kSlots - 1;
+};
+
+template <int kBlocks>
+FDA_DEVICE void run_narrow(const Params& p, Shared& shared) {
+  const Item& item = shared.item;
+  const int warp_index = threadIdx.x / 32;
+  const uint32_t ring = shared_address(shared.tiles), q_tile = ring + (kNarrowSlots - 1) * kSlotBytes;
+  copy_q<kNarrowRows, kThreads>(p, item, q_tile, kNarrowRows, threadIdx.x);
+  TileStream<kNarrowSlots> stream(p, item, ring);
+  wait_for_copies<kNarrowSlots - 1>();
+  __syncthreads();
+  NarrowWarp<kBlocks, kTileKeys, kWarps> warp;
+  warp.template start<kNarrowRows>(q_tile, warp_index);
+  const Range tiles = tiles_of<kTileKeys>(item.keys);
+#pragma unroll 1
+  for (int tile = tiles.begin; tile < tiles.end; ++tile) {
+    warp.score(stream.template next<true>());
+    warp.weigh(p, item, item.shared, tile);
+    warp.accumulate(stream.template next<false>(), {0, INT_MAX}, tile);
+  }
+  warp.finish(p, item, warp_index, shared.sums, [] { __syncthreads(); });
+}
+
+FDA_DEVICE void run_wide(const Params& p, Shared& shared) {
+  const Item& item = shared.item;
+  const int lane = lane_id(), first_row = threadIdx.x / 32 * kRowBlocks * kWarpRows;
+  const uint32_t q_tile = shared_address(shared.tiles);
+  copy_q<kTileRows, kThreads>(p, item, q_tile, kTileRows, threadIdx.x);
+  TileStream<kWideSlots> stream(p, item, q_tile + kQBytes);
+  const uint32_t q_offset = tile_offset<kTileRows>(first_row + lane % 16, lane / 16);
+  const uint32_t k_offset = tile_offset<kTileKeys>(lane % 8 + lane / 16 * 8, lane / 8 % 2);
+  const uint32_t v_offset = tile_offset<kTileKeys>(lane % 16, lane / 16);
+  float out[kRowBlocks][kVDim / 2] = {};
+  WideSoftmax softmax[kRowBlocks];
+
+#pragma unroll 1
+  for (int key = item.keys.begin & -kTileKeys; key < item.keys.end; key += kTileKeys) {
+    const uint32_t k_tile = stream.next<true>();
+    float scores[kRowBlocks][kTileKeys / 2] = {};
+#pragma unroll
+    for (int i = 0; i < kQkDim / 16; ++i) {
+      uint32_t q[kRowBlocks][4], k[4];
+#pragma unroll
+      for (int b = 0; b < kRowBlocks; ++b) load_matrices(q[b], q_tile + tile_advance<kTileRows>(q_offset, 2 * i) + b * 16 * 128);
+#pragma unroll
+      for (int n = 0; n < kTileKeys / 16; ++n) {
+        load_matrices(k, k_tile + tile_advance<kTileKeys>(k_offset, 2 * i) + n * 16 * 128);
+#pragma unroll
+        for (int j = 0; j < 2 * kRowBlocks; ++j) mma<Element>(scores[j / 2] + 8 * n + j % 2 * 4, q[j / 2], k + j % 2 * 2);
+      }
+    }
+    uint32_t weights[kRowBlocks][kTileKeys / 4];
+#pragma unroll
+    for (int b = 0; b < kRowBlocks; ++b) {
+      mask_scores(p, item, item.shared, first_row + b * kWarpRows, key, scores[b]);
+      if (softmax[b].weigh(scores[b], p.scale_log2)) softmax[b].rescale(out[b]);
+      pack_weights(scores[b], weights[b]);
+    }
+    const uint32_t v_tile = stream.next<false>();
+#pragma unroll
+    for (int i = 0; i < kTileKeys / 16; ++i) {
+#pragma unroll
+      for (int n = 0; n < kVDim / 16; ++n) {
+        uint32_t v[4];
+        load_matrices_transposed(v, v_tile + tile_advance<kTileKeys>(v_offset, 2 * n) + i * 16 * 128);
+#pragma unroll
+        for (int j = 0; j < 2 * kRowBlocks; ++j) mma<Element>(out[j / 2] + 8 * n + j % 2 * 4, weights[j / 2] + 4 * i, v + j % 2 * 2);
+      }
+    }
+  }
+#pragma unroll
+  for (int b = 0; b < kRowBlocks; ++b) {  // staged over the warp's own rows of Q
+    finish_wide<kTileRows>(p, item, first_row + b * kWarpRows, out[b], softmax[b].rows, q_tile + first_row * 128);
+  }
+}
+
+__global__ void __launch_bounds__(kThreads) attend_kernel(const __grid_constant__ Params p) {
+  extern __shared__ __align__(128) char shared_bytes[];
+  Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
+  __shared__ Tickets tickets;
+  wait_for_earlier();
+  allow_later();
+  if (threadIdx.x == 0) {
+    shared.item = p.schedule.items[blockIdx.x];
+    tickets = Tickets(shared.item.kind);
+  }
+  if (threadIdx.x / 32 == 1) clear_dead_rows(p);
+  __syncthreads();
+  while (shared.item.rows) {
+    if (shared.item.kind == kWide) run_wide(p, shared);
+    else if (kNarrowRows == 8 || shared.item.rows <= 8) run_narrow<1>(p, shared);
+    else run_narrow<2>(p, shared);
+    __syncthreads();
+    if (threadIdx.x == 0) {
+      const int next = shared.item.next >= 0 ? shared.item.next : tickets.draw(p);
+      shared.item = next >= 0 ? p.schedule.items[next] : Item{};
+    }
+    __syncthreads();
+  }
+}
+
+Tiling tiling_for(const Launch& launch) {
+  constexpr SmRates kRates = {1600, 24};
+  return make_tiling(launch, kTileRows, kTileKeys, kRates, [] {
+    allow_shared_bytes(attend_kernel, sizeof(Shared));
+    int ctas;
+    check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&ctas, attend_kernel, kThreads, sizeof(Shared)), "reading occupancy");
+    return ctas;
+  });
+}
+
+}  // namespace
+}  // namespace fda
+
+using namespace fda;
+
+FDA_EXPORT const char* fda_tiling(const Launch* launch, Tiling* tiling) {
+  return guarded([&] { *tiling = tiling_for(*launch); });
+}
+
+FDA_EXPORT const char* fda_attend(const AttendArgs* args) {
+  return guarded([&] {
+    DeviceGuard guard(args->launch.device);
+    const Tiling tiling = tiling_for(args->launch);
+    launch("attending", attend_kernel, tiling.workers, kThreads, sizeof(Shared), args->launch.stream, Params(*args, tiling));
+  });
+}

@@ -1,0 +1,114 @@
+// The producer warpgroup. Its four warps each have one job: draw items, load K, load V, load Q.
+#pragma once
+
+#include "sm90/shared.cuh"
+
+namespace fda {
+
+// A ticket is drawn this many tiles before the loads of the last one end: early enough to hide three dependent
+// misses, and late enough that the worker who draws it is the next to be free.
+constexpr int kDrawAheadTiles = 3;
+#ifndef FDA_PREFETCH
+#define FDA_PREFETCH 2
+#endif
+constexpr int kPrefetchTiles = FDA_PREFETCH;
+
+// The page of the box that starts at `key`. Boxes with no live key get -1, which TMA answers with zeros.
+FDA_DEVICE int page_of_box(const Params& p, int seq, Range keys, int key) {
+  const bool live = key < keys.end && key + (1 << box_keys_log2(p.shape)) > keys.begin;
+  return live ? p.table.row(seq)[key >> p.shape.page_size_log2] : -1;
+}
+
+FDA_DEVICE void draw_items(const Params& p, Shared& shared) {
+  const int lane = lane_id();
+  if (!p.plan_settled) wait_for_earlier();
+  Cursor<kItemStages> at;
+  Tickets tickets(p.schedule.items[blockIdx.x].kind);
+  uint32_t draws = 0;
+  for (int index = blockIdx.x;; at.advance()) {
+    const int word = index >= 0 ? reinterpret_cast<const int*>(p.schedule.items + index)[lane % 16] : 0;
+    shared.item_ring.wait_empty(at);
+    const Item& item = shared.items[at.stage];
+    if (lane < 16) reinterpret_cast<int*>(shared.items + at.stage)[lane] = word;
+    __syncwarp();
+    const int key = tiles_of<kTileKeys>(item.keys).begin * kTileKeys + (lane << box_keys_log2(p.shape));
+    shared.first_pages[at.stage][lane] = page_of_box(p, item.seq, item.keys, key);
+    shared.item_ring.full[at.stage].warp_arrive();
+    if (item.rows == 0) return;
+    index = item.next;
+    if (index < 0) {
+      shared.ticket_wanted.wait(draws++ % 2);  // the K loader has waited for the earlier kernel by then
+      index = uniform(lane == 0 ? tickets.draw(p) : 0);
+    }
+  }
+}
+
+// A lane holds the page of one of the next 32 boxes, and copies that box when its tile's turn comes.
+template <bool kIsK, int kStages, int kBytes>
+FDA_DEVICE void load_tiles(const Params& p, const CUtensorMap& map, Shared& shared, Ring<kStages>& ring,
+                           char (&tiles)[kStages][kBytes]) {
+  constexpr int kDim = kBytes / kTileKeys / 2;
+  const int box_log2 = box_keys_log2(p.shape), lane_key = lane_id() << box_log2, offset_mask = p.shape.page_size() - 1;
+  Cursor<kItemStages> item_at;
+  Cursor<kStages> at;
+  prefetch_map(map);
+  for (bool first = true;; first = false) {
+    shared.item_ring.wait_full(item_at);
+    const Item& item = shared.items[item_at.stage];
+    if (item.rows == 0) return;
+    const int head = uniform(item.kv_head), end = uniform(item.keys.end);
+    const uint64_t policy = l2_policy(uniform(item.kind) == kNarrow);  // its keys are read once
+    int key = uniform(tiles_of<kTileKeys>(item.keys).begin * kTileKeys);
+    int page = shared.first_pages[item_at.stage][lane_id()];
+    const int draw_key = kIsK && item.next < 0 ? max(key, (end - 1 - kDrawAheadTiles * kTileKeys) & -kTileKeys) : -1;
+
+    if (first) {
+      // The earlier kernel may still be writing these pages, but L2 stays coherent with it.
+      if (p.plan_settled && lane_key < kPrefetchTiles * kTileKeys && page >= 0) {
+        for (int column = 0; column < kDim; column += 64) prefetch_box(map, {column, (key + lane_key) & offset_mask, head, page}, policy);
+      }
+      wait_for_earlier();
+    }
+    while (key < end) {
+      const int own_key = key + lane_key, batch_end = min(end, key + (32 << box_log2));
+      const int next_page = page_of_box(p, item.seq, item.keys, own_key + (32 << box_log2));
+#pragma unroll 1
+      for (; key < batch_end; key += kTileKeys, at.advance()) {
+        if (key == draw_key) shared.ticket_wanted.warp_arrive();
+        ring.wait_empty(at);
+        ring.full[at.stage].warp_expect(kBytes);
+        if (unsigned(own_key - key) < kTileKeys) {
+#pragma unroll
+          for (int column = 0; column < kDim; column += 64) {
+            const uint32_t to = shared_address(tiles[at.stage]) + column * 2 * kTileKeys + (own_key - key) * 128;
+            load_box(to, map, {column, own_key & offset_mask, head, page}, ring.full[at.stage], policy);
+          }
+        }
+      }
+      page = next_page;
+    }
+    shared.item_ring.release(item_at);
+  }
+}
+
+// Q goes by cp.async, which packs any group of heads into rows; a TMA box would have to divide the tile.
+FDA_DEVICE void load_queries(const Params& p, Shared& shared) {
+  Cursor<kItemStages> item_at;
+  wait_for_earlier();
+  allow_later();
+  for (Cursor<1> at;; at.advance()) {
+    shared.item_ring.wait_full(item_at);
+    const Item item = shared.items[item_at.stage];
+    if (item.rows == 0) break;
+    shared.item_ring.release(item_at);
+    shared.q_ring.wait_empty(at);
+    const int rows = item.kind == kWide ? kTileRows : (item.rows + 7) & -8;
+    copy_q<kTileRows, 32>(p, item, shared_address(shared.q), rows, lane_id());
+    wait_for_copies<0>();
+    fence_async();
+    shared.q_ring.full[0].warp_arrive();
+  }
+  clear_dead_rows(p);
+}
+
+}  // namespace fda

@@ -1,0 +1,80 @@
+// The Hopper kernel's tile sizes and its shared memory.
+#pragma once
+
+#include "cuda/narrow.cuh"
+#include "sm90/hopper.cuh"
+
+namespace fda {
+
+constexpr int kConsumerWarps = 8, kConsumerThreads = 32 * kConsumerWarps, kThreads = kConsumerThreads + 128;
+constexpr int kTileRows = kConsumerWarps * kWarpRows;
+constexpr int kTileKeys = kVDim <= 128 && kQkDim <= 192 ? 128 : 64;  // S, P and O must fit the registers
+// Q in registers saves a fifth of the operand reads, and frees its buffer for the next item at once.
+#ifndef FDA_QREG
+#define FDA_QREG 1
+#endif
+constexpr bool kQInRegisters = FDA_QREG && kQkDim / 4 + kTileKeys * 3 / 4 + kVDim / 2 <= 192;
+
+constexpr int kQBytes = kTileRows * kQkDim * 2, kKBytes = kTileKeys * kQkDim * 2, kVBytes = kTileKeys * kVDim * 2;
+constexpr int kNarrowWarps = kTileKeys / 16;
+constexpr int kSharedLimit = 227 * 1024 - 1024;  // less the barriers and items
+constexpr int kSumRows = kQBytes + 2 * (kKBytes + kVBytes) + sizeof(NarrowSums<kNarrowWarps, 8>) <= kSharedLimit ? 8 : 4;
+using Sums = NarrowSums<kNarrowWarps, kSumRows>;
+constexpr int kRingBytes = kSharedLimit - kQBytes - std::max<int>(sizeof(Sums), kConsumerWarps * kStagingBytes);
+constexpr int kVStages = kRingBytes >= 4 * (kKBytes + kVBytes) ? 4 : 2;
+#ifndef FDA_KSTAGES
+#define FDA_KSTAGES 4
+#endif
+constexpr int kKStages = std::min(FDA_KSTAGES, (kRingBytes - kVStages * kVBytes) / kKBytes);
+constexpr int kItemStages = 4;  // a consumer holds two items while it passes from one to the next
+
+enum NamedBarrier : int { kConsumersBarrier = 1, kTurnBarriers, kWarpgroupBarriers = kTurnBarriers + 2 };
+
+// A position in a ring of kStages buffers.
+template <int kStages>
+struct Cursor {
+  uint32_t stage = 0, lap = 0;
+
+  FDA_DEVICE void advance() {
+    if (++stage == kStages) stage = 0, lap ^= 1;
+  }
+};
+
+template <int kStages>
+struct Ring {
+  Barrier full[kStages], empty[kStages];
+
+  FDA_DEVICE void init(int reading_warps) {
+    for (int s = 0; s < kStages; ++s) full[s].init(1), empty[s].init(reading_warps);
+  }
+  FDA_DEVICE void wait_empty(Cursor<kStages> at) { empty[at.stage].wait(at.lap ^ 1); }
+  FDA_DEVICE void wait_full(Cursor<kStages> at) { full[at.stage].wait(at.lap); }
+  FDA_DEVICE void release(Cursor<kStages>& at) {
+    empty[at.stage].warp_arrive();
+    at.advance();
+  }
+};
+
+struct Shared {
+  char q[kQBytes], k[kKStages][kKBytes], v[kVStages][kVBytes];  // each on a 1,024-byte boundary
+  union {
+    char staging[kConsumerWarps][kStagingBytes];
+    Sums sums;
+  };
+  Item items[kItemStages];
+  int first_pages[kItemStages][32];  // of the item's first boxes, so that its loads start with no further miss
+  Ring<kItemStages> item_ring;
+  Ring<1> q_ring;
+  Ring<kKStages> k_ring;
+  Ring<kVStages> v_ring;
+  Barrier ticket_wanted;
+};
+static_assert(sizeof(Shared) <= 227 * 1024);
+
+// TMA copies a *box* of keys at a time: a page, or a tile's worth of a larger one.
+FDA_INLINE int box_keys_log2(const Shape& shape) {
+  constexpr int kTileLog2 = kTileKeys == 128 ? 7 : 6;
+  return shape.page_size_log2 < kTileLog2 ? shape.page_size_log2 : kTileLog2;
+}
+
+}  // namespace fda

@@ -1,0 +1,17 @@
+"""The GPU's scheduler is plain C++, so its promises are checked here without a GPU."""
+
+import os
+import subprocess
+from pathlib import Path
+
+HERE = Path(__file__).parent
+
+
+def test_every_key_of_every_unit_is_scheduled_once(tmp_path):
+    program = tmp_path / "scheduler_check"
+    flags = ["-std=c++17", "-O1", "-fsanitize=undefined", "-fno-sanitize-recover", f"-I{HERE.parent}/custom_ops"]
+    subprocess.run([os.environ.get("CXX", "c++"), *flags, HERE / "scheduler_check.cc", "-o", program], check=True)
+
+    result = subprocess.run([program], capture_output=True, text=True, check=False)
+
+    assert result.returncode == 0, result.stdout + result.stderr

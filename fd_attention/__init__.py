@@ -2,6 +2,7 @@
 
 from fd_attention.core.attention import paged_attention
 from fd_attention.core.batch import Batch
+from fd_attention.core.scratch import scratch_bytes
 from fd_attention.core.write import write_cache
 from fd_attention.fastdeploy.backend import FlashAttentionBackend, FlashAttentionMetadata
 from fd_attention.serving.pages import OutOfPagesError, PagedSequence, PagePool
@@ -16,5 +17,6 @@ __all__ = [
     "PagedSequence",
     "Step",
     "paged_attention",
+    "scratch_bytes",
     "write_cache",
 ]

@@ -68,7 +68,7 @@ def chat(folder):
 
 @pytest.fixture(scope="module")
 def model(folder):
-    serve.tune_cpu_matmul()
+    serve.tune_cpu_matmul(threads=1)  # Paddle was loaded before serve.py could stop idle threads spinning
     return Llama(folder, PAGE)
 
 

@@ -9,8 +9,16 @@ HERE = Path(__file__).parent
 
 def test_every_key_of_every_unit_is_scheduled_once(tmp_path):
     program = tmp_path / "scheduler_check"
-    flags = ["-std=c++17", "-O1", "-fsanitize=undefined", "-fno-sanitize-recover", f"-I{HERE.parent}/custom_ops"]
-    subprocess.run([os.environ.get("CXX", "c++"), *flags, HERE / "scheduler_check.cc", "-o", program], check=True)
+    flags = [
+        "-std=c++17",
+        "-O1",
+        "-fsanitize=undefined",
+        "-fno-sanitize-recover",
+        f"-I{HERE.parent}/custom_ops",
+    ]
+    subprocess.run(
+        [os.environ.get("CXX", "c++"), *flags, HERE / "scheduler_check.cc", "-o", program], check=True
+    )
 
     result = subprocess.run([program], capture_output=True, text=True, check=False)
 

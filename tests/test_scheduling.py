@@ -88,3 +88,21 @@ def test_thread_counts(cpu, monkeypatch, threads):
     monkeypatch.setenv("FDA_NUM_THREADS", str(threads))
     Case([(9000, 1), (1500, 40), (0, 70), (3, 1)], (4, 1), dim=64, sinks=random_sinks(4, mean=7)).check(cpu)
     Case([(9000, 2)], (4, 1), dim=64, window=5000).check(cpu)
+
+
+@pytest.mark.parametrize("sms", [1, 7, 78])  # an H20 has 78
+@pytest.mark.parametrize(
+    "name", ["one_long_decode", "few_tokens_over_16k", "chunk_among_decodes", "40_prompts"]
+)
+def test_any_number_of_sms_gives_the_right_result(gpu, monkeypatch, name, sms):
+    monkeypatch.setenv("FDA_MAX_SMS", str(sms))
+    Case(*STEPS[name]).check(gpu)
+
+
+def test_the_number_of_cpu_threads_changes_no_bit(cpu, monkeypatch):
+    case, results = Case([(6000, 1), (3000, 40), (0, 70)], (4, 1)), []
+    for threads in ("1", "2", "7"):
+        monkeypatch.setenv("FDA_NUM_THREADS", threads)
+        results.append(cpu.numpy(case.launch(case.upload(cpu))[0]))
+    for result in results[1:]:
+        assert_same_bits(result, results[0])

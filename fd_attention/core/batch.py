@@ -1,76 +1,18 @@
-"""A step's lengths and pages, and the plans made from them."""
+"""A step's lengths and pages, which keep the plans made from them."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 from fd_attention.core.checks import Arguments
 from fd_attention.core.layout import Layout
-from fd_attention.runtime import frameworks, native, settings
+from fd_attention.core.plan import Plan
+from fd_attention.runtime import native
 from fd_attention.runtime.faults import FaultFlag
 from fd_attention.runtime.frameworks import Tensor
 from fd_attention.runtime.kernels import kernels_for
 from fd_attention.runtime.specs import Device
 
 MAX_SEQUENCES = 16384
-
-
-class Prologue(NamedTuple):
-    """What happens to a fused qkv row before the cache: the arguments of write() in custom_ops/binding.cc."""
-
-    q_out: Tensor = None
-    bias: Tensor = None
-    rope: Tensor = None
-    rotary_dim: int = 0
-    neox: bool = False
-    q_norm: Tensor = None
-    k_norm: Tensor = None
-    norm_eps: float = 0.0
-
-
-class Plan:
-    """The device's account of one step for one kind of layer. Its buffer holds the kernels' scratch too."""
-
-    def __init__(self, batch: "Batch", layout: Layout, like: Tensor) -> None:
-        self._binding = native.binding()
-        self._kernels = kernels = batch._kernels
-        self._table = batch._block_tables
-        self._attend, self._tiling = (
-            kernels.attend(layout.dtype, layout.qk_dim, layout.v_dim) if layout.attends else (0, 0)
-        )
-        workers = settings.max_sms() if kernels.arch else settings.cpu_threads()
-        self._shape = (workers, layout.packed, batch._num_seqs)
-        size = self._binding.plan_bytes(kernels.plan_bytes, self._tiling, batch._device.number, *self._shape)
-        self._buffer = frameworks.empty(like, (size,), "uint8")
-        self._settled = False
-
-    def fill(self, lengths: tuple[bool, Tensor, Tensor], flag: FaultFlag) -> None:
-        self._binding.plan(
-            self._buffer, self._kernels.plan, self._tiling, *self._shape,
-            *lengths, self._table, flag.address, flag.tag,
-        )  # fmt: skip
-
-    def write(self, k: Tensor, v: Tensor, key_cache: Tensor, value_cache: Tensor, prologue: Prologue) -> None:
-        self._binding.write(
-            self._buffer, self._kernels.write, *self._shape,
-            k, v, key_cache, value_cache, *prologue,
-        )  # fmt: skip
-        self._settled = True
-
-    def attend(
-        self,
-        q: Tensor,
-        key_cache: Tensor,
-        value_cache: Tensor,
-        scale: float,
-        sinks: Tensor | None,
-        out: Tensor,
-        lse: Tensor | None,
-    ) -> None:
-        self._binding.attend(
-            self._buffer, self._attend, *self._shape, self._settled,
-            q, key_cache, value_cache, self._table, scale, sinks, out, lse,
-        )  # fmt: skip
-        self._settled = True
 
 
 class Batch:
@@ -131,7 +73,9 @@ class Batch:
             return plan
         if context < 0:
             self._flag.keep_for_replays()
-        plan = plan or Plan(self, layout, like)
+        if plan is None:
+            plan = Plan(self._kernels, self._device, layout, self._num_seqs)
+            plan.allocate(like, self._block_tables)
         plan.fill(self._lengths, self._flag)  # on every CPU call: cheap, and no stale length reaches memory
         if not self._kernels.arch:
             self._flag.raise_if_set(call)

@@ -7,6 +7,8 @@ from typing import Any
 
 from fd_attention.runtime.specs import Device, Spec, read_specs
 
+INT32_MAX = 2**31 - 1
+
 
 class UnsupportedOptionError(ValueError, NotImplementedError):
     """An option that is set and that this release does not implement."""
@@ -17,6 +19,14 @@ def refuse_options(call: str, **options: Any) -> None:
     for name, value in options.items():
         if value is not None and value is not False:
             raise UnsupportedOptionError(f"{call}: {name} is not supported in this release")
+
+
+def whole_number(call: str, name: str, value: Any, low: int, high: int = INT32_MAX, hint: str = "") -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{call}: {name} must be a whole number, not {type(value).__name__}")
+    if not low <= int(value) <= high:
+        raise ValueError(f"{call}: {name} is {value}, but must be from {low} to {high}{hint}")
+    return int(value)
 
 
 def positive_number(call: str, name: str, value: Any) -> float:
@@ -53,11 +63,15 @@ class Arguments:
     def error(self, message: str) -> ValueError:
         return ValueError(f"{self.call}: {message}")
 
-    def expect(self, name: str, shape: Sequence[int | str], *dtypes: str, hint: str = "") -> Spec:
-        """A tensor of this shape, where a word stands for any size, with a dense last axis."""
+    def expect_dtype(self, name: str, *dtypes: str) -> Spec:
         spec = self[name]
         if spec.dtype not in dtypes:
             raise TypeError(f"{self.call}: {name} has dtype {spec.dtype}, but must be {' or '.join(dtypes)}")
+        return spec
+
+    def expect(self, name: str, shape: Sequence[int | str], *dtypes: str, hint: str = "") -> Spec:
+        """A tensor of this shape, where a word stands for any size, with a dense last axis."""
+        spec = self.expect_dtype(name, *dtypes)
         if len(spec.shape) != len(shape) or any(
             isinstance(want, int) and got != want for got, want in zip(spec.shape, shape, strict=True)
         ):

@@ -5,19 +5,18 @@ import numbers
 from dataclasses import dataclass
 from typing import Any
 
-from fd_attention.core.checks import Arguments
+from fd_attention.core.checks import INT32_MAX, Arguments
 from fd_attention.runtime import native
 
 DTYPES = ("float32", "float16", "bfloat16")  # in the order of Dtype in custom_ops/rules/abi.h
 PAGE_SIZES = tuple(2**n for n in range(4, 11))
-INT32_MAX = 2**31 - 1
 MAX_HEADS = 4096
 MAX_ROWS = 2**30  # tokens times query heads
 
 
 @dataclass(frozen=True, eq=False)
 class Layout:
-    """Made by check_layout() alone, which gives one object for equal fields."""
+    """Compared by identity: check_layout() gives one object for equal fields."""
 
     dtype: str
     tokens: int
@@ -84,7 +83,7 @@ def check_layout(
     window: int = 0,
     max_positions: int = INT32_MAX,
 ) -> Layout:
-    """Checks key_cache and value_cache against what the call's other tensors say. No q_heads: it only writes."""
+    """Checks key_cache and value_cache against the call's other tensors. With no q_heads, it only writes."""
     hint = "; the layout is [pages, kv_heads, page_size, head_dim]"
     key_shape = ("pages", kv_heads or "kv_heads", "page_size", qk_dim)
     num_pages, kv_heads, page_size, _ = arguments.expect("key_cache", key_shape, dtype, hint=hint).shape

@@ -2,9 +2,10 @@
 
 import functools
 
-from fd_attention.core.batch import Batch, Prologue, check_batch
+from fd_attention.core.batch import Batch, check_batch
 from fd_attention.core.checks import Arguments, refuse_options
 from fd_attention.core.layout import Layout, check_layout, model_dtypes
+from fd_attention.core.plan import Prologue
 from fd_attention.runtime import native
 from fd_attention.runtime.frameworks import Tensor
 from fd_attention.runtime.specs import Device

@@ -5,16 +5,21 @@ from dataclasses import dataclass
 from typing import Any
 
 from fd_attention.core.attention import check_sinks
-from fd_attention.core.batch import Prologue
-from fd_attention.core.checks import Arguments, UnsupportedOptionError, positive_number, refuse_options
-from fd_attention.core.layout import (
+from fd_attention.core.checks import (
     INT32_MAX,
+    Arguments,
+    UnsupportedOptionError,
+    positive_number,
+    refuse_options,
+)
+from fd_attention.core.layout import (
     Layout,
     check_head_and_page,
     check_layout,
     check_window,
     model_dtypes,
 )
+from fd_attention.core.plan import Prologue
 from fd_attention.fastdeploy.step import CALL, SlotBatch
 from fd_attention.runtime import frameworks, native, settings
 from fd_attention.runtime.faults import FaultFlag
@@ -117,7 +122,7 @@ class FlashAttentionBackend:
         layer: Any,
         forward_meta: Any,
     ) -> Tensor:
-        """From qkv [tokens, (heads + 2 * kv_heads) * head_dim], left unchanged, to [tokens, heads * head_dim]."""
+        """From qkv [tokens, (heads + 2 * kv_heads) * dim], left unchanged, to [tokens, heads * dim]."""
         refuse_options(
             CALL,
             compressed_kv=compressed_kv,

@@ -29,7 +29,7 @@ class SlotBatch(Batch):
         self._flag = flags.setdefault(device, self._flag)
 
     def fill_max_lengths(self, forward_meta: Any) -> None:
-        """Fills max_len_tensor_cpu if there is one. That waits for the device, so a capture leaves it alone."""
+        """Fills max_len_tensor_cpu if there is one. That waits for the device, so a capture skips it."""
         target = getattr(forward_meta, "max_len_tensor_cpu", None)
         if target is None or self._context() < 0:
             return

@@ -16,17 +16,31 @@ def _framework_name(tensor_type: type) -> str:
     raise TypeError(f"expected a Paddle or torch tensor, got {tensor_type.__module__}.{tensor_type.__name__}")
 
 
+def _framework(like: Tensor) -> tuple[Any, Any]:
+    """The module of a tensor's framework, and the tensor's device as that framework names it."""
+    name = _framework_name(like.__class__)
+    return sys.modules[name], like.place if name == "paddle" else like.device
+
+
+def check_tensor(like: Tensor) -> None:
+    _framework_name(like.__class__)
+
+
 def empty(like: Tensor, shape: Sequence[int], dtype: str) -> Tensor:
     """An uninitialised tensor of `like`'s framework and device, from that framework's allocator."""
-    name = _framework_name(type(like))
-    framework = sys.modules[name]
-    device = like.place if name == "paddle" else like.device
+    framework, device = _framework(like)
     return framework.empty(shape, dtype=getattr(framework, dtype), device=device)
+
+
+def from_numpy(like: Tensor, array: Any) -> Tensor:
+    """A copy of the array, in `like`'s framework and on its device."""
+    framework, device = _framework(like)
+    return framework.tensor(array, device=device)
 
 
 def gpu_arch(like: Tensor, device_number: int) -> int:
     """The compute capability as one number: 90 for an H100."""
-    name = _framework_name(type(like))
-    cuda = sys.modules[name].device.cuda if name == "paddle" else sys.modules[name].cuda
+    framework, _ = _framework(like)
+    cuda = framework.device.cuda if framework.__name__ == "paddle" else framework.cuda
     major, minor = cuda.get_device_capability(device_number)
     return int(major * 10 + minor)

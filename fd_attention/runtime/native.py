@@ -2,7 +2,7 @@
 
 import ctypes
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from fd_attention.runtime import compile_cache, libraries
@@ -16,7 +16,7 @@ class Binding:
         import tvm_ffi  # not at the top: it imports torch when that is installed
 
         self._module = module = tvm_ffi.load_module(str(compile_cache.build(libraries.binding())))
-        self.pack: Callable[[Sequence[int]], Any] = tvm_ffi.Shape
+        self.pack: Callable[..., Any] = tvm_ffi.Shape
         self.describe: Callable[..., bytes] = module["describer"]()
         self.context: Callable[..., int] = module["context"]
         self.mapped_words: Callable[..., int] = module["mapped_words"]

@@ -2,12 +2,12 @@
 
 import collections
 import hashlib
-import numbers
 from array import array
 from collections.abc import Iterable
 from typing import Any
 
-from fd_attention.core.layout import INT32_MAX, PAGE_SIZES
+from fd_attention.core.checks import whole_number
+from fd_attention.core.layout import PAGE_SIZES
 
 
 class OutOfPagesError(RuntimeError):
@@ -20,14 +20,6 @@ class OutOfPagesError(RuntimeError):
     def __init__(self, message: str, fits_alone: bool = True) -> None:
         super().__init__(message)
         self.fits_alone = fits_alone
-
-
-def whole_number(call: str, name: str, value: Any, low: int, high: int = INT32_MAX, hint: str = "") -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{call}: {name} must be a whole number, not {type(value).__name__}")
-    if not low <= int(value) <= high:
-        raise ValueError(f"{call}: {name} is {value}, but must be from {low} to {high}{hint}")
-    return int(value)
 
 
 class PagedSequence:

@@ -1,6 +1,5 @@
 """One step of a serving loop, as the metadata that the backend and the core take."""
 
-import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -9,9 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fd_attention.core.batch import Batch
+from fd_attention.core.checks import whole_number
 from fd_attention.runtime import frameworks
 from fd_attention.runtime.frameworks import Tensor
-from fd_attention.serving.pages import PagedSequence, PagePool, whole_number
+from fd_attention.serving.pages import PagedSequence, PagePool
 
 _Sequence = TypeVar("_Sequence", bound=PagedSequence)  # a script may subclass it to hold a request
 
@@ -101,13 +101,18 @@ class Step(Generic[_Sequence]):
             "batch_id_per_token": owners,
             "block_tables": self._tables,
         }
-        tensors = {name: _tensor(caches[0], array) for name, array in arrays.items()}
+        tensors = {name: frameworks.from_numpy(caches[0], array) for name, array in arrays.items()}
         return ForwardMeta(**tensors, caches=caches, rotary_embs=rotary_embs)
 
     def batch(self, cache: Tensor) -> Batch:
         """The step for write_cache() and paged_attention(), in the framework and on the device of a cache."""
         self._check_cache("Step.batch", cache)
-        return Batch(*(_tensor(cache, a) for a in (self._offsets, self._cached + self._new, self._tables)))
+        return Batch(
+            *(
+                frameworks.from_numpy(cache, a)
+                for a in (self._offsets, self._cached + self._new, self._tables)
+            )
+        )
 
     def commit(self) -> None:
         """Records that every layer has written these tokens. Only now can other sequences reuse their pages.
@@ -129,7 +134,7 @@ class Step(Generic[_Sequence]):
     def _check_cache(self, call: str, cache: Tensor) -> None:
         """A cache with larger pages than the pool's would pass every later check, and mix up sequences."""
         self._check_current(call)
-        _framework(cache)
+        frameworks.check_tensor(cache)
         if not self._entries:
             return
         pool, shape = self._entries[0].pool, list(cache.shape)
@@ -172,14 +177,3 @@ def _entries(slots: list[Any], counts: list[Any] | None) -> list[_Entry]:
             raise ValueError(f"Step: slots {first.slot} and {slot} hold pages of different pools")
         entries[id(sequence)] = _Entry(slot, sequence, count, pool, sequence._version)
     return list(entries.values())
-
-
-def _framework(like: Tensor) -> Any:
-    kind: type = type(like)
-    return sys.modules[frameworks._framework_name(kind)]
-
-
-def _tensor(like: Tensor, array: NDArray[Any]) -> Tensor:
-    """A copy of the array, in `like`'s framework and on its device."""
-    framework = _framework(like)
-    return framework.tensor(array, device=like.place if framework.__name__ == "paddle" else like.device)

@@ -1,0 +1,55 @@
+"""How much memory attention takes besides its arguments, known before the cache exists."""
+
+from fd_attention.core.batch import MAX_SEQUENCES
+from fd_attention.core.checks import INT32_MAX, Arguments, whole_number
+from fd_attention.core.layout import (
+    MAX_HEADS,
+    MAX_ROWS,
+    PAGE_SIZES,
+    Layout,
+    check_head_and_page,
+    model_dtypes,
+)
+from fd_attention.core.plan import Plan
+from fd_attention.runtime import native
+from fd_attention.runtime.frameworks import Tensor
+from fd_attention.runtime.kernels import kernels_for
+
+_CALL = "scratch_bytes"
+
+
+def scratch_bytes(
+    like: Tensor,
+    *,
+    tokens: int,
+    sequences: int,
+    heads: int,
+    kv_heads: int,
+    head_dim: int,
+    v_dim: int | None = None,
+) -> int:
+    """The most that a step takes from the framework's allocator for one kind of layer, whatever its lengths.
+
+    Layers are of one kind if they have the same shapes and the same window. This also compiles the kernels
+    that such a layer needs.
+
+    Args:
+        like: any tensor of the model's dtype, on the device.
+        tokens, sequences: the most in a step, padding and empty slots included.
+        heads, kv_heads, head_dim, v_dim: the layer's on this rank; v_dim is head_dim by default.
+    """
+    arguments = Arguments(_CALL, native.binding().describe(like), "like")
+    dtype = arguments.expect_dtype("like", *model_dtypes(arguments)).dtype
+    heads = whole_number(_CALL, "heads", heads, 1, MAX_HEADS)
+    kv_heads = whole_number(_CALL, "kv_heads", kv_heads, 1, heads)
+    tokens = whole_number(_CALL, "tokens", tokens, 0, MAX_ROWS // heads)
+    sequences = whole_number(_CALL, "sequences", sequences, 0, MAX_SEQUENCES)
+    head_dim = whole_number(_CALL, "head_dim", head_dim, 0)
+    v_dim = head_dim if v_dim is None else whole_number(_CALL, "v_dim", v_dim, 0)
+    for dim in (head_dim, v_dim):
+        check_head_and_page(f"{_CALL}: the layer", dim, PAGE_SIZES[0])
+    # The size depends on neither the pages nor the mask.
+    layout = Layout(
+        dtype, tokens, heads, kv_heads, head_dim, v_dim, PAGE_SIZES[0], 1, True, 0, INT32_MAX, True
+    )
+    return Plan(kernels_for(arguments.device, like), arguments.device, layout, sequences).num_bytes

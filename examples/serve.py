@@ -8,6 +8,10 @@ import textwrap
 import time
 from pathlib import Path
 
+# Paddle's matmul and the attention kernels have an OpenMP runtime each, whose idle threads would fight for
+# the cores. This is read when Paddle loads.
+os.environ.setdefault("GOMP_SPINCOUNT", "0")
+
 import paddle
 from chat import DEFAULT_MODEL, Chat, model_folder
 from engine import Engine, Request

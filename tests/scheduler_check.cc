@@ -81,8 +81,6 @@ std::vector<Item> reached_items(const Step& step) {
   };
   for (int worker = 0; worker < step.tiling.workers; ++worker) {
     if (schedule.items[worker].rows) follow(worker);
-    // The wrap of `drawn` counts on every worker drawing.
-    else REQUIRE(schedule.queues[kWide].tickets == 0 && schedule.queues[kNarrow].tickets == 0);
   }
   for (const Queue& queue : {schedule.queues[kWide], schedule.queues[kNarrow]}) {
     REQUIRE(queue.drawn == 0 && queue.tickets >= 0);

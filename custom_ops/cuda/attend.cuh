@@ -64,6 +64,8 @@ Tiling make_tiling(const Launch& launch, int tile_rows, int tile_keys, SmRates r
           tile_bytes / device.bytes_per_ns};
 }
 
+FDA_DEVICE Range uniform(Range range) { return {uniform(range.begin), uniform(range.end)}; }
+
 template <int kTileKeys>
 FDA_DEVICE Range tiles_of(Range keys) {
   return {int(unsigned(keys.begin) / kTileKeys), int(unsigned(keys.end + kTileKeys - 1) / kTileKeys)};
@@ -80,6 +82,27 @@ FDA_DEVICE Row row_of(const Params& p, const Item& item, int row) {
   const int tokens = tokens_before(p, item.first_head, row);
   return {item.first_token + tokens, (item.kv_head - tokens) * p.group_size + item.first_head + row};
 }
+// The addresses of one 16-byte chunk in each row of an item, at a few instructions a row.
+// The strides of q and out fit 32 bits.
+class RowAddresses {
+ public:
+  FDA_DEVICE RowAddresses(const Params& p, const Item& item, const Rows& rows, int chunk)
+      : p_(p), first_head_(item.first_head), token_bytes_(rows.token_stride * sizeof(Element)),
+        head_bytes_(rows.head_stride * sizeof(Element)),
+        base_(static_cast<char*>(rows.data) + (int64_t(item.first_token) * token_bytes_ +
+                                                int64_t(item.kv_head * p.group_size) * head_bytes_ + 16 * chunk)) {}
+
+  FDA_DEVICE Element* at(int row) const {
+    const int tokens = tokens_before(p_, first_head_, row), head = first_head_ + row - tokens * p_.group_size;
+    return reinterpret_cast<Element*>(base_ + int64_t(tokens) * token_bytes_ + int64_t(head) * head_bytes_);
+  }
+
+ private:
+  const Params& p_;
+  const int first_head_, token_bytes_, head_bytes_;
+  char* const base_;
+};
+
 // Rows past the item's end see what its last row sees.
 FDA_DEVICE Range keys_of_row(const Params& p, const Item& item, int row) {
   const int position = item.first_position + tokens_before(p, item.first_head, min(row, item.rows - 1));
@@ -100,16 +123,16 @@ FDA_DEVICE float finish_row(const Params& p, Row row, RowState state, bool leade
 
 // Starts copying the first `rows` rows of an item's Q into a tile of kTileRows, with zeros past its end.
 template <int kTileRows, int kThreads>
-FDA_DEVICE void copy_q(const Params& p, const Item& item, uint32_t tile, int rows, int thread) {
-  const int chunk = thread % 8;
+FDA_DEVICE void copy_q(const Params& p, const Item& item, uint32_t tile, int rows, unsigned thread) {
+  const int chunk = thread % 8, live_rows = item.rows;
+  const RowAddresses addresses(p, item, p.q, chunk);
 #pragma unroll 2
   for (int row = thread / 8; row < rows; row += kThreads / 8) {
-    const Row at = row_of(p, item, row);
-    const Element* from = p.q.at<Element>(at.token, at.head) + chunk * 8;
+    const Element* from = addresses.at(row);
 #pragma unroll
     for (int column = 0; column < kQkDim; column += 64) {
       copy_async(tile + tile_offset<kTileRows>(row, chunk) + column * 2 * kTileRows, from + column,
-                 row < item.rows && column + chunk * 8 < p.shape.qk_dim);
+                 row < live_rows && column + chunk * 8 < p.shape.qk_dim);
     }
   }
   commit_copies();
@@ -132,11 +155,16 @@ FDA_DEVICE void clear_dead_rows(const Params& p) {
   }
 }
 
-// Draws a worker's tickets: from the queue that it started on until that is empty, then from the other.
+// Draws a worker's tickets: from the queue that its SM prefers until that is empty, then from the other.
+// The SMs with the lowest ids prefer narrow work. Ids go round the GPCs, each of which can miss L2 at only a
+// sixth of an H100's memory rate and stalls its wide work when it does.
 class Tickets {
  public:
-  Tickets() = default;
-  FDA_DEVICE explicit Tickets(Kind first) : kind_(first), queues_left_(2) {}
+  FDA_DEVICE explicit Tickets(const Params& p) {
+    unsigned sm, sms;
+    asm("mov.u32 %0, %%smid; mov.u32 %1, %%nsmid;" : "=r"(sm), "=r"(sms));
+    kind_ = sm * gridDim.x < p.schedule.queues[kNarrow].workers * sms ? kNarrow : kWide;
+  }
 
   // The next ticket's first item, or -1. One thread calls it, and never again after -1.
   FDA_DEVICE int draw(const Params& p) {
@@ -151,7 +179,7 @@ class Tickets {
   }
 
  private:
-  int kind_, queues_left_;
+  int kind_, queues_left_ = 2;
 };
 
 }  // namespace fda

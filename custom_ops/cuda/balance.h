@@ -53,7 +53,7 @@ FDA_INLINE Cutting cut_narrow_alone(const Tiling& t, Load load, int longest_tile
   if (units <= workers && longest_tiles * t.narrow_tile_ns <= best_ns + TUNE(3, kNarrowMergeNs)) return {0, 0, false};
   if (TUNE(4, 0) > 0) return {units, int(TUNE(4, 0)), TUNE(5, 0) > 0};
   const int even = units < workers ? workers / units * units : ceil_div(units, ceil_div(units, workers));
-  int shares = even >= least(saturating_workers(t), 0.95f * workers) ? even : workers;
+  int shares = even >= least(2 * saturating_workers(t), 0.95f * workers) ? even : workers;
   const int one_level = least(units, workers) * kMergeFanIn;
   if (one_level < shares && narrow_ns(t, load.tiles, one_level) <= best_ns + kNarrowMergeNs) shares = one_level;
   return {units, shares, false};

@@ -78,6 +78,10 @@ FDA_DEVICE uint32_t transpose_matrix(uint32_t r) {
 FDA_DEVICE void store_shared(uint32_t to, uint4 v) {
   asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w) : "memory");
 }
+FDA_DEVICE void store_global(void* to, uint4 v, bool live) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %5, 0; @p st.global.v4.b32 [%0], {%1, %2, %3, %4};}"
+               ::"l"(to), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w), "r"(int(live)) : "memory");
+}
 FDA_DEVICE uint4 load_shared(uint32_t from) {
   uint4 v;
   asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];" : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "r"(from) : "memory");
@@ -85,11 +89,10 @@ FDA_DEVICE uint4 load_shared(uint32_t from) {
 }
 
 // Stores a 16 x 16 block in the layout of an mma A operand to chunks `chunk` and `chunk` + 1 of a 16-row tile.
-FDA_DEVICE void store_block(uint32_t tile, int chunk, const uint32_t (&r)[4]) {
-  const int lane = lane_id();
+FDA_DEVICE void store_block(uint32_t tile, int lane, int chunk, const uint32_t (&r)[4]) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
-               ::"r"(tile + tile_offset<16>(lane % 16, chunk + lane / 16)), "r"(r[0]), "r"(r[1]), "r"(r[2]), "r"(r[3]) : "memory");
+               ::"r"(tile + tile_advance<16>(tile_offset<16>(lane % 16, lane / 16), chunk)), "r"(r[0]), "r"(r[1]), "r"(r[2]), "r"(r[3]) : "memory");
 #else
 #pragma unroll
   for (int i = 0; i < 4; ++i) {

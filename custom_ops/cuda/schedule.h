@@ -46,10 +46,13 @@ struct alignas(16) Item {
   FDA_INLINE int slot_of(int piece_index) const { return 2 * (first_share + piece_index) + (piece_index == 0); }
 };
 
-// Worker w starts with items[w] and then draws the tickets that are left. Every worker overdraws each queue
-// that has any exactly once, so `drawn` wraps to 0 by itself and the next layer needs no reset.
+// In a step of one kind, worker w starts with items[w], which saves it an atomic, and then draws the tickets
+// that are left. In a mixed step items[w] is empty, and a worker's SM decides which queue it draws from first.
+// Every worker overdraws each queue that has tickets exactly once, so `drawn` wraps to 0 by itself and the
+// next layer needs no reset.
 struct alignas(16) Queue {
   int first_item, tickets;
+  int workers;  // that prefer this queue
   unsigned drawn;
 };
 

@@ -60,15 +60,21 @@ class Scheduler {
 
     const int wide_tickets = wide_cutting.shares + wide.units - wide_cutting.pooled;
     const int narrow_tickets = narrow_cutting.shares + narrow.units - narrow_cutting.pooled;
-    const int narrow_starters = least(narrow_tickets, workers - least(on_wide, wide_tickets));
-    const int wide_starters = least(wide_tickets, workers - narrow_starters);
-    publish(schedule, kNarrow, narrow.units, narrow_cutting, {0, narrow_starters}, workers);
-    publish(schedule, kWide, wide.units, wide_cutting, {narrow_starters, narrow_starters + wide_starters},
+    const int starters = wide.units && narrow.units ? 0 : least(workers, wide_tickets + narrow_tickets);
+    const int on_narrow = workers - least(on_wide, wide_tickets);
+    publish(schedule, kNarrow, narrow.units, narrow_cutting, on_narrow, narrow.units ? starters : 0, workers);
+    publish(schedule, kWide, wide.units, wide_cutting, workers - on_narrow, wide.units ? starters : 0,
             workers + narrow_cutting.shares + narrow.units);
-    team_.publish(workers - narrow_starters - wide_starters, [&](int i) { schedule.items[workers - 1 - i] = {}; });
+    team_.publish(workers, [&](int worker) {
+      const int ticket = ceil_div(worker * starters, workers);
+      if (ticket == starters || worker_of(ticket, starters) != worker) schedule.items[worker] = {};
+    });
   }
 
  private:
+  // Spreads the first tickets, since neighbouring CTAs share a GPC and six GPCs are needed to saturate memory.
+  FDA_INLINE int worker_of(int ticket, int starters) const { return ticket * t.workers / starters; }
+
   struct Totals {
     int64_t narrow_cost;  // of one head, as is wide_tiles
     int narrow_seqs, longest_narrow, wide_seqs;
@@ -171,7 +177,7 @@ class Scheduler {
   FDA_INLINE int cut(Kind kind, Cutting cutting, int64_t total_cost) {
     if (cutting.pooled == 0) return 0;
     const int shares = cutting.shares;
-    const int snap = cutting.tapered ? 1 : int(float(total_cost) / shares / kTileCost / (kind == kWide ? 32 : TUNE(10, 8)));
+    const int snap = least(2, int(float(total_cost) / shares / kTileCost / TUNE(10, 10)));
     const Cut end = cut_at(cutting.pooled, 0);
     team_.each(shares, [&](int share) {
       const double left = double(shares - share) / shares;
@@ -187,12 +193,12 @@ class Scheduler {
            1;
   }
 
-  // Writes a queue: its tickets from items[region] on, but for those that `starters` begin with, and after
+  // Writes a queue: its tickets from items[region] on, but for the `starters` that workers begin with, and after
   // them the items that continue a share, one place for each pooled unit.
-  FDA_INLINE void publish(const Schedule& schedule, Kind kind, int units, Cutting cutting, Range starters, int region) {
+  FDA_INLINE void publish(const Schedule& schedule, Kind kind, int units, Cutting cutting, int workers, int starters, int region) {
     const int shares = cutting.shares, tickets = shares + units - cutting.pooled;
     const Cut* cuts = memory_.cuts[kind];
-    team_.publish(1, [&](int) { schedule.queues[kind] = {region + starters.size(), tickets - starters.size(), 0}; });
+    team_.publish(1, [&](int) { schedule.queues[kind] = {region + starters, tickets - starters, workers, 0}; });
     team_.publish(shares + units, [&](int i) {
       const int unit = i < shares ? cut_unit(cuts[i]) : i < tickets ? i - shares + cutting.pooled : i - tickets;
       Item item = units_.at(kind, unit);
@@ -207,7 +213,7 @@ class Scheduler {
         if (to < end) item.keys.end = (first_tile + cut_tile(to)) << units_.tile_keys_log2;
         if (to > end) item.next = region + tickets + unit + 1;
       }
-      schedule.items[i < starters.size() ? starters.begin + i : region + i] = item;
+      schedule.items[i < starters ? worker_of(i, starters) : region + i] = item;
     });
   }
 

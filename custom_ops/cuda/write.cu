@@ -93,7 +93,7 @@ class ChunkPrologue {
 
 // Heads are numbered as in a fused row: Q, then K, then V. Without kFused there is no Q and no prologue.
 template <class T, bool kFused>
-__global__ void __launch_bounds__(kThreads) write_kernel(const __grid_constant__ WriteArgs args) {
+__global__ void __launch_bounds__(kThreads, 3) write_kernel(const __grid_constant__ WriteArgs args) {
   const Shape& shape = args.shape;
   const int token = blockIdx.x, channel = threadIdx.x * 8;
   const int first_k = kFused ? shape.q_heads : 0, first_v = first_k + shape.kv_heads, heads = first_v + shape.kv_heads;

@@ -22,17 +22,19 @@ struct Shared {
     Sums sums;
   };
   Item item;
+  Tickets tickets;
 };
 static_assert(sizeof(Shared) <= 99 * 1024);
+
+FDA_DEVICE int warp_id() { return uniform(threadIdx.x / 32); }
 
 // Streams an item's K and V tiles, alternately, through kSlots slots.
 template <int kSlots>
 class TileStream {
  public:
   FDA_DEVICE TileStream(const Params& p, const Item& item, uint32_t ring)
-      : p_(p), pages_(p.table.row(item.seq)), head_(item.kv_head), keys_(item.keys), ring_(ring),
-        key_((item.keys.begin & -kTileKeys) + threadIdx.x / 8) {
-    read_pages();
+      : p_(p), keys_(uniform(item.keys)), seq_(uniform(item.seq)), head_(uniform(item.kv_head)), ring_(ring), key_((keys_.begin & -kTileKeys) + 16 * warp_id()) {
+    read_page();
 #pragma unroll
     for (int slot = 0; slot < kSlots - 1; ++slot) slot % 2 ? copy<false>(slot) : copy<true>(slot);
   }
@@ -48,69 +50,64 @@ class TileStream {
   }
 
  private:
-  // A thread copies one row in each 16 of a tile. Dead rows get page -1.
-  FDA_DEVICE void read_pages() {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const int key = key_ + 16 * i;
-      page_[i] = keys_.contains(key) ? pages_[key >> p_.shape.page_size_log2] : -1;
-    }
+  // A warp copies 16 keys of each tile, which lie in one page.
+  FDA_DEVICE void read_page() {
+    page_ = key_ < keys_.end && key_ + 16 > keys_.begin ? p_.table.row(seq_)[key_ >> p_.shape.page_size_log2] : 0;
   }
 
   template <bool kIsK>
   FDA_DEVICE void copy(int slot) {
     const Pages& cache = kIsK ? p_.key_cache : p_.value_cache;
-    const int chunk = threadIdx.x % 8, columns_left = (kIsK ? p_.shape.qk_dim : p_.shape.v_dim) - 8 * chunk;
-    const uint32_t to = ring_ + slot * kSlotBytes + tile_offset<kTileKeys>(threadIdx.x / 8, chunk);
     if ((key_ & -kTileKeys) < keys_.end) {
+      const int lane = lane_id(), key = key_ + lane / 8, columns_left = (kIsK ? p_.shape.qk_dim : p_.shape.v_dim) - lane % 8 * 8;
+      const uint32_t offset = tile_offset<kTileKeys>(key % unsigned(kTileKeys), lane % 8);
+      const Element* from = cache.at<Element>(page_, head_, key & (p_.shape.page_size() - 1)) + lane % 8 * 8;
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const Element* from = cache.at<Element>(page_[i], head_, (key_ + 16 * i) & (p_.shape.page_size() - 1)) + 8 * chunk;
+      for (int row = 0; row < 16; row += 4, from += 4 * cache.token_stride) {
+        const uint32_t to = ring_ + slot * kSlotBytes + (offset ^ (row % 8 * 16)) + row * 128;
 #pragma unroll
         for (int column = 0; column < (kIsK ? kQkDim : kVDim); column += 64) {
-          copy_async(to + 16 * i * 128 + column * 2 * kTileKeys, from + column, page_[i] >= 0 && column < columns_left);
+          copy_async(to + column * 2 * kTileKeys, from + column, keys_.contains(key + row) && column < columns_left);
         }
       }
     }
     commit_copies();
     if (!kIsK) {
       key_ += kTileKeys;
-      read_pages();
+      read_page();
     }
   }
 
   const Params& p_;
-  const int* pages_;
-  const int head_;
   const Range keys_;
+  const int seq_, head_;
   const uint32_t ring_;
-  int key_, page_[4], slot_ = kSlots - 1;
+  int key_, page_, slot_ = kSlots - 1;
 };
 
 template <int kBlocks>
 FDA_DEVICE void run_narrow(const Params& p, Shared& shared) {
   const Item& item = shared.item;
-  const int warp_index = threadIdx.x / 32;
   const uint32_t ring = shared_address(shared.tiles), q_tile = ring + (kNarrowSlots - 1) * kSlotBytes;
   copy_q<kNarrowRows, kThreads>(p, item, q_tile, kNarrowRows, threadIdx.x);
   TileStream<kNarrowSlots> stream(p, item, ring);
   wait_for_copies<kNarrowSlots - 1>();
   __syncthreads();
   NarrowWarp<kBlocks, kTileKeys, kWarps> warp;
-  warp.template start<kNarrowRows>(q_tile, warp_index);
-  const Range tiles = tiles_of<kTileKeys>(item.keys);
+  warp.template start<kNarrowRows>(q_tile, warp_id());
+  const Range tiles = tiles_of<kTileKeys>(uniform(item.keys)), seen_by_all = uniform(item.shared);
 #pragma unroll 1
   for (int tile = tiles.begin; tile < tiles.end; ++tile) {
     warp.score(stream.template next<true>());
-    warp.weigh(p, item, item.shared, tile);
+    warp.weigh(p, item, seen_by_all, tile);
     warp.accumulate(stream.template next<false>(), {0, INT_MAX}, tile);
   }
-  warp.finish(p, item, warp_index, shared.sums, [] { __syncthreads(); });
+  warp.finish(p, item, warp_id(), shared.sums, [] { __syncthreads(); });
 }
 
 FDA_DEVICE void run_wide(const Params& p, Shared& shared) {
   const Item& item = shared.item;
-  const int lane = lane_id(), first_row = threadIdx.x / 32 * kRowBlocks * kWarpRows;
+  const int lane = lane_id(), first_row = warp_id() * kRowBlocks * kWarpRows;
   const uint32_t q_tile = shared_address(shared.tiles);
   copy_q<kTileRows, kThreads>(p, item, q_tile, kTileRows, threadIdx.x);
   TileStream<kWideSlots> stream(p, item, q_tile + kQBytes);
@@ -120,8 +117,9 @@ FDA_DEVICE void run_wide(const Params& p, Shared& shared) {
   float out[kRowBlocks][kVDim / 2] = {};
   WideSoftmax softmax[kRowBlocks];
 
+  const Range keys = uniform(item.keys), seen_by_all = uniform(item.shared);
 #pragma unroll 1
-  for (int key = item.keys.begin & -kTileKeys; key < item.keys.end; key += kTileKeys) {
+  for (int key = keys.begin & -kTileKeys; key < keys.end; key += kTileKeys) {
     const uint32_t k_tile = stream.next<true>();
     float scores[kRowBlocks][kTileKeys / 2] = {};
 #pragma unroll
@@ -139,8 +137,12 @@ FDA_DEVICE void run_wide(const Params& p, Shared& shared) {
     uint32_t weights[kRowBlocks][kTileKeys / 4];
 #pragma unroll
     for (int b = 0; b < kRowBlocks; ++b) {
-      mask_scores(p, item, item.shared, first_row + b * kWarpRows, key, scores[b]);
-      if (softmax[b].weigh(scores[b], p.scale_log2)) softmax[b].rescale(out[b]);
+      mask_scores(p, item, seen_by_all, first_row + b * kWarpRows, key, scores[b]);
+      if (softmax[b].follow(scores[b], p.scale_log2)) softmax[b].rescale(out[b]);
+    }
+#pragma unroll
+    for (int b = 0; b < kRowBlocks; ++b) {
+      softmax[b].weigh<0, kTileKeys / 2>(scores[b], p.scale_log2);
       pack_weights(scores[b], weights[b]);
     }
     const uint32_t v_tile = stream.next<false>();
@@ -157,31 +159,32 @@ FDA_DEVICE void run_wide(const Params& p, Shared& shared) {
   }
 #pragma unroll
   for (int b = 0; b < kRowBlocks; ++b) {  // staged over the warp's own rows of Q
-    finish_wide<kTileRows>(p, item, first_row + b * kWarpRows, out[b], softmax[b].rows, q_tile + first_row * 128);
+    finish_wide<kTileRows, 64>(p, item, first_row + b * kWarpRows, out[b], softmax[b].rows, q_tile + first_row * 128);
   }
 }
 
 __global__ void __launch_bounds__(kThreads) attend_kernel(const __grid_constant__ Params p) {
   extern __shared__ __align__(128) char shared_bytes[];
   Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
-  __shared__ Tickets tickets;
   wait_for_earlier();
   allow_later();
+  const auto take = [&](int index) {
+    if (index < 0) index = shared.tickets.draw(p);
+    shared.item = index < 0 ? Item{} : p.schedule.items[index];
+  };
   if (threadIdx.x == 0) {
     shared.item = p.schedule.items[blockIdx.x];
-    tickets = Tickets(shared.item.kind);
+    shared.tickets = Tickets(p);
+    if (shared.item.rows == 0) take(-1);
   }
-  if (threadIdx.x / 32 == 1) clear_dead_rows(p);
+  if (warp_id() == 1) clear_dead_rows(p);
   __syncthreads();
-  while (shared.item.rows) {
-    if (shared.item.kind == kWide) run_wide(p, shared);
-    else if (kNarrowRows == 8 || shared.item.rows <= 8) run_narrow<1>(p, shared);
+  while (uniform(shared.item.rows)) {
+    if (uniform(shared.item.kind) == kWide) run_wide(p, shared);
+    else if (kNarrowRows == 8 || uniform(shared.item.rows) <= 8) run_narrow<1>(p, shared);
     else run_narrow<2>(p, shared);
     __syncthreads();
-    if (threadIdx.x == 0) {
-      const int next = shared.item.next >= 0 ? shared.item.next : tickets.draw(p);
-      shared.item = next >= 0 ? p.schedule.items[next] : Item{};
-    }
+    if (threadIdx.x == 0) take(shared.item.next);
     __syncthreads();
   }
 }

@@ -67,7 +67,7 @@ CUtensorMap map_pages(const Pages& pages, const Shape& shape, int dim) {
 }
 
 Tiling tiling_for(const Launch& launch) {
-  constexpr SmRates kH100 = {3000, 28};
+  constexpr SmRates kH100 = {2700, 45};
   return make_tiling(launch, kTileRows, kTileKeys, kH100, [] {
     allow_shared_bytes(attend_kernel, sizeof(Shared));
     return 1;
@@ -92,3 +92,7 @@ FDA_EXPORT const char* fda_attend(const AttendArgs* args) {
            map_pages(args->key_cache, shape, shape.qk_dim), map_pages(args->value_cache, shape, shape.v_dim));
   });
 }
+#ifdef FDA_TRACE  // TUNING
+FDA_EXPORT void fda_trace(void* to) { cudaMemcpyFromSymbol(to, g_trace, sizeof g_trace); }  // TUNING
+#endif  // TUNING
+FDA_EXPORT void fda_cycles(void* to) { cudaMemcpyFromSymbol(to, g_cycles, sizeof g_cycles); }  // TUNING

@@ -5,26 +5,40 @@
 
 namespace fda {
 
-#ifndef FDA_SPLIT
-#define FDA_SPLIT 1
+#ifndef FDA_EARLY
+#define FDA_EARLY 24
 #endif
-#ifndef FDA_HALF
-#define FDA_HALF 1
+#ifndef FDA_INNER
+#define FDA_INNER 1
 #endif
-constexpr int kShortKeys = FDA_HALF ? 64 : kTileKeys;  // a last tile with no more keys than this is computed at this width
 #ifndef FDA_TURNS
 #define FDA_TURNS 1
 #endif
 
+__device__ long long g_cycles[132];  // TUNING
+#ifdef FDA_TRACE  // TUNING
+__device__ long long g_trace[132][64][4];  // TUNING
+#define TRACE(kind) if (threadIdx.x == 128 && traced_ < 63) { long long t; int sm; asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(t)); asm("mov.u32 %0, %%smid;" : "=r"(sm)); long long* e = g_trace[blockIdx.x][traced_++]; e[0] = t, e[1] = sm, e[2] = kind, e[3] = tiles_of<kTileKeys>(item().keys).size(), e[4] = 0; }  // TUNING
+#else  // TUNING
+#define TRACE(kind)  // TUNING
+#endif  // TUNING
 class Consumer {
+  int traced_ = 0;  // TUNING
  public:
   FDA_DEVICE Consumer(const Params& p, Shared& shared, int warp) : p_(p), shared_(shared), warp_(warp) {}
 
   FDA_DEVICE void run() {
     if (warpgroup() == 1) pass_turn();
+#ifdef FDA_CYCLES  // TUNING
+    if (threadIdx.x == 128) wait_for_earlier(), g_cycles[blockIdx.x] = clock64();  // TUNING
+#endif  // TUNING
     while (true) {
       shared_.item_ring.wait_full(item_at_);
       const int rows = uniform(item().rows);
+      TRACE(rows ? item().kind : 2)  // TUNING
+#ifdef FDA_CYCLES  // TUNING
+      if (rows == 0 && threadIdx.x == 128) g_cycles[blockIdx.x] = clock64() - g_cycles[blockIdx.x];  // TUNING
+#endif  // TUNING
       if (rows == 0) return;
       if (uniform(item().kind) == kWide) run_wide();
       else if (kNarrowRows == 8 || rows <= 8) run_narrow<1>();
@@ -38,14 +52,6 @@ class Consumer {
     float out[kVDim / 2];
     bool accumulate;  // false until the item's first P V has replaced `out`
     WideSoftmax softmax;
-  };
-
-  // What the loop over an item's tiles needs of it.
-  struct Walk {
-    int key, end;  // the tile whose scores come next
-    int full_end;  // of the tiles that this warpgroup computes at full width
-    Range shared;
-    Range clean;  // V rows outside it may hold NaN
   };
 
   FDA_DEVICE int warpgroup() const { return warp_ / 4; }
@@ -64,8 +70,8 @@ class Consumer {
   template <int kBlocks>
   FDA_DEVICE void run_narrow() {
     const Item& it = item();
-    const Range keys = {uniform(it.keys.begin), uniform(it.keys.end)}, tiles = tiles_of<kTileKeys>(keys);
-    const Range seen_by_all = {uniform(it.shared.begin), uniform(it.shared.end)};
+    const Range keys = uniform(it.keys), tiles = tiles_of<kTileKeys>(keys);
+    const Range seen_by_all = uniform(it.shared);
     NarrowWarp<kBlocks, kTileKeys, kConsumerWarps> warp;
     shared_.q_ring.wait_full(q_at_);
     warp.template start<kTileRows>(shared_address(shared_.q), warp_);
@@ -84,7 +90,12 @@ class Consumer {
     shared_.item_ring.release(item_at_);
   }
 
-  FDA_DEVICE Walk start_wide(const Item& it, WideRegisters& r) {
+  FDA_DEVICE Walk walk_at(Cursor<kItemStages> at) const {
+    const Walk w = shared_.walks[at.stage][warpgroup()];
+    return {uniform(w.key), uniform(w.end), uniform(w.full_end), uniform(w.inner_end), uniform(w.shared), uniform(w.clean)};
+  }
+
+  FDA_DEVICE void take_queries(WideRegisters& r) {
     shared_.q_ring.wait_full(q_at_);
     if constexpr (kQInRegisters) {
       const uint32_t offset = tile_offset<kTileRows>(warp_ * kWarpRows + lane_id() % 16, lane_id() / 16);
@@ -94,12 +105,6 @@ class Consumer {
       }
       shared_.q_ring.release(q_at_);
     }
-    const int box_mask = (1 << box_keys_log2(p_.shape)) - 1;
-    const bool past_end = ((it.keys.end + box_mask) & ~box_mask) > it.kv_len;
-    const int last_tile = (it.keys.end - 1) & -kTileKeys, own_end = keys_of_row(p_, it, 64 * warpgroup() + 63).end;
-    const int full_end = kShortKeys < kTileKeys && own_end <= last_tile + kShortKeys ? last_tile : it.keys.end;
-    return {uniform(it.keys.begin & -kTileKeys), uniform(it.keys.end), uniform(full_end), {uniform(it.shared.begin), uniform(it.shared.end)},
-            {uniform(it.keys.begin), uniform(past_end ? it.kv_len : INT_MAX)}};
   }
 
   template <int kScores>
@@ -134,10 +139,9 @@ class Consumer {
     wgmma_commit();
   }
 
+  template <int kPending>
   FDA_DEVICE void retire_values(WideRegisters& r) {
-    // This wait passes at once. It ends the basic block, or ptxas would wait for P V before the exponentials.
-    if (FDA_SPLIT) shared_.v_ring.wait_full(v_at_);
-    wgmma_wait<0>();
+    wgmma_wait<kPending>();
     pin(r.out);
     shared_.v_ring.release(v_at_);
   }
@@ -161,77 +165,126 @@ class Consumer {
     barrier_sync(kWarpgroupBarriers + warpgroup(), 128);
   }
 
-  // Scores the first kKeys keys of the next tile and weighs them, while the tensor cores multiply the pending
-  // tile's kPendingKeys weights by V. Returns true if the output must be rescaled for the new weights.
-  template <int kKeys, int kPendingKeys>
-  FDA_DEVICE bool step(const Item& it, Walk& walk, WideRegisters& r) {
-    float scores[kKeys / 2] = {};
-    shared_.k_ring.wait_full(k_at_);
-    take_turn();
-    issue_scores(r, scores);
-    if constexpr (kPendingKeys > 0) issue_values<kPendingKeys>(r);
-    pass_turn();
-    wgmma_wait<(kPendingKeys > 0)>();
+  // Lets go of what a retired Q K has read, masks its scores and moves on a tile.
+  template <bool kInner, int kScores>
+  FDA_DEVICE void take_scores(Walk& walk, float (&scores)[kScores]) {
     pin(scores);
     shared_.k_ring.release(k_at_);
-    if (!kQInRegisters && walk.key + kTileKeys >= walk.end) shared_.q_ring.release(q_at_);
-    mask_scores(p_, it, walk.shared, warp_ * kWarpRows, walk.key, scores);
+    if constexpr (!kInner) {
+      if (!kQInRegisters && walk.key + kTileKeys >= walk.end) shared_.q_ring.release(q_at_);
+      mask_scores(p_, item(), walk.shared, warp_ * kWarpRows, walk.key, scores);
+    }
     walk.key += kTileKeys;
-    const bool moved = r.softmax.weigh(scores, p_.scale_log2);
-    pin(scores);
-    if constexpr (kPendingKeys > 0) retire_values(r);
-    pack_weights(scores, r.weights);
-    pin(r.weights);
-    return moved;
   }
 
-  template <int kKeys>
-  FDA_DEVICE void continue_item(Walk& walk, WideRegisters& r) {
-    clean_values(walk);
-    if (step<kKeys, kTileKeys>(item(), walk, r)) r.softmax.rescale(r.out);
+  // An item's first tile, during this warpgroup's turn. `meanwhile` runs while the tensor cores score it.
+  template <class Meanwhile>
+  FDA_DEVICE void first_step(Walk& walk, WideRegisters& r, Meanwhile meanwhile) {
+    float scores[kTileKeys / 2] = {};
+    take_queries(r);
+    shared_.k_ring.wait_full(k_at_);
+    issue_scores(r, scores);
+    pass_turn();
+    meanwhile();
+    wgmma_wait<0>();
+    take_scores<false>(walk, scores);
+    r.softmax.start(scores, p_.scale_log2);
+    r.softmax.weigh<0, kTileKeys / 2>(scores, p_.scale_log2);
+    pack_weights(scores, r.weights);
+    pin(r.weights);
+    r.accumulate = false;
+  }
+
+  // Scores the first kKeys keys of the next tile and weighs them, while the tensor cores multiply the pending
+  // weights by V. A kInner tile needs no mask, its K has been waited for, and it waits for the next one's.
+  template <int kKeys, bool kInner = false>
+  FDA_DEVICE void step(Walk& walk, WideRegisters& r) {
+    constexpr int kScores = kKeys / 2, kEarly = std::min(kScores, FDA_EARLY);
+    float scores[kScores] = {};
+    if (!kInner) prepare_step(walk);
+    take_turn();
+    issue_scores(r, scores);
+    if (FDA_TURNS == 2) pass_turn();
+    issue_values<kTileKeys>(r);
+    if (FDA_TURNS != 2) pass_turn();
+    wgmma_wait<1>();
+    take_scores<kInner>(walk, scores);
+    const bool moved = r.softmax.follow(scores, p_.scale_log2);
+    // P V still reads the registers that the weights go to. These exponentials fill the time until it retires,
+    // and the others hide the packing. The barrier wait ends the basic block, or ptxas would hoist the wgmma one.
+    r.softmax.weigh<0, kEarly>(scores, p_.scale_log2);
+    pin(scores);
+    if (kInner) shared_.k_ring.wait_full(k_at_);
+    else if (kEarly) shared_.v_ring.wait_full(v_at_);
+    retire_values<0>(r);
+    pin(scores);
+    r.softmax.weigh<kEarly, kScores>(scores, p_.scale_log2);
+    pack_weights(scores, r.weights);
+    pin(r.weights);
+    if (moved) r.softmax.rescale(r.out);
     pin(r.out);
     r.accumulate = true;
   }
 
-  template <int kKeys>
-  FDA_DEVICE void drain(WideRegisters& r) {
-    issue_values<kKeys>(r);
-    retire_values(r);
+  FDA_DEVICE void prepare_step(const Walk& walk) {
+    clean_values(walk);
+    shared_.k_ring.wait_full(k_at_);
   }
 
-  // Runs wide items back to back. P V always trails Q K by a tile, also from one item into the next, so the
-  // tensor cores stay busy while an item's output is stored.
+  // Runs wide items back to back. An item's last P V hides the fetching of the next one's Q, and that one's
+  // first Q K hides a part of the output's way to memory.
   FDA_DEVICE void run_wide() {
     WideRegisters r = {};  // left undefined, the accumulators would stay allocated during narrow items too
     sync_consumers();      // the staging buffers lie over the sums of an earlier narrow item
-    Walk walk = start_wide(item(), r);
-    step<kTileKeys, 0>(item(), walk, r);
+    Walk walk = walk_at(item_at_);
+    take_turn();
+    first_step(walk, r, [] {});
     while (true) {
-      r.accumulate = false;
 #pragma unroll 1
-      while (walk.key < walk.full_end) continue_item<kTileKeys>(walk, r);
-      if (kShortKeys < kTileKeys && walk.key < walk.end) continue_item<kShortKeys>(walk, r);
+      while (walk.key < walk.full_end) {
+        if (walk.key < walk.inner_end && walk.key >= walk.shared.begin) {
+          prepare_step(walk);
+#pragma unroll 1
+          do step<kTileKeys, true>(walk, r);
+          while (walk.key < walk.inner_end);
+        } else {
+          step<kTileKeys>(walk, r);
+        }
+      }
+      if (kShortKeys < kTileKeys && walk.key < walk.end) step<kShortKeys>(walk, r);
       clean_values(walk);
       const bool ends_short = kShortKeys < kTileKeys && walk.full_end < walk.end;
 
       Cursor<kItemStages> next_at = item_at_;
       next_at.advance();
       shared_.item_ring.wait_full(next_at);
-      const Item& next = shared_.items[next_at.stage];
-      if (uniform(item().pieces > 1 || next.rows == 0 || next.kind != kWide)) {
-        ends_short ? drain<kShortKeys>(r) : drain<kTileKeys>(r);
+      walk = walk_at(next_at);
+      if (uniform(item().pieces) > 1 || walk.end == 0) {
+        issue_last_values(r, ends_short);
+        retire_values<0>(r);
         break;
       }
-      RowState rows[2] = {r.softmax.rows[0], r.softmax.rows[1]};
-      r.softmax = {};
-      walk = start_wide(next, r);
-      ends_short ? step<kTileKeys, kShortKeys>(next, walk, r) : step<kTileKeys, kTileKeys>(next, walk, r);
-      sum_over_columns(rows);
-      store_rows(p_, item(), warp_ * kWarpRows, r.out, rows, staging());
-      shared_.item_ring.release(item_at_);
+      take_turn();
+      issue_last_values(r, ends_short);
+      first_step(walk, r, [&] {
+        sum_over_columns(r.softmax.rows);
+        retire_values<1>(r);
+        store_rows<kStagedColumns>(p_, item(), warp_ * kWarpRows, r.out, r.softmax.rows, staging());
+        shared_.item_ring.release(item_at_);
+      });
     }
-    finish_wide<kTileRows>(p_, item(), warp_ * kWarpRows, r.out, r.softmax.rows, staging());
+    finish_wide<kTileRows, kStagedColumns>(p_, item(), warp_ * kWarpRows, r.out, r.softmax.rows, staging());
     shared_.item_ring.release(item_at_);
+  }
+
+  FDA_DEVICE void issue_last_values(WideRegisters& r, bool ends_short) {
+#ifdef FDA_PVFULL
+    if (ends_short) for (int i = kShortKeys / 4; i < kTileKeys / 4; ++i) r.weights[i] = 0;
+    pin(r.weights);
+    issue_values<kTileKeys>(r);
+#else
+    ends_short ? issue_values<kShortKeys>(r) : issue_values<kTileKeys>(r);
+#endif
   }
 
   const Params& p_;

@@ -32,6 +32,9 @@ class alignas(8) Barrier {
                    : "=r"(done) : "r"(address()), "r"(parity) : "memory");
       if (uint32_t(clock64() >> 16) - start > 1 << 15) __trap();
     }
+#elif defined(FDA_HINT)
+    asm volatile("{.reg .pred p; AGAIN: mbarrier.try_wait.parity.shared.b64 p, [%0], %1, 1000000; @!p bra AGAIN;}"
+                 ::"r"(address()), "r"(parity) : "memory");
 #else
     asm volatile("{.reg .pred p; AGAIN: mbarrier.try_wait.parity.shared.b64 p, [%0], %1; @!p bra AGAIN;}"
                  ::"r"(address()), "r"(parity) : "memory");
@@ -108,12 +111,12 @@ FDA_DEVICE void wgmma_wait() {
 template <int kCount>
 FDA_DEVICE void pin(float (&registers)[kCount]) {
 #pragma unroll
-  for (float& r : registers) asm volatile("" : "+f"(r)::"memory");
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(registers[i])::"memory");
 }
 template <int kCount>
 FDA_DEVICE void pin(uint32_t (&registers)[kCount]) {
 #pragma unroll
-  for (uint32_t& r : registers) asm volatile("" : "+r"(r)::"memory");
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+r"(registers[i])::"memory");
 }
 
 // clang-format off

@@ -19,27 +19,39 @@ FDA_DEVICE int page_of_box(const Params& p, int seq, Range keys, int key) {
   return live ? p.table.row(seq)[key >> p.shape.page_size_log2] : -1;
 }
 
+FDA_DEVICE Walk walk_of(const Params& p, const Item& item, int warpgroup) {
+  const int last_tile = (item.keys.end - 1) & -kTileKeys, box_mask = (1 << box_keys_log2(p.shape)) - 1;
+  const bool ends_short = kShortKeys < kTileKeys && keys_of_row(p, item, 64 * warpgroup + 63).end <= last_tile + kShortKeys;
+  const bool loads_past_end = ((item.keys.end + box_mask) & ~box_mask) > item.kv_len;
+  return {item.keys.begin & -kTileKeys, item.kind == kWide ? item.keys.end : 0, ends_short ? last_tile : item.keys.end,
+          min(last_tile, item.shared.end & -kTileKeys), item.shared, {item.keys.begin, loads_past_end ? item.kv_len : INT_MAX}};
+}
+
 FDA_DEVICE void draw_items(const Params& p, Shared& shared) {
   const int lane = lane_id();
   if (!p.plan_settled) wait_for_earlier();
   Cursor<kItemStages> at;
-  Tickets tickets(p.schedule.items[blockIdx.x].kind);
-  uint32_t draws = 0;
-  for (int index = blockIdx.x;; at.advance()) {
-    const int word = index >= 0 ? reinterpret_cast<const int*>(p.schedule.items + index)[lane % 16] : 0;
+  const auto item_word = [&](int index) { return index >= 0 ? reinterpret_cast<const int*>(p.schedule.items + index)[lane % 16] : 0; };
+  int word = item_word(blockIdx.x);  // an item is 16 words, of which `rows` is the first
+  Tickets tickets(p);
+  const auto draw = [&] { return item_word(uniform(lane == 0 ? tickets.draw(p) : 0)); };
+  if (uniform(word) == 0) {
+    wait_for_earlier();
+    word = draw();
+  }
+  for (uint32_t draws = 0;; at.advance()) {
     shared.item_ring.wait_empty(at);
     const Item& item = shared.items[at.stage];
     if (lane < 16) reinterpret_cast<int*>(shared.items + at.stage)[lane] = word;
     __syncwarp();
     const int key = tiles_of<kTileKeys>(item.keys).begin * kTileKeys + (lane << box_keys_log2(p.shape));
-    shared.first_pages[at.stage][lane] = page_of_box(p, item.seq, item.keys, key);
+    const int page = page_of_box(p, item.seq, item.keys, key);
+    if (lane < 2) shared.walks[at.stage][lane] = walk_of(p, item, lane);
+    shared.first_pages[at.stage][lane] = page;
     shared.item_ring.full[at.stage].warp_arrive();
     if (item.rows == 0) return;
-    index = item.next;
-    if (index < 0) {
-      shared.ticket_wanted.wait(draws++ % 2);  // the K loader has waited for the earlier kernel by then
-      index = uniform(lane == 0 ? tickets.draw(p) : 0);
-    }
+    if (item.next < 0) shared.ticket_wanted.wait(draws++ % 2);  // by then the K loader has waited for the earlier kernel
+    word = item.next < 0 ? draw() : item_word(item.next);
   }
 }
 
@@ -98,12 +110,12 @@ FDA_DEVICE void load_queries(const Params& p, Shared& shared) {
   allow_later();
   for (Cursor<1> at;; at.advance()) {
     shared.item_ring.wait_full(item_at);
-    const Item item = shared.items[item_at.stage];
+    const Item& item = shared.items[item_at.stage];
     if (item.rows == 0) break;
-    shared.item_ring.release(item_at);
     shared.q_ring.wait_empty(at);
     const int rows = item.kind == kWide ? kTileRows : (item.rows + 7) & -8;
     copy_q<kTileRows, 32>(p, item, shared_address(shared.q), rows, lane_id());
+    shared.item_ring.release(item_at);
     wait_for_copies<0>();
     fence_async();
     shared.q_ring.full[0].warp_arrive();

@@ -112,7 +112,8 @@ PlanArgs plan_args(const ffi::Shape& layout, int64_t num_seqs, int64_t tiling) {
   return args;
 }
 
-int64_t plan_bytes(int64_t function, int64_t tiling, int device, int workers, ffi::Shape layout, int64_t num_seqs) {
+int64_t plan_bytes(int64_t function, int64_t tiling, int device, int workers, ffi::Shape layout,
+                   int64_t num_seqs) {
   PlanArgs args = plan_args(layout, num_seqs, tiling);
   args.launch = {device, nullptr, workers, workers};
   int64_t bytes = 0;
@@ -120,8 +121,9 @@ int64_t plan_bytes(int64_t function, int64_t tiling, int device, int workers, ff
   return bytes;
 }
 
-void plan(Tensor buffer, int64_t function, int64_t tiling, int workers, ffi::Shape layout, int64_t num_seqs, bool per_slot,
-          Tensor q_lengths, Tensor kv_lengths, Tensor table, int64_t fault_word, int64_t fault_tag) {
+void plan(Tensor buffer, int64_t function, int64_t tiling, int workers, ffi::Shape layout, int64_t num_seqs,
+          bool per_slot, Tensor q_lengths, Tensor kv_lengths, Tensor table, int64_t fault_word,
+          int64_t fault_tag) {
   PlanArgs args = plan_args(layout, num_seqs, tiling);
   args.launch = launch_for(buffer, workers);
   args.lengths = {per_slot, data<int>(q_lengths), data<int>(kv_lengths)};

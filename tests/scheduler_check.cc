@@ -19,6 +19,7 @@ static int seed;
   if (!(condition)) std::printf("seed %d, line %d: %s\n", seed, __LINE__, #condition), std::exit(1)
 
 struct Loop {
+  bool publishes(Kind) const { return true; }
   template <class F>
   void each(int n, F f) {
     for (int i = 0; i < n; ++i) f(i);
@@ -49,7 +50,8 @@ struct Step {
 Step random_step() {
   std::mt19937 random(seed);
   const auto pick = [&](std::vector<int> values) { return values[random() % values.size()]; };
-  const int kv_heads = pick({1, 2, 3, 8}), group = pick({1, 4, 5, 8, 16, 71, 130}), workers = pick({1, 7, 78, 132, 264});
+  const int kv_heads = pick({1, 2, 3, 8}), group = pick({1, 4, 5, 8, 16, 71, 130}),
+            workers = pick({1, 7, 78, 132, 264});
   const bool causal = random() % 4, alike = random() % 2;
   Step step = {{Dtype::kBFloat16, 0, kv_heads * group, kv_heads, 128, 128, 6, 1, pick({0, 1, 2, 9, 40, 300})},
                {causal, causal ? pick({0, 0, 0, 1, 100, 4096}) : 0},
@@ -57,8 +59,10 @@ Step random_step() {
   const int longest = pick({10, 1000, 30000, 1 << 20}), prefill_percent = pick({0, 0, 3, 50, 100});
   const int most_new = std::max(2, pick({20, 3000, 60000}) / group / std::max(1, step.shape.num_seqs / 4));
   for (int i = 0; i < step.shape.num_seqs; ++i) {
-    const int q_len = int(random() % 100) < prefill_percent ? 1 + random() % most_new : pick({0, 1, 1, 1, 1, 2, 4});
-    step.sequences.push_back({step.shape.tokens, q_len, q_len ? q_len + int(alike ? longest : random() % longest) : 0});
+    const int q_len =
+        int(random() % 100) < prefill_percent ? 1 + random() % most_new : pick({0, 1, 1, 1, 1, 2, 4});
+    step.sequences.push_back(
+        {step.shape.tokens, q_len, q_len ? q_len + int(alike ? longest : random() % longest) : 0});
     step.shape.tokens += q_len;
   }
   return step;
@@ -70,7 +74,9 @@ std::vector<Item> reached_items(const Step& step) {
   const Schedule schedule(plan.data(), step.shape, step.tiling);
   Loop team;
   const auto memory = std::make_unique<SchedulerMemory>();
-  Scheduler<Loop>(team, *memory, schedule.lists, step.sequences.data(), step.shape, step.mask, step.tiling).run(schedule);
+  Scheduler<Loop>(team, *memory, schedule.lists, step.sequences.data(), step.shape, step.mask, step.tiling,
+                  schedule)
+      .run();
 
   std::vector<Item> items;
   const auto follow = [&](int index) {
@@ -99,20 +105,25 @@ size_t check(const Step& step) {
     REQUIRE((units[{item.seq, item.kv_head, row}].emplace(item.piece, item).second));
     if (item.pieces == 1) continue;
     REQUIRE(slots.emplace(item.kind, item.slot_of(item.piece)).second);
-    REQUIRE(item.slot_of(item.piece) < 2 * Schedule::max_shares(item.kind, step.tiling));
+    REQUIRE(item.slot_of(item.piece) < (item.kind == kWide ? Schedule::max_wide_pieces(step.tiling)
+                                                           : 2 * Schedule::max_shares(step.tiling)));
   }
   size_t expected = 0;
   for (int seq = 0; seq < step.shape.num_seqs; ++seq) {
     const Sequence& s = step.sequences[seq];
     for (int head = 0; head < step.shape.kv_heads; ++head) {
       for (int row = 0; row < s.q_len * group; row += tile_rows, ++expected) {
-        const int rows = std::min(tile_rows, s.q_len * group - row), position = s.kv_len - s.q_len + row / group;
+        const int rows = std::min(tile_rows, s.q_len * group - row),
+                  position = s.kv_len - s.q_len + row / group;
         const auto& pieces = units[{seq, head, row}];
         int key = step.mask.window ? std::max(0, position + 1 - step.mask.window) : 0, count = 0;
         for (const auto& [piece, item] : pieces) {
-          REQUIRE(piece == count++ && item.pieces == int(pieces.size()) && item.first_share == pieces.at(0).first_share);
-          REQUIRE(item.rows == rows && item.first_position == position && (item.kind == kWide || rows <= step.tiling.narrow_rows));
-          REQUIRE(item.keys.begin == key && item.keys.end > key && (piece == 0 || key % step.tiling.tile_keys == 0));
+          REQUIRE(piece == count++ && item.pieces == int(pieces.size()) &&
+                  item.first_slot == pieces.at(0).first_slot);
+          REQUIRE(item.rows == rows && item.first_position == position &&
+                  (item.kind == kWide || rows <= step.tiling.narrow_rows));
+          REQUIRE(item.keys.begin == key && item.keys.end > key &&
+                  (piece == 0 || key % step.tiling.tile_keys == 0));
           key = item.keys.end;
         }
         REQUIRE(key == (step.mask.causal ? s.kv_len - s.q_len + (row + rows - 1) / group + 1 : s.kv_len));

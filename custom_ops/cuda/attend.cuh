@@ -1,6 +1,6 @@
 // What the attention kernels of all architectures share: their parameters, their rows, and drawing work.
-// A library holds one kernel, for the FDA_ELEMENT, FDA_QK_DIM and FDA_V_DIM that it was compiled with. The two
-// sizes are multiples of 64; smaller heads are padded with zeros as they are loaded.
+// A library holds one kernel, for the FDA_ELEMENT, FDA_QK_DIM and FDA_V_DIM that it was compiled with. The
+// two sizes are multiples of 64; smaller heads are padded with zeros as they are loaded.
 #pragma once
 
 #include <algorithm>
@@ -59,8 +59,13 @@ Tiling make_tiling(const Launch& launch, int tile_rows, int tile_keys, SmRates r
   const int sms = launch.max_sms ? std::min(launch.max_sms, device.sms) : device.sms;
   const float tile_bytes = tile_keys * (kQkDim + kVDim) * sizeof(Element), tile_flop = tile_bytes * tile_rows;
   const float clocks_per_ns = device.clocks_per_ns / device.ctas_per_sm;
-  return {std::min(sms * device.ctas_per_sm, kMaxShares), kNarrowRows, tile_rows, tile_keys, kVDim,
-          tile_flop / rates.flop_per_clock / clocks_per_ns, tile_bytes / rates.bytes_per_clock / clocks_per_ns,
+  return {std::min(sms * device.ctas_per_sm, kMaxShares),
+          kNarrowRows,
+          tile_rows,
+          tile_keys,
+          kVDim,
+          tile_flop / rates.flop_per_clock / clocks_per_ns,
+          tile_bytes / rates.bytes_per_clock / clocks_per_ns,
           tile_bytes / device.bytes_per_ns};
 }
 
@@ -82,25 +87,25 @@ FDA_DEVICE Row row_of(const Params& p, const Item& item, int row) {
   const int tokens = tokens_before(p, item.first_head, row);
   return {item.first_token + tokens, (item.kv_head - tokens) * p.group_size + item.first_head + row};
 }
-// The addresses of one 16-byte chunk in each row of an item, at a few instructions a row.
-// The strides of q and out fit 32 bits.
-class RowAddresses {
+// Where the rows of an item are in q or out, as 32-bit counts of 16-byte chunks: Python limits their extent.
+class RowChunks {
  public:
-  FDA_DEVICE RowAddresses(const Params& p, const Item& item, const Rows& rows, int chunk)
-      : p_(p), first_head_(item.first_head), token_bytes_(rows.token_stride * sizeof(Element)),
-        head_bytes_(rows.head_stride * sizeof(Element)),
-        base_(static_cast<char*>(rows.data) + (int64_t(item.first_token) * token_bytes_ +
-                                                int64_t(item.kv_head * p.group_size) * head_bytes_ + 16 * chunk)) {}
+  FDA_DEVICE RowChunks(const Params& p, const Item& item, const Rows& rows)
+      : p_(p),
+        first_head_(item.first_head),
+        head_step_(rows.head_stride >> 3),
+        token_step_(uint32_t(rows.token_stride >> 3) - p.group_size * head_step_),
+        first_(item.first_token * uint32_t(rows.token_stride >> 3) +
+               (item.kv_head * p.group_size + first_head_) * head_step_) {}
 
-  FDA_DEVICE Element* at(int row) const {
-    const int tokens = tokens_before(p_, first_head_, row), head = first_head_ + row - tokens * p_.group_size;
-    return reinterpret_cast<Element*>(base_ + int64_t(tokens) * token_bytes_ + int64_t(head) * head_bytes_);
+  FDA_DEVICE uint32_t of(int row) const {
+    return first_ + row * head_step_ + tokens_before(p_, first_head_, row) * token_step_;
   }
 
  private:
   const Params& p_;
-  const int first_head_, token_bytes_, head_bytes_;
-  char* const base_;
+  const int first_head_;
+  const uint32_t head_step_, token_step_, first_;
 };
 
 // Rows past the item's end see what its last row sees.
@@ -121,21 +126,28 @@ FDA_DEVICE float finish_row(const Params& p, Row row, RowState state, bool leade
   return result.factor;
 }
 
-// Starts copying the first `rows` rows of an item's Q into a tile of kTileRows, with zeros past its end.
-template <int kTileRows, int kThreads>
-FDA_DEVICE void copy_q(const Params& p, const Item& item, uint32_t tile, int rows, unsigned thread) {
-  const int chunk = thread % 8, live_rows = item.rows;
-  const RowAddresses addresses(p, item, p.q, chunk);
-#pragma unroll 2
-  for (int row = thread / 8; row < rows; row += kThreads / 8) {
-    const Element* from = addresses.at(row);
+// A warp starts copying `rows` of an item's Q, a multiple of 8 of them, into a tile, with zeros past its end.
+template <int kTileRows>
+FDA_DEVICE void copy_q(const Params& p, const Item& item, uint32_t tile, Range rows) {
+  const int lane = lane_id(), columns_left = p.shape.qk_dim - lane % 8 * 8;
+  const RowChunks chunks(p, item, p.q);
+  const uint4* base = static_cast<const uint4*>(p.q.data) + lane % 8;
+#pragma unroll 1
+  for (int first = rows.begin; first < rows.end; first += 32) {
+    const uint32_t own_chunk = chunks.of(first + lane),
+                   offset = tile_offset<kTileRows>(first + lane / 8, lane % 8);
+    const int rows_left = item.rows - first - lane / 8;
 #pragma unroll
-    for (int column = 0; column < kQkDim; column += 64) {
-      copy_async(tile + tile_offset<kTileRows>(row, chunk) + column * 2 * kTileRows, from + column,
-                 row < live_rows && column + chunk * 8 < p.shape.qk_dim);
+    for (int row = 0; row < 32; row += 4) {
+      if (row % 8 == 0 && first + row >= rows.end) break;
+      const uint4* from = base + __shfl_sync(~0u, own_chunk, row + lane / 8);
+#pragma unroll
+      for (int column = 0; column < kQkDim; column += 64) {
+        copy_async(tile + (offset ^ (row % 8 * 16)) + row * 128 + column * 2 * kTileRows, from + column / 8,
+                   row < rows_left && column < columns_left);
+      }
     }
   }
-  commit_copies();
 }
 
 // Zeroes this CTA's part of the rows that no item covers: padding, and refused sequences. Called by one warp.
@@ -144,7 +156,8 @@ FDA_DEVICE void clear_dead_rows(const Params& p) {
   const int lane = lane_id();
   for (int first = blockIdx.x; first < p.shape.tokens; first += 32 * gridDim.x) {
     const int mine = first + lane * gridDim.x;
-    for (unsigned dead = __ballot_sync(~0u, mine < p.shape.tokens && slots[mine].page < 0); dead; dead &= dead - 1) {
+    for (unsigned dead = __ballot_sync(~0u, mine < p.shape.tokens && slots[mine].page < 0); dead;
+         dead &= dead - 1) {
       const int token = first + (__ffs(dead) - 1) * gridDim.x;
 #pragma unroll 1
       for (int head = 0; head < p.shape.q_heads; ++head) {

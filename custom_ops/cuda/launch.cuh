@@ -31,7 +31,9 @@ class DeviceGuard {
  public:
   explicit DeviceGuard(int device) : device_(device) {
     check(cudaGetDevice(&previous_), "reading the current device");
-    check(cudaSetDevice(device), "selecting the tensors' device");
+    thread_local bool has_context = false;  // a new thread's device 0 has none until it is selected
+    if (!has_context || previous_ != device) check(cudaSetDevice(device), "selecting the tensors' device");
+    has_context = has_context || previous_ == device;
   }
   ~DeviceGuard() {
     if (previous_ != device_) cudaSetDevice(previous_);
@@ -67,13 +69,15 @@ void launch(const char* doing, void (*kernel)(Parameters...), dim3 grid, dim3 bl
   cudaLaunchAttribute dependent = {cudaLaunchAttributeProgrammaticStreamSerialization};
   dependent.val.programmaticStreamSerializationAllowed = 1;
   constexpr int kArchs[] = {__CUDA_ARCH_LIST__};
-  const cudaLaunchConfig_t config = {grid, block, shared_bytes, cudaStream_t(stream), &dependent, kArchs[0] >= 900};
+  const cudaLaunchConfig_t config = {grid,       block,           shared_bytes, cudaStream_t(stream),
+                                     &dependent, kArchs[0] >= 900};
   check(cudaLaunchKernelEx(&config, kernel, args...), doing);
 }
 
 template <class Kernel>
 void allow_shared_bytes(Kernel kernel, size_t bytes) {
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes), "reserving shared memory");
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
+        "reserving shared memory");
 }
 
 }  // namespace fda

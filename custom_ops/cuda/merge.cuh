@@ -8,15 +8,16 @@
 namespace fda {
 
 // Pair i of `values` belongs to states[i % kStates]. Returns true if they now hold the whole unit's result.
-template <Kind kKind, int kPartsPerSlot, int kValues, int kStates>
+// The loads of kBatch pieces are in flight together.
+template <Kind kKind, int kPartsPerSlot, int kBatch, int kValues, int kStates>
 FDA_DEVICE bool merge_pieces(const Params& p, const Item& item, int part, float (&values)[kValues],
                              RowState (&states)[kStates]) {
   constexpr int kPairs = kValues / 2, kPartPairs = part_pairs(kKind, kVDim);
-  constexpr int kBatch = kKind == kWide ? 1 : 8;  // pieces whose loads are in flight together
   static_assert(kPartPairs == kPairs + kStates);
   const auto index_of = [&](int piece) { return item.slot_of(piece) * kPartsPerSlot + part; };
   const auto stored = [&](int piece) {
-    return reinterpret_cast<float2*>(p.schedule.partials[kKind]) + index_of(piece) * (kPartPairs * 32) + lane_id();
+    return reinterpret_cast<float2*>(p.schedule.partials[kKind]) + index_of(piece) * (kPartPairs * 32) +
+           lane_id();
   };
 
   int piece = item.piece;
@@ -32,7 +33,8 @@ FDA_DEVICE bool merge_pieces(const Params& p, const Item& item, int part, float 
     // A group counts at its second member, which is no other group's second at any level.
     __syncwarp();
     const int members = (end - first + stride - 1) >> (__ffs(stride) - 1);
-    const bool last = lane_id() == 0 && arrive_last(p.schedule.counters[kKind] + index_of(first + stride), members);
+    const bool last =
+        lane_id() == 0 && arrive_last(p.schedule.counters[kKind] + index_of(first + stride), members);
     __syncwarp();
     if (!uniform(last)) return false;
 

@@ -2,7 +2,8 @@
 // the warps are summed once, at the item's end. The products are transposed (S' = K Q', O' = V' P'), so that
 // keys fill the 16-row side of mma and the few query rows take the side of 8.
 //
-// In block b of 8 rows, a lane holds rows 8b + 2 * (lane % 4) and the next, at keys or channels lane / 4 and + 8.
+// In block b of 8 rows, a lane holds rows 8b + 2 * (lane % 4) and the next, at keys or channels lane / 4 and
+// + 8.
 #pragma once
 
 #include "cuda/wide.cuh"
@@ -32,12 +33,15 @@ class NarrowWarp {
     for (int b = 0; b < kBlocks; ++b) {
       const uint32_t offset = tile_offset<kQRows>(8 * b + lane % 8, lane / 8);
 #pragma unroll
-      for (int i = 0; i < kQkDim / 32; ++i) load_matrices(q_[b] + 4 * i, q_tile + tile_advance<kQRows>(offset, 4 * i));
+      for (int i = 0; i < kQkDim / 32; ++i)
+        load_matrices(q_[b] + 4 * i, q_tile + tile_advance<kQRows>(offset, 4 * i));
 #pragma unroll
       for (float& value : out_[b]) value = 0;
       rows_[b][0] = rows_[b][1] = {-INFINITY, 0};
     }
   }
+
+  FDA_DEVICE int first_key() const { return first_key_; }  // within a tile
 
   FDA_DEVICE void score(uint32_t k_tile) {
     const uint32_t offset = tile_offset<kTileKeys>(first_key_ + lane_id() % 16, lane_id() / 16);
@@ -50,28 +54,32 @@ class NarrowWarp {
       for (int b = 0; b < kBlocks; ++b) mma<Element>(halves[b][i % 2], k, q_[b] + 2 * i);
     }
 #pragma unroll
-    for (int i = 0; i < 4 * kBlocks; ++i) scores_[i / 4][i % 4] = halves[i / 4][0][i % 4] + halves[i / 4][1][i % 4];
+    for (int i = 0; i < 4 * kBlocks; ++i)
+      scores_[i / 4][i % 4] = halves[i / 4][0][i % 4] + halves[i / 4][1][i % 4];
   }
 
-  FDA_DEVICE void weigh(const Params& p, const Item& item, Range shared, int tile) {
-    const int lane = lane_id(), first_key = tile * kTileKeys + first_key_;
-    if (first_key < shared.begin || first_key + 16 > shared.end) {
+  // The warp's keys in this tile start at `first_key`, and those below `first_new` do not count.
+  FDA_DEVICE void weigh(const Params& p, const Item& item, Range shared, int first_key, int first_new = 0) {
+    const int lane = lane_id();
+    if (first_key < max(shared.begin, first_new) || first_key + 16 > shared.end) {
 #pragma unroll
       for (int i = 0; i < 4 * kBlocks; ++i) {
         const Range keys = keys_of_row(p, item, i / 4 * 8 + lane % 4 * 2 + i % 2);
-        if (!keys.contains(first_key + lane / 4 + i / 2 % 2 * 8)) scores_[i / 4][i % 4] = -INFINITY;
+        const int key = first_key + lane / 4 + i / 2 % 2 * 8;
+        if (!keys.contains(key) || key < first_new) scores_[i / 4][i % 4] = -INFINITY;
       }
     }
 #pragma unroll
     for (int b = 0; b < kBlocks; ++b) {
-      float(&s)[4] = scores_[b];
+      float (&s)[4] = scores_[b];
       RowState(&rows)[2] = rows_[b];
       float peak[2] = {fmaxf(s[0], s[2]) * p.scale_log2, fmaxf(s[1], s[3]) * p.scale_log2};
       if (__any_sync(~0u, peak[0] > rows[0].max + kMaxLag || peak[1] > rows[1].max + kMaxLag)) {
 #pragma unroll
         for (int r = 0; r < 2; ++r) {
 #pragma unroll
-          for (int step = 4; step < 32; step *= 2) peak[r] = fmaxf(peak[r], __shfl_xor_sync(~0u, peak[r], step));
+          for (int step = 4; step < 32; step *= 2)
+            peak[r] = fmaxf(peak[r], __shfl_xor_sync(~0u, peak[r], step));
           const float carry = follow_peak(rows[r], peak[r]);
 #pragma unroll
           for (int i = r; i < kChannels / 4; i += 2) out_[b][i] *= carry;
@@ -88,8 +96,8 @@ class NarrowWarp {
   }
 
   // V rows outside `live` may hold NaN, which a weight of 0 would not remove.
-  FDA_DEVICE void accumulate(uint32_t v_tile, Range live, int tile) {
-    const int lane = lane_id(), first_key = tile * kTileKeys + first_key_;
+  FDA_DEVICE void accumulate(uint32_t v_tile, Range live, int first_key) {
+    const int lane = lane_id();
     const uint32_t offset = tile_offset<kTileKeys>(first_key_ + lane % 8 + lane / 16 * 8, lane / 8 % 2);
     const auto multiply = [&](uint32_t keep_low, uint32_t keep_high) {
 #pragma unroll
@@ -102,19 +110,25 @@ class NarrowWarp {
         for (int b = 0; b < kBlocks; ++b) mma<Element>(out_[b] + 4 * i, v, weights_[b]);
       }
     };
-    const auto keep = [&](int key) { return (live.contains(key) ? 0xffffu : 0) | (live.contains(key + 1) ? 0xffff0000u : 0); };
-    if (first_key >= live.begin && first_key + 16 <= live.end) multiply(~0u, ~0u);
-    else multiply(keep(first_key + lane % 4 * 2), keep(first_key + lane % 4 * 2 + 8));
+    const auto keep = [&](int key) {
+      return (live.contains(key) ? 0xffffu : 0) | (live.contains(key + 1) ? 0xffff0000u : 0);
+    };
+    if (first_key >= live.begin && first_key + 16 <= live.end)
+      multiply(~0u, ~0u);
+    else
+      multiply(keep(first_key + lane % 4 * 2), keep(first_key + lane % 4 * 2 + 8));
   }
 
   // Sums the warps, merges pieces and stores. All the team's warps call it.
   template <int kRows, class Sync>
-  FDA_DEVICE void finish(const Params& p, const Item& item, int warp, NarrowSums<kSlices, kRows>& sums, Sync sync) {
+  FDA_DEVICE void finish(const Params& p, const Item& item, int warp, NarrowSums<kSlices, kRows>& sums,
+                         Sync sync) {
     const int lane = lane_id(), slice = warp % kSlices;
 #pragma unroll
     for (int i = 0; i < 2 * kBlocks; ++i) {
 #pragma unroll
-      for (int step = 4; step < 32; step *= 2) rows_[i / 2][i % 2].sum += __shfl_xor_sync(~0u, rows_[i / 2][i % 2].sum, step);
+      for (int step = 4; step < 32; step *= 2)
+        rows_[i / 2][i % 2].sum += __shfl_xor_sync(~0u, rows_[i / 2][i % 2].sum, step);
     }
 #pragma unroll
     for (int first_row = 0; first_row < 8 * kBlocks; first_row += kRows) {
@@ -123,19 +137,23 @@ class NarrowWarp {
       sync();
       if (row >= 0 && row < kRows) {
 #pragma unroll
-        for (int i = 0; i < kChannels / 4; ++i) sums.values[slice][row + i % 2][first_channel_ + i / 2 * 8 + lane / 4] = out_[b][i];
-        if (lane < 4 && warp == slice) sums.states[slice][row] = rows_[b][0], sums.states[slice][row + 1] = rows_[b][1];
+        for (int i = 0; i < kChannels / 4; ++i)
+          sums.values[slice][row + i % 2][first_channel_ + i / 2 * 8 + lane / 4] = out_[b][i];
+        if (lane < 4 && warp == slice)
+          sums.states[slice][row] = rows_[b][0], sums.states[slice][row + 1] = rows_[b][1];
       }
       sync();
 #pragma unroll 1
-      for (int r = warp; r < min(kRows, item.rows - first_row); r += kTeamWarps) finish_one(p, item, sums, r, first_row + r);
+      for (int r = warp; r < min(kRows, item.rows - first_row); r += kTeamWarps)
+        finish_one(p, item, sums, r, first_row + r);
     }
   }
 
  private:
   // A warp ends one row. A lane has channels 64i + 2 * lane and the next.
   template <int kWarps, int kRows>
-  FDA_DEVICE static void finish_one(const Params& p, const Item& item, const NarrowSums<kWarps, kRows>& sums, int r, int row) {
+  FDA_DEVICE static void finish_one(const Params& p, const Item& item, const NarrowSums<kWarps, kRows>& sums,
+                                    int r, int row) {
     const int lane = lane_id();
     float values[kVDim / 32] = {};
     RowState state[1] = {{-INFINITY, 0}};
@@ -152,13 +170,14 @@ class NarrowWarp {
         values[2 * i + 1] += pair.y * carry;
       }
     }
-    if (!merge_pieces<kNarrow, kNarrowRows>(p, item, row, values, state)) return;
+    if (!merge_pieces<kNarrow, kNarrowRows, 8>(p, item, row, values, state)) return;
     const Row at = row_of(p, item, row);
     const float factor = finish_row(p, at, state[0], lane == 0);
     uint32_t* target = reinterpret_cast<uint32_t*>(p.out.at<Element>(at.token, at.head));
 #pragma unroll
     for (int i = 0; i < kVDim / 64; ++i) {
-      if (64 * i + 2 * lane < p.shape.v_dim) target[32 * i + lane] = pack<Element>(values[2 * i] * factor, values[2 * i + 1] * factor);
+      if (64 * i + 2 * lane < p.shape.v_dim)
+        target[32 * i + lane] = pack<Element>(values[2 * i] * factor, values[2 * i + 1] * factor);
     }
   }
 

@@ -2,8 +2,8 @@
 //
 // A *unit* is one KV head of one sequence and up to tile_rows of its rows, where row = token * group_size +
 // head_in_group. Sequences of at most narrow_rows rows are *narrow*: bound by memory, and given to the decode
-// loop. The others are *wide*. Each kind has a queue of tickets. A ticket is a whole unit, or a *share*: a run
-// of key tiles that may cross units, and so cuts some of them into *pieces*. An Item is a unit or one piece.
+// loop. The others are *wide*. Each kind has a queue of tickets. An Item is a whole unit, or a *piece* of its
+// keys. A wide ticket is one item. A narrow ticket is a *share*: a run of key tiles that may cross units.
 //
 //   plan = rules/plan.h | Queue[2] | counters | Item[] | scheduler's workspace | partial results
 #pragma once
@@ -14,21 +14,20 @@ namespace fda {
 
 enum Kind : int { kWide, kNarrow };
 
-constexpr int kWarpRows = 16;     // rows of a wide item in one warp's accumulators
-constexpr int kMergeFanIn = 16;   // pieces that one warp merges at a time
-constexpr int kMaxShares = 1024;  // in one queue; no kernel has more workers than this
+constexpr int kWarpRows = 16;    // rows of a wide item in one warp's accumulators
+constexpr int kMergeFanIn = 16;  // pieces that one warp merges at a time
+constexpr int kMaxShares = 511;  // and the most workers that a kernel may have
 
 // An attention kernel and its device, as the scheduler sees them.
 struct Tiling {
   int workers;  // CTAs, all resident at once
-  int narrow_rows, tile_rows, tile_keys;
-  int v_dim;             // padded
-  float wide_tile_ns;    // one worker's time for a key tile of a wide item
-  float narrow_tile_ns;  // the same for a narrow item, while memory is not saturated
-  float memory_tile_ns;  // the whole device's time to read one key tile
-  float tune[16];  // TUNING
+  int narrow_rows;
+  int tile_rows, tile_keys;  // each 64 or 128
+  int v_dim;                 // padded
+  float wide_tile_ns;        // one worker's time for a key tile of a wide item
+  float narrow_tile_ns;      // the same for a narrow item, while memory is not saturated
+  float memory_tile_ns;      // the whole device's time to read one key tile
 };
-#define TUNE(i, value) (t.tune[i] > 0 ? t.tune[i] : float(value))  // TUNING
 
 struct alignas(16) Item {
   int rows;  // 0 marks the end of a worker's work
@@ -39,33 +38,37 @@ struct alignas(16) Item {
   Range keys;    // seen by some row, and within this piece
   Range shared;  // seen by every row: tiles inside it need no mask
   int piece, pieces;
-  int first_share;  // the one that holds piece 0
-  int next;         // the share's next item, or -1
+  int first_slot;  // with slot_of(), where the pieces keep their partial results
+  int next;        // the share's next item, or -1
 
-  // A share has two slots for partial results: one for the piece that it starts with, one for a later piece 0.
-  FDA_INLINE int slot_of(int piece_index) const { return 2 * (first_share + piece_index) + (piece_index == 0); }
+  // A share has two slots: one for the piece that it starts with, and one for a later piece 0.
+  FDA_INLINE int slot_of(int piece_index) const {
+    return first_slot + (kind == kWide ? piece_index : 2 * piece_index + (piece_index == 0));
+  }
 };
 
 // In a step of one kind, worker w starts with items[w], which saves it an atomic, and then draws the tickets
-// that are left. In a mixed step items[w] is empty, and a worker's SM decides which queue it draws from first.
-// Every worker overdraws each queue that has tickets exactly once, so `drawn` wraps to 0 by itself and the
-// next layer needs no reset.
+// that are left. In a mixed step items[w] is empty, and a worker's SM decides which queue it draws from
+// first. Every worker overdraws each queue that has tickets exactly once, so `drawn` wraps to 0 by itself and
+// the next layer needs no reset.
 struct alignas(16) Queue {
   int first_item, tickets;
   int workers;  // that prefer this queue
   unsigned drawn;
 };
 
-// Partial results are kept, counted and merged by *part*: a warp's rows of a wide item, one row of a narrow one.
-// A part is stored as [value][lane] float pairs: each lane's accumulators, then its RowStates.
-FDA_INLINE constexpr int part_pairs(Kind kind, int v_dim) { return kind == kWide ? v_dim / 4 + 2 : v_dim / 64 + 1; }
+// Partial results are kept, counted and merged by *part*: a warp's rows of a wide item, one row of a narrow
+// one. A part is stored as [value][lane] float pairs: each lane's accumulators, then its RowStates.
+FDA_INLINE constexpr int part_pairs(Kind kind, int v_dim) {
+  return kind == kWide ? v_dim / 4 + 2 : v_dim / 64 + 1;
+}
 
 // Sequences in the scheduler's order. A sequence is in one list or in neither.
 struct alignas(8) ListEntry {
   int64_t narrow_start;  // cost of the narrow sequences before it, for one head
   int narrow_seq;
-  int wide_seq, wide_length;   // in the batch's order
-  int sorted_seq, first_unit;  // longest first
+  int wide_seq, wide_length, wide_units;  // in the batch's order
+  int sorted_seq, first_unit;             // longest first
 };
 
 struct Schedule {
@@ -77,9 +80,9 @@ struct Schedule {
   int num_counters;
   int64_t plan_bytes;
 
-  FDA_INLINE static int max_shares(Kind kind, const Tiling& tiling) {
-    const int shares = kind == kWide ? tiling.workers : 3 * tiling.workers;
-    return shares < kMaxShares ? shares : kMaxShares;
+  FDA_INLINE static int max_wide_pieces(const Tiling& tiling) { return 4 * tiling.workers; }
+  FDA_INLINE static int max_shares(const Tiling& tiling) {
+    return 3 * tiling.workers < kMaxShares ? 3 * tiling.workers : kMaxShares;
   }
 
   // Sizes depend on capacities alone, so a graph can replay with any lengths.
@@ -89,15 +92,16 @@ struct Schedule {
       pointer = reinterpret_cast<decltype(+pointer)>(reinterpret_cast<uintptr_t>(plan) + plan_bytes);
       plan_bytes += align_up(count * sizeof *pointer, 256);
     };
-    const int wide_parts = 2 * max_shares(kWide, tiling) * (tiling.tile_rows / kWarpRows);
-    const int narrow_parts = 2 * max_shares(kNarrow, tiling) * tiling.narrow_rows;
-    const int64_t units = int64_t(shape.tokens) * shape.q_heads / tiling.tile_rows +
-                          int64_t(shape.kv_heads) * (shape.num_seqs < shape.tokens ? shape.num_seqs : shape.tokens);
+    const int wide_parts = max_wide_pieces(tiling) * (tiling.tile_rows / kWarpRows);
+    const int narrow_parts = 2 * max_shares(tiling) * tiling.narrow_rows;
+    const int64_t units =
+        int64_t(shape.tokens) * shape.q_heads / tiling.tile_rows +
+        int64_t(shape.kv_heads) * (shape.num_seqs < shape.tokens ? shape.num_seqs : shape.tokens);
     num_counters = wide_parts + narrow_parts;
     take(queues, 2);
     take(counters[kWide], num_counters);
     counters[kNarrow] = counters[kWide] + wide_parts;
-    take(items, tiling.workers + max_shares(kWide, tiling) + max_shares(kNarrow, tiling) + units);
+    take(items, tiling.workers + max_wide_pieces(tiling) + max_shares(tiling) + units);
     take(lists, shape.num_seqs + 1);
     take(partials[kWide], int64_t(wide_parts) * part_pairs(kWide, tiling.v_dim) * 64);
     take(partials[kNarrow], int64_t(narrow_parts) * part_pairs(kNarrow, tiling.v_dim) * 64);

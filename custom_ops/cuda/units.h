@@ -5,7 +5,7 @@
 
 namespace fda {
 
-// Costs count quarter tiles. Starting and finishing an item takes about half a tile's time.
+// Narrow costs count quarter tiles. Starting and finishing such an item takes about half a tile's time.
 constexpr int kTileCost = 4, kItemCost = 2;
 
 FDA_INLINE int64_t cost_of(int tiles) { return int64_t(tiles) * kTileCost + kItemCost; }
@@ -44,17 +44,33 @@ struct Units {
   }
   // Key tiles that the tokens from `first` to `last` of a sequence visit.
   FDA_INLINE int tiles_seen(const Sequence& s, int first, int last) const {
-    return tiles_of(keys_of_any(mask, s.first_position() + first, s.first_position() + last, s.kv_len)).size();
+    return tiles_of(keys_of_any(mask, s.first_position() + first, s.first_position() + last, s.kv_len))
+        .size();
   }
-  FDA_INLINE int row_tiles(const Sequence& s) const { return ceil_div(s.q_len * group_size, tile_rows); }
+  FDA_INLINE int row_tiles(const Sequence& s) const {
+    return (s.q_len * group_size + tile_rows - 1) >> (tile_rows == 128 ? 7 : 6);
+  }
 
   FDA_INLINE Item item(Kind kind, int seq, int kv_head, int first_row) const {
     const Sequence s = sequences[seq];
     const int rows = least(tile_rows, s.q_len * group_size - first_row);
     const int token = first_row / group_size;
-    const int first = s.first_position() + token, last = s.first_position() + (first_row + rows - 1) / group_size;
-    return {rows, kind, seq, kv_head, s.q_start + token, first_row - token * group_size, first, s.kv_len,
-            keys_of_any(mask, first, last, s.kv_len), keys_of_all(mask, first, last, s.kv_len), 0, 1, 0, -1};
+    const int first = s.first_position() + token,
+              last = s.first_position() + (first_row + rows - 1) / group_size;
+    return {rows,
+            kind,
+            seq,
+            kv_head,
+            s.q_start + token,
+            first_row - token * group_size,
+            first,
+            s.kv_len,
+            keys_of_any(mask, first, last, s.kv_len),
+            keys_of_all(mask, first, last, s.kv_len),
+            0,
+            1,
+            0,
+            -1};
   }
 
   // Narrow units keep the batch's order, head by head.
@@ -72,12 +88,19 @@ struct Units {
     const int section_heads =
         least(kv_heads, most(section_tiles / tiles_seen(s, 0, s.q_len - 1), ceil_div(2 * workers, tiles)));
     const int from_end = entry.first_unit + tiles * kv_heads - 1 - unit;
-    const int section = from_end / (section_heads * tiles), within = from_end - section * section_heads * tiles;
+    const int section = from_end / (section_heads * tiles),
+              within = from_end - section * section_heads * tiles;
     const int heads = least(section_heads, kv_heads - section * section_heads);
-    return item(kWide, entry.sorted_seq, section * section_heads + within % heads, within / heads * tile_rows);
+    return item(kWide, entry.sorted_seq, section * section_heads + within % heads,
+                within / heads * tile_rows);
   }
 
-  FDA_INLINE Item at(Kind kind, int unit) const { return kind == kWide ? wide(unit) : narrow(unit); }
+  // Narrows an item to its key tiles from `begin` up to `end`, counted from its first.
+  FDA_INLINE void keep_tiles(Item& item, int begin, int end) const {
+    const int first = tiles_of(item.keys).begin;
+    item.keys = {most(item.keys.begin, (first + begin) << tile_keys_log2),
+                 least(item.keys.end, (first + end) << tile_keys_log2)};
+  }
 };
 
 }  // namespace fda

@@ -24,7 +24,8 @@ FDA_DEVICE void mask_scores(const Params& p, const Item& item, Range shared, int
                             float (&scores)[kScores]) {
   if (first_key >= shared.begin && first_key + 2 * kScores <= shared.end) return;
   const int lane = lane_id();
-  // One bit for each of the lane's columns in a row, set below `key`. Testing bits takes half the instructions.
+  // One bit for each of the lane's columns in a row, set below `key`. Testing bits takes half the
+  // instructions.
   const auto columns_below = [&](int key) {
     const unsigned ahead = max(key - first_key - lane % 4 * 2, 0);
     return __funnelshift_lc(~0u, 0, ahead / 8 * 2 + min(ahead % 8, 2u));
@@ -48,18 +49,20 @@ struct WideSoftmax {
   // Moves the maxima if these scores need it. Returns true, for the whole warp, if rescale() must follow.
   template <int kScores>
   FDA_DEVICE bool follow(const float (&scores)[kScores], float scale_log2) {
-    const auto any_too_high = [&](const float(&peak)[2]) {
+    const auto any_too_high = [&](const float (&peak)[2]) {
       return __any_sync(~0u, !(peak[0] <= rows[0].max + kMaxLag && peak[1] <= rows[1].max + kMaxLag));
     };
 #if __CUDA_ARCH__ >= 900
-    // Hopper takes the maximum of three integers at once, and floats from 0 up are in the order of their bits.
-    // This bound settles the matter in half the instructions unless a row's maximum is below -kMaxLag.
+    // Hopper takes the maximum of three integers at once, and floats from 0 up are in the order of their
+    // bits. This bound settles the matter in half the instructions unless a row's maximum is below -kMaxLag.
     int bits[4] = {};
 #pragma unroll
     for (int i = 0; i < kScores; i += 2) {
-      bits[i / 2 % 4] = __vimax3_s32(bits[i / 2 % 4], __float_as_int(scores[i]), __float_as_int(scores[i + 1]));
+      bits[i / 2 % 4] =
+          __vimax3_s32(bits[i / 2 % 4], __float_as_int(scores[i]), __float_as_int(scores[i + 1]));
     }
-    if (!any_too_high({__int_as_float(max(bits[0], bits[2])) * scale_log2, __int_as_float(max(bits[1], bits[3])) * scale_log2})) {
+    if (!any_too_high({__int_as_float(max(bits[0], bits[2])) * scale_log2,
+                       __int_as_float(max(bits[1], bits[3])) * scale_log2})) {
       return false;
     }
 #endif
@@ -98,7 +101,8 @@ struct WideSoftmax {
   template <int kBegin, int kEnd, int kScores>
   FDA_DEVICE void weigh(float (&scores)[kScores], float scale_log2) {
     float base[2] = {exponent_base(rows[0].max), exponent_base(rows[1].max)};
-    // The neighbour has the same bases. Taking them from it keeps ptxas from moving a later run up to the first.
+    // The neighbour has the same bases. Taking them from it keeps ptxas from moving a later run up to the
+    // first.
     if (kBegin > 0) base[0] = __shfl_xor_sync(~0u, base[0], 1), base[1] = __shfl_xor_sync(~0u, base[1], 1);
 #pragma unroll
     for (int i = kBegin; i < kEnd; ++i) {
@@ -138,11 +142,14 @@ FDA_DEVICE void store_rows(const Params& p, const Item& item, int first_row, con
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       const int row = first_row + lane / 4 + 8 * r;
-      factor[r] = finish_row(p, row_of(p, item, min(row, item.rows - 1)), rows[r], row < item.rows && lane % 4 == 0);
+      factor[r] =
+          finish_row(p, row_of(p, item, min(row, item.rows - 1)), rows[r], row < item.rows && lane % 4 == 0);
     }
   }
-  const RowAddresses addresses(p, item, p.out, lane % 8);
-  const int own_row = first_row + lane / 8, rows_left = item.rows - own_row, columns_left = p.shape.v_dim - lane % 8 * 8;
+  const RowChunks row_chunks(p, item, p.out);
+  uint4* base = static_cast<uint4*>(p.out.data) + lane % 8;
+  const int own_row = first_row + lane / 8, rows_left = item.rows - own_row,
+            columns_left = p.shape.v_dim - lane % 8 * 8;
 #pragma unroll
   for (int first = 0; first < kVDim; first += kColumns) {
     __syncwarp();
@@ -151,30 +158,33 @@ FDA_DEVICE void store_rows(const Params& p, const Item& item, int first_row, con
       const float* values = out + first / 2 + 8 * block;
       uint32_t pairs[4];
 #pragma unroll
-      for (int i = 0; i < 4; ++i) pairs[i] = pack<Element>(values[2 * i] * factor[i % 2], values[2 * i + 1] * factor[i % 2]);
+      for (int i = 0; i < 4; ++i)
+        pairs[i] = pack<Element>(values[2 * i] * factor[i % 2], values[2 * i + 1] * factor[i % 2]);
       store_block(staging, lane, 2 * block, pairs);
     }
     __syncwarp();
     uint4 chunks[kColumns / 16];
 #pragma unroll
     for (int i = 0; i < kColumns / 16; ++i) {
-      chunks[i] = load_shared(staging + tile_offset<kWarpRows>(i % 2 * 4 + lane / 8, lane % 8) + i / 2 * 8 * 128);
+      chunks[i] =
+          load_shared(staging + tile_offset<kWarpRows>(i % 2 * 4 + lane / 8, lane % 8) + i / 2 * 8 * 128);
     }
 #pragma unroll
     for (int i = 0; i < kColumns / 16; ++i) {
       const int row = i % 4 * 4, column = first + i / 4 * 64;
-      store_global(addresses.at(own_row + row) + column, chunks[i], row < rows_left && column < columns_left);
+      store_global(base + row_chunks.of(own_row + row) + column / 8, chunks[i],
+                   row < rows_left && column < columns_left);
     }
   }
 }
 
 // Ends a warp's rows of an item, whole or a piece.
-template <int kTileRows, int kStagedColumns>
+template <int kTileRows, int kStagedColumns, int kMergeBatch>
 FDA_DEVICE void finish_wide(const Params& p, const Item& item, int first_row, float (&out)[kVDim / 2],
                             RowState (&rows)[2], uint32_t staging) {
   if (first_row >= item.rows) return;
   sum_over_columns(rows);
-  if (merge_pieces<kWide, kTileRows / kWarpRows>(p, item, first_row / kWarpRows, out, rows)) {
+  if (merge_pieces<kWide, kTileRows / kWarpRows, kMergeBatch>(p, item, first_row / kWarpRows, out, rows)) {
     store_rows<kStagedColumns>(p, item, first_row, out, rows, staging);
   }
 }

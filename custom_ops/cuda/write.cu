@@ -96,7 +96,8 @@ template <class T, bool kFused>
 __global__ void __launch_bounds__(kThreads, 3) write_kernel(const __grid_constant__ WriteArgs args) {
   const Shape& shape = args.shape;
   const int token = blockIdx.x, channel = threadIdx.x * 8;
-  const int first_k = kFused ? shape.q_heads : 0, first_v = first_k + shape.kv_heads, heads = first_v + shape.kv_heads;
+  const int first_k = kFused ? shape.q_heads : 0, first_v = first_k + shape.kv_heads,
+            heads = first_v + shape.kv_heads;
   wait_for_earlier();
   allow_later();
   const TokenSlot slot = plan_slots(args.plan, shape)[token];
@@ -125,7 +126,9 @@ __global__ void __launch_bounds__(kThreads, 3) write_kernel(const __grid_constan
       const int head = first_head + i * blockDim.y + threadIdx.y;
       const T* row = source(head);
       if (kFused) {
-        const float* norm = head < first_k ? args.prologue.q_norm : head < first_v ? args.prologue.k_norm : nullptr;
+        const float* norm = head < first_k   ? args.prologue.q_norm
+                            : head < first_v ? args.prologue.k_norm
+                                             : nullptr;
         chunks[i] = prologue.apply(chunks[i], row, head, head < first_v, norm);
       }
       T* target = head < first_k   ? args.q_out.at<T>(token, head)
@@ -154,6 +157,7 @@ FDA_EXPORT const char* fda_write(const WriteArgs* args) {
     const auto kernel = !fused                           ? write_kernel<__half, false>
                         : shape.dtype == Dtype::kFloat16 ? write_kernel<__half, true>
                                                          : write_kernel<__nv_bfloat16, true>;
-    launch("writing the cache", kernel, shape.tokens, dim3(lanes, threads / lanes), 0, args->launch.stream, *args);
+    launch("writing the cache", kernel, shape.tokens, dim3(lanes, threads / lanes), 0, args->launch.stream,
+           *args);
   });
 }

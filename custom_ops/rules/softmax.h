@@ -34,10 +34,14 @@ struct alignas(8) RowState {
 FDA_INLINE float exponent_base(float max) { return max == -INFINITY ? 0.f : max; }
 
 // The factor that carries a state's sums from its own maximum to a larger one. 0 for an empty state.
-FDA_INLINE float carry_factor(float max, float larger_max) { return fast_exp2(max - exponent_base(larger_max)); }
+FDA_INLINE float carry_factor(float max, float larger_max) {
+  return fast_exp2(max - exponent_base(larger_max));
+}
 
 // finish().factor for a head with no sink.
-FDA_INLINE float finish_factor(RowState state) { return state.sum == 0.f ? 0.f : fast_divide(1.f, state.sum); }
+FDA_INLINE float finish_factor(RowState state) {
+  return state.sum == 0.f ? 0.f : fast_divide(1.f, state.sum);
+}
 
 struct Finish {
   float factor, lse;

@@ -1,9 +1,9 @@
-// Paged attention for sm_80 and later, on mma.sync and cp.async. Persistent: four warps take items from the plan.
-// Wide:   each warp owns 32 rows, or 16 with heads above 128, and reads Q from shared memory.
-// Narrow: each warp owns 16 keys of a tile (cuda/narrow.cuh), and the ring grows over Q's buffer.
-// Budget: at head size 128, Q 32 + ring 3 x 16 KB, so two CTAs share an A100's SM. No shape needs over 99 KB.
-// Sync:   K and V tiles alternate in one ring. One __syncthreads() a tile publishes it and frees the one before.
-// Cache rows that no query sees are never read: the copies write zeros in their place.
+// Paged attention for sm_80 and later, on mma.sync and cp.async. Persistent: four warps take items from the
+// plan. Wide:   each warp owns 32 rows, or 16 with heads above 128, and reads Q from shared memory. Narrow:
+// each warp owns 16 keys of a tile (cuda/narrow.cuh), and the ring grows over Q's buffer. Budget: at head
+// size 128, Q 32 + ring 3 x 16 KB, so two CTAs share an A100's SM. No shape needs over 99 KB. Sync:   K and V
+// tiles alternate in one ring. One __syncthreads() a tile publishes it and frees the one before. Cache rows
+// that no query sees are never read: the copies write zeros in their place.
 #include "cuda/narrow.cuh"
 
 namespace fda {
@@ -33,7 +33,12 @@ template <int kSlots>
 class TileStream {
  public:
   FDA_DEVICE TileStream(const Params& p, const Item& item, uint32_t ring)
-      : p_(p), keys_(uniform(item.keys)), seq_(uniform(item.seq)), head_(uniform(item.kv_head)), ring_(ring), key_((keys_.begin & -kTileKeys) + 16 * warp_id()) {
+      : p_(p),
+        keys_(uniform(item.keys)),
+        seq_(uniform(item.seq)),
+        head_(uniform(item.kv_head)),
+        ring_(ring),
+        key_((keys_.begin & -kTileKeys) + 16 * warp_id()) {
     read_page();
 #pragma unroll
     for (int slot = 0; slot < kSlots - 1; ++slot) slot % 2 ? copy<false>(slot) : copy<true>(slot);
@@ -52,14 +57,16 @@ class TileStream {
  private:
   // A warp copies 16 keys of each tile, which lie in one page.
   FDA_DEVICE void read_page() {
-    page_ = key_ < keys_.end && key_ + 16 > keys_.begin ? p_.table.row(seq_)[key_ >> p_.shape.page_size_log2] : 0;
+    page_ =
+        key_ < keys_.end && key_ + 16 > keys_.begin ? p_.table.row(seq_)[key_ >> p_.shape.page_size_log2] : 0;
   }
 
   template <bool kIsK>
   FDA_DEVICE void copy(int slot) {
     const Pages& cache = kIsK ? p_.key_cache : p_.value_cache;
     if ((key_ & -kTileKeys) < keys_.end) {
-      const int lane = lane_id(), key = key_ + lane / 8, columns_left = (kIsK ? p_.shape.qk_dim : p_.shape.v_dim) - lane % 8 * 8;
+      const int lane = lane_id(), key = key_ + lane / 8,
+                columns_left = (kIsK ? p_.shape.qk_dim : p_.shape.v_dim) - lane % 8 * 8;
       const uint32_t offset = tile_offset<kTileKeys>(key % unsigned(kTileKeys), lane % 8);
       const Element* from = cache.at<Element>(page_, head_, key & (p_.shape.page_size() - 1)) + lane % 8 * 8;
 #pragma unroll
@@ -67,7 +74,8 @@ class TileStream {
         const uint32_t to = ring_ + slot * kSlotBytes + (offset ^ (row % 8 * 16)) + row * 128;
 #pragma unroll
         for (int column = 0; column < (kIsK ? kQkDim : kVDim); column += 64) {
-          copy_async(to + column * 2 * kTileKeys, from + column, keys_.contains(key + row) && column < columns_left);
+          copy_async(to + column * 2 * kTileKeys, from + column,
+                     keys_.contains(key + row) && column < columns_left);
         }
       }
     }
@@ -89,7 +97,8 @@ template <int kBlocks>
 FDA_DEVICE void run_narrow(const Params& p, Shared& shared) {
   const Item& item = shared.item;
   const uint32_t ring = shared_address(shared.tiles), q_tile = ring + (kNarrowSlots - 1) * kSlotBytes;
-  copy_q<kNarrowRows, kThreads>(p, item, q_tile, kNarrowRows, threadIdx.x);
+  if (warp_id() == 0) copy_q<kNarrowRows>(p, item, q_tile, {0, kNarrowRows});
+  commit_copies();
   TileStream<kNarrowSlots> stream(p, item, ring);
   wait_for_copies<kNarrowSlots - 1>();
   __syncthreads();
@@ -99,8 +108,8 @@ FDA_DEVICE void run_narrow(const Params& p, Shared& shared) {
 #pragma unroll 1
   for (int tile = tiles.begin; tile < tiles.end; ++tile) {
     warp.score(stream.template next<true>());
-    warp.weigh(p, item, seen_by_all, tile);
-    warp.accumulate(stream.template next<false>(), {0, INT_MAX}, tile);
+    warp.weigh(p, item, seen_by_all, tile * kTileKeys + warp.first_key());
+    warp.accumulate(stream.template next<false>(), {0, INT_MAX}, 0);
   }
   warp.finish(p, item, warp_id(), shared.sums, [] { __syncthreads(); });
 }
@@ -109,7 +118,7 @@ FDA_DEVICE void run_wide(const Params& p, Shared& shared) {
   const Item& item = shared.item;
   const int lane = lane_id(), first_row = warp_id() * kRowBlocks * kWarpRows;
   const uint32_t q_tile = shared_address(shared.tiles);
-  copy_q<kTileRows, kThreads>(p, item, q_tile, kTileRows, threadIdx.x);
+  copy_q<kTileRows>(p, item, q_tile, {first_row, first_row + kRowBlocks * kWarpRows});
   TileStream<kWideSlots> stream(p, item, q_tile + kQBytes);
   const uint32_t q_offset = tile_offset<kTileRows>(first_row + lane % 16, lane / 16);
   const uint32_t k_offset = tile_offset<kTileKeys>(lane % 8 + lane / 16 * 8, lane / 8 % 2);
@@ -126,12 +135,14 @@ FDA_DEVICE void run_wide(const Params& p, Shared& shared) {
     for (int i = 0; i < kQkDim / 16; ++i) {
       uint32_t q[kRowBlocks][4], k[4];
 #pragma unroll
-      for (int b = 0; b < kRowBlocks; ++b) load_matrices(q[b], q_tile + tile_advance<kTileRows>(q_offset, 2 * i) + b * 16 * 128);
+      for (int b = 0; b < kRowBlocks; ++b)
+        load_matrices(q[b], q_tile + tile_advance<kTileRows>(q_offset, 2 * i) + b * 16 * 128);
 #pragma unroll
       for (int n = 0; n < kTileKeys / 16; ++n) {
         load_matrices(k, k_tile + tile_advance<kTileKeys>(k_offset, 2 * i) + n * 16 * 128);
 #pragma unroll
-        for (int j = 0; j < 2 * kRowBlocks; ++j) mma<Element>(scores[j / 2] + 8 * n + j % 2 * 4, q[j / 2], k + j % 2 * 2);
+        for (int j = 0; j < 2 * kRowBlocks; ++j)
+          mma<Element>(scores[j / 2] + 8 * n + j % 2 * 4, q[j / 2], k + j % 2 * 2);
       }
     }
     uint32_t weights[kRowBlocks][kTileKeys / 4];
@@ -153,13 +164,15 @@ FDA_DEVICE void run_wide(const Params& p, Shared& shared) {
         uint32_t v[4];
         load_matrices_transposed(v, v_tile + tile_advance<kTileKeys>(v_offset, 2 * n) + i * 16 * 128);
 #pragma unroll
-        for (int j = 0; j < 2 * kRowBlocks; ++j) mma<Element>(out[j / 2] + 8 * n + j % 2 * 4, weights[j / 2] + 4 * i, v + j % 2 * 2);
+        for (int j = 0; j < 2 * kRowBlocks; ++j)
+          mma<Element>(out[j / 2] + 8 * n + j % 2 * 4, weights[j / 2] + 4 * i, v + j % 2 * 2);
       }
     }
   }
 #pragma unroll
   for (int b = 0; b < kRowBlocks; ++b) {  // staged over the warp's own rows of Q
-    finish_wide<kTileRows, 64>(p, item, first_row + b * kWarpRows, out[b], softmax[b].rows, q_tile + first_row * 128);
+    finish_wide<kTileRows, 64, 1>(p, item, first_row + b * kWarpRows, out[b], softmax[b].rows,
+                                  q_tile + first_row * 128);
   }
 }
 
@@ -180,9 +193,12 @@ __global__ void __launch_bounds__(kThreads) attend_kernel(const __grid_constant_
   if (warp_id() == 1) clear_dead_rows(p);
   __syncthreads();
   while (uniform(shared.item.rows)) {
-    if (uniform(shared.item.kind) == kWide) run_wide(p, shared);
-    else if (kNarrowRows == 8 || uniform(shared.item.rows) <= 8) run_narrow<1>(p, shared);
-    else run_narrow<2>(p, shared);
+    if (uniform(shared.item.kind) == kWide)
+      run_wide(p, shared);
+    else if (kNarrowRows == 8 || uniform(shared.item.rows) <= 8)
+      run_narrow<1>(p, shared);
+    else
+      run_narrow<2>(p, shared);
     __syncthreads();
     if (threadIdx.x == 0) take(shared.item.next);
     __syncthreads();
@@ -194,7 +210,8 @@ Tiling tiling_for(const Launch& launch) {
   return make_tiling(launch, kTileRows, kTileKeys, kRates, [] {
     allow_shared_bytes(attend_kernel, sizeof(Shared));
     int ctas;
-    check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&ctas, attend_kernel, kThreads, sizeof(Shared)), "reading occupancy");
+    check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&ctas, attend_kernel, kThreads, sizeof(Shared)),
+          "reading occupancy");
     return ctas;
   });
 }
@@ -212,6 +229,7 @@ FDA_EXPORT const char* fda_attend(const AttendArgs* args) {
   return guarded([&] {
     DeviceGuard guard(args->launch.device);
     const Tiling tiling = tiling_for(args->launch);
-    launch("attending", attend_kernel, tiling.workers, kThreads, sizeof(Shared), args->launch.stream, Params(*args, tiling));
+    launch("attending", attend_kernel, tiling.workers, kThreads, sizeof(Shared), args->launch.stream,
+           Params(*args, tiling));
   });
 }

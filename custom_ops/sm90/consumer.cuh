@@ -5,44 +5,28 @@
 
 namespace fda {
 
-#ifndef FDA_EARLY
-#define FDA_EARLY 24
-#endif
-#ifndef FDA_INNER
-#define FDA_INNER 1
-#endif
-#ifndef FDA_TURNS
-#define FDA_TURNS 1
-#endif
+// Exponentials that fit the time between the ends of Q K and P V, chosen on prefill_1x8k.
+constexpr int kEarlyScores = kVDim * kTileKeys > 64 * 128 ? 24 : 0;
 
-__device__ long long g_cycles[132];  // TUNING
-#ifdef FDA_TRACE  // TUNING
-__device__ long long g_trace[132][64][4];  // TUNING
-#define TRACE(kind) if (threadIdx.x == 128 && traced_ < 63) { long long t; int sm; asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(t)); asm("mov.u32 %0, %%smid;" : "=r"(sm)); long long* e = g_trace[blockIdx.x][traced_++]; e[0] = t, e[1] = sm, e[2] = kind, e[3] = tiles_of<kTileKeys>(item().keys).size(), e[4] = 0; }  // TUNING
-#else  // TUNING
-#define TRACE(kind)  // TUNING
-#endif  // TUNING
 class Consumer {
-  int traced_ = 0;  // TUNING
  public:
   FDA_DEVICE Consumer(const Params& p, Shared& shared, int warp) : p_(p), shared_(shared), warp_(warp) {}
 
   FDA_DEVICE void run() {
     if (warpgroup() == 1) pass_turn();
-#ifdef FDA_CYCLES  // TUNING
-    if (threadIdx.x == 128) wait_for_earlier(), g_cycles[blockIdx.x] = clock64();  // TUNING
-#endif  // TUNING
-    while (true) {
+    for (bool after_narrow = false;;) {
       shared_.item_ring.wait_full(item_at_);
       const int rows = uniform(item().rows);
-      TRACE(rows ? item().kind : 2)  // TUNING
-#ifdef FDA_CYCLES  // TUNING
-      if (rows == 0 && threadIdx.x == 128) g_cycles[blockIdx.x] = clock64() - g_cycles[blockIdx.x];  // TUNING
-#endif  // TUNING
       if (rows == 0) return;
-      if (uniform(item().kind) == kWide) run_wide();
-      else if (kNarrowRows == 8 || rows <= 8) run_narrow<1>();
-      else run_narrow<2>();
+      const bool wide = uniform(item().kind) == kWide;
+      if (wide && after_narrow) sync_consumers();  // the staging buffers lie over the sums
+      after_narrow = !wide;
+      if (wide)
+        rows > 64 * warpgroup() ? run_wide() : skip_wide();
+      else if (kNarrowRows == 8 || rows <= 8)
+        run_narrow<1>();
+      else
+        run_narrow<2>();
     }
   }
 
@@ -60,39 +44,58 @@ class Consumer {
   FDA_DEVICE static void sync_consumers() { barrier_sync(kConsumersBarrier, kConsumerThreads); }
 
   // The warpgroups take turns to issue their products, so that one's softmax runs under the other's wgmma.
-  FDA_DEVICE void take_turn() const {
-    if (FDA_TURNS) barrier_sync(kTurnBarriers + warpgroup(), kConsumerThreads);
-  }
-  FDA_DEVICE void pass_turn() const {
-    if (FDA_TURNS) barrier_arrive(kTurnBarriers + 1 - warpgroup(), kConsumerThreads);
-  }
+  FDA_DEVICE void take_turn() const { barrier_sync(kTurnBarriers + warpgroup(), kConsumerThreads); }
+  FDA_DEVICE void pass_turn() const { barrier_arrive(kTurnBarriers + 1 - warpgroup(), kConsumerThreads); }
 
   template <int kBlocks>
   FDA_DEVICE void run_narrow() {
     const Item& it = item();
     const Range keys = uniform(it.keys), tiles = tiles_of<kTileKeys>(keys);
     const Range seen_by_all = uniform(it.shared);
+    // The last box is loaded so much earlier that it ends with the keys, which saves reading the rest of its
+    // page. It then starts with zeros, or with keys that an earlier box had.
+    const int early = align_up_to_box(p_.shape, keys.end) - keys.end,
+              last_box = keys.end & -(1 << box_keys_log2(p_.shape));
     NarrowWarp<kBlocks, kTileKeys, kConsumerWarps> warp;
     shared_.q_ring.wait_full(q_at_);
     warp.template start<kTileRows>(shared_address(shared_.q), warp_);
     shared_.q_ring.release(q_at_);
 #pragma unroll 1
     for (int tile = tiles.begin; tile < tiles.end; ++tile) {
+      const int slot = tile * kTileKeys + warp.first_key();
+      const int first_key = slot < last_box ? slot : slot - early;
       shared_.k_ring.wait_full(k_at_);
       warp.score(shared_address(shared_.k[k_at_.stage]));
       shared_.k_ring.release(k_at_);
-      warp.weigh(p_, it, seen_by_all, tile);
+      warp.weigh(p_, it, seen_by_all, first_key, slot < last_box ? 0 : last_box);
       shared_.v_ring.wait_full(v_at_);
-      warp.accumulate(shared_address(shared_.v[v_at_.stage]), keys, tile);
+      warp.accumulate(shared_address(shared_.v[v_at_.stage]), keys, first_key);
       shared_.v_ring.release(v_at_);
     }
     warp.finish(p_, it, warp_, shared_.sums, sync_consumers);
     shared_.item_ring.release(item_at_);
   }
 
+  // Keeps in step with the other warpgroup through a wide item that has no rows for this one.
+  FDA_DEVICE void skip_wide() {
+    shared_.q_ring.wait_full(q_at_);
+    shared_.q_ring.release(q_at_);
+#pragma unroll 1
+    for (int tiles = uniform(tiles_of<kTileKeys>(item().keys).size()); tiles > 0; --tiles) {
+      take_turn();
+      pass_turn();
+      shared_.k_ring.wait_full(k_at_);
+      shared_.k_ring.release(k_at_);
+      shared_.v_ring.wait_full(v_at_);
+      shared_.v_ring.release(v_at_);
+    }
+    shared_.item_ring.release(item_at_);
+  }
+
   FDA_DEVICE Walk walk_at(Cursor<kItemStages> at) const {
     const Walk w = shared_.walks[at.stage][warpgroup()];
-    return {uniform(w.key), uniform(w.end), uniform(w.full_end), uniform(w.inner_end), uniform(w.shared), uniform(w.clean)};
+    return {uniform(w.key),       uniform(w.end),    uniform(w.full_end),
+            uniform(w.inner_end), uniform(w.shared), uniform(w.clean)};
   }
 
   FDA_DEVICE void take_queries(WideRegisters& r) {
@@ -105,6 +108,7 @@ class Consumer {
       }
       shared_.q_ring.release(q_at_);
     }
+    shared_.k_ring.wait_full(k_at_);
   }
 
   template <int kScores>
@@ -114,8 +118,10 @@ class Consumer {
     wgmma_begin();
 #pragma unroll
     for (int i = 0; i < kQkDim / 16; ++i) {
-      if constexpr (kQInRegisters) wgmma<Element, 2 * kScores, false>(scores, r.q + 4 * i, k.at(0, 16 * i), i > 0);
-      else wgmma<Element, 2 * kScores>(scores, q.at(0, 16 * i), k.at(0, 16 * i), i > 0);
+      if constexpr (kQInRegisters)
+        wgmma<Element, 2 * kScores, false>(scores, r.q + 4 * i, k.at(0, 16 * i), i > 0);
+      else
+        wgmma<Element, 2 * kScores>(scores, q.at(0, 16 * i), k.at(0, 16 * i), i > 0);
     }
     wgmma_commit();
   }
@@ -133,7 +139,8 @@ class Consumer {
         wgmma<Element, 128, true>(r.out + column / 2, r.weights + 4 * i, v.at(16 * i, column), accumulate);
       }
       if constexpr (kVDim % 128) {
-        wgmma<Element, 64, true>(r.out + kVDim / 2 - 32, r.weights + 4 * i, v.at(16 * i, kVDim - 64), accumulate);
+        wgmma<Element, 64, true>(r.out + kVDim / 2 - 32, r.weights + 4 * i, v.at(16 * i, kVDim - 64),
+                                 accumulate);
       }
     }
     wgmma_commit();
@@ -149,16 +156,15 @@ class Consumer {
   // A box brings whatever its page holds before a window and past the sequence's end, and 0 * NaN is NaN.
   // So each warpgroup zeroes those rows of the pending V tile; the two write the same zeros.
   FDA_DEVICE void clean_values(const Walk& walk) {
-    const int key = walk.key - kTileKeys;
-    if (key >= walk.clean.begin && walk.key <= walk.clean.end) return;
+    const int key = walk.key - kTileKeys, lane = lane_id();
     shared_.v_ring.wait_full(v_at_);
-    const int lane = lane_id();
 #pragma unroll 1
     for (int row = warp_ % 4 * 4 + lane / 8; row < kTileKeys; row += 16) {
       if (walk.clean.contains(key + row)) continue;
 #pragma unroll
       for (int chunk = 0; chunk < kVDim / 8; chunk += 8) {
-        store_shared(shared_address(shared_.v[v_at_.stage]) + tile_offset<kTileKeys>(row, chunk + lane % 8), {});
+        store_shared(shared_address(shared_.v[v_at_.stage]) + tile_offset<kTileKeys>(row, chunk + lane % 8),
+                     {});
       }
     }
     fence_async();
@@ -181,8 +187,7 @@ class Consumer {
   template <class Meanwhile>
   FDA_DEVICE void first_step(Walk& walk, WideRegisters& r, Meanwhile meanwhile) {
     float scores[kTileKeys / 2] = {};
-    take_queries(r);
-    shared_.k_ring.wait_full(k_at_);
+    if (!kQInRegisters) take_queries(r);
     issue_scores(r, scores);
     pass_turn();
     meanwhile();
@@ -193,29 +198,32 @@ class Consumer {
     pack_weights(scores, r.weights);
     pin(r.weights);
     r.accumulate = false;
+    if (walk.key - kTileKeys < walk.clean.begin) clean_values(walk);
   }
 
   // Scores the first kKeys keys of the next tile and weighs them, while the tensor cores multiply the pending
   // weights by V. A kInner tile needs no mask, its K has been waited for, and it waits for the next one's.
   template <int kKeys, bool kInner = false>
   FDA_DEVICE void step(Walk& walk, WideRegisters& r) {
-    constexpr int kScores = kKeys / 2, kEarly = std::min(kScores, FDA_EARLY);
+    constexpr int kScores = kKeys / 2, kEarly = std::min(kScores, kEarlyScores);
     float scores[kScores] = {};
-    if (!kInner) prepare_step(walk);
+    if (!kInner) shared_.k_ring.wait_full(k_at_);
     take_turn();
     issue_scores(r, scores);
-    if (FDA_TURNS == 2) pass_turn();
     issue_values<kTileKeys>(r);
-    if (FDA_TURNS != 2) pass_turn();
+    pass_turn();
     wgmma_wait<1>();
     take_scores<kInner>(walk, scores);
     const bool moved = r.softmax.follow(scores, p_.scale_log2);
-    // P V still reads the registers that the weights go to. These exponentials fill the time until it retires,
-    // and the others hide the packing. The barrier wait ends the basic block, or ptxas would hoist the wgmma one.
+    // P V still reads the registers that the weights go to. These exponentials fill the time until it
+    // retires, and the others hide the packing. The barrier wait ends the basic block, or ptxas would hoist
+    // the wgmma one.
     r.softmax.weigh<0, kEarly>(scores, p_.scale_log2);
     pin(scores);
-    if (kInner) shared_.k_ring.wait_full(k_at_);
-    else if (kEarly) shared_.v_ring.wait_full(v_at_);
+    if (kInner)
+      shared_.k_ring.wait_full(k_at_);
+    else if (kEarly)
+      shared_.v_ring.wait_full(v_at_);
     retire_values<0>(r);
     pin(scores);
     r.softmax.weigh<kEarly, kScores>(scores, p_.scale_log2);
@@ -226,24 +234,19 @@ class Consumer {
     r.accumulate = true;
   }
 
-  FDA_DEVICE void prepare_step(const Walk& walk) {
-    clean_values(walk);
-    shared_.k_ring.wait_full(k_at_);
-  }
-
   // Runs wide items back to back. An item's last P V hides the fetching of the next one's Q, and that one's
   // first Q K hides a part of the output's way to memory.
   FDA_DEVICE void run_wide() {
     WideRegisters r = {};  // left undefined, the accumulators would stay allocated during narrow items too
-    sync_consumers();      // the staging buffers lie over the sums of an earlier narrow item
     Walk walk = walk_at(item_at_);
+    if (kQInRegisters) take_queries(r);
     take_turn();
     first_step(walk, r, [] {});
     while (true) {
 #pragma unroll 1
       while (walk.key < walk.full_end) {
         if (walk.key < walk.inner_end && walk.key >= walk.shared.begin) {
-          prepare_step(walk);
+          shared_.k_ring.wait_full(k_at_);
 #pragma unroll 1
           do step<kTileKeys, true>(walk, r);
           while (walk.key < walk.inner_end);
@@ -252,18 +255,20 @@ class Consumer {
         }
       }
       if (kShortKeys < kTileKeys && walk.key < walk.end) step<kShortKeys>(walk, r);
-      clean_values(walk);
+      if (walk.key > walk.clean.end) clean_values(walk);
       const bool ends_short = kShortKeys < kTileKeys && walk.full_end < walk.end;
 
       Cursor<kItemStages> next_at = item_at_;
       next_at.advance();
       shared_.item_ring.wait_full(next_at);
+      const bool is_piece = uniform(item().pieces) > 1;
       walk = walk_at(next_at);
-      if (uniform(item().pieces) > 1 || walk.end == 0) {
+      if (is_piece || walk.end == 0) {
         issue_last_values(r, ends_short);
         retire_values<0>(r);
         break;
       }
+      if (kQInRegisters) take_queries(r);
       take_turn();
       issue_last_values(r, ends_short);
       first_step(walk, r, [&] {
@@ -273,18 +278,13 @@ class Consumer {
         shared_.item_ring.release(item_at_);
       });
     }
-    finish_wide<kTileRows, kStagedColumns>(p_, item(), warp_ * kWarpRows, r.out, r.softmax.rows, staging());
+    finish_wide<kTileRows, kStagedColumns, kVDim <= 128 ? 2 : 1>(p_, item(), warp_ * kWarpRows, r.out,
+                                                                 r.softmax.rows, staging());
     shared_.item_ring.release(item_at_);
   }
 
   FDA_DEVICE void issue_last_values(WideRegisters& r, bool ends_short) {
-#ifdef FDA_PVFULL
-    if (ends_short) for (int i = kShortKeys / 4; i < kTileKeys / 4; ++i) r.weights[i] = 0;
-    pin(r.weights);
-    issue_values<kTileKeys>(r);
-#else
     ends_short ? issue_values<kShortKeys>(r) : issue_values<kTileKeys>(r);
-#endif
   }
 
   const Params& p_;

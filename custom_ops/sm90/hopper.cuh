@@ -15,12 +15,17 @@ class alignas(8) Barrier {
   // One arrival for the warp, once all its lanes are here.
   FDA_DEVICE void warp_arrive() {
     __syncwarp();
-    asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; @p mbarrier.arrive.shared.b64 _, [%0];}" ::"r"(address()) : "memory");
+    asm volatile(
+        "{.reg .pred p; elect.sync _|p, 0xffffffff; @p mbarrier.arrive.shared.b64 _, [%0];}" ::"r"(address())
+        : "memory");
   }
   // The same, and the phase also waits for `bytes` of copies.
   FDA_DEVICE void warp_expect(int bytes) {
-    asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; @p mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;}"
-                 ::"r"(address()), "r"(bytes) : "memory");
+    asm volatile(
+        "{.reg .pred p; elect.sync _|p, 0xffffffff; @p mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;}" ::
+            "r"(address()),
+        "r"(bytes)
+        : "memory");
     __syncwarp();
   }
   // Waits for the end of the phase with this parity. The phase before the first counts as ended.
@@ -29,15 +34,17 @@ class alignas(8) Barrier {
     const uint32_t start = clock64() >> 16;
     for (uint32_t done = 0; !done;) {
       asm volatile("{.reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.b32 %0, 1, 0, p;}"
-                   : "=r"(done) : "r"(address()), "r"(parity) : "memory");
+                   : "=r"(done)
+                   : "r"(address()), "r"(parity)
+                   : "memory");
       if (uint32_t(clock64() >> 16) - start > 1 << 15) __trap();
     }
-#elif defined(FDA_HINT)
-    asm volatile("{.reg .pred p; AGAIN: mbarrier.try_wait.parity.shared.b64 p, [%0], %1, 1000000; @!p bra AGAIN;}"
-                 ::"r"(address()), "r"(parity) : "memory");
 #else
-    asm volatile("{.reg .pred p; AGAIN: mbarrier.try_wait.parity.shared.b64 p, [%0], %1; @!p bra AGAIN;}"
-                 ::"r"(address()), "r"(parity) : "memory");
+    asm volatile(
+        "{.reg .pred p; AGAIN: mbarrier.try_wait.parity.shared.b64 p, [%0], %1; @!p bra AGAIN;}" ::"r"(
+            address()),
+        "r"(parity)
+        : "memory");
 #endif
   }
   FDA_DEVICE uint32_t address() const { return shared_address(&state_); }
@@ -60,8 +67,10 @@ FDA_DEVICE void grow_registers() {
 
 FDA_DEVICE uint64_t l2_policy(bool evict_first) {
   uint64_t policy;
-  if (evict_first) asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-  else asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+  if (evict_first)
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  else
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
   return policy;
 }
 
@@ -69,18 +78,24 @@ struct Box {
   int column, offset, head, page;
 };
 
-FDA_DEVICE void prefetch_map(const CUtensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
+FDA_DEVICE void prefetch_map(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
 
 // What lies outside the tensor arrives as zeros.
 FDA_DEVICE void load_box(uint32_t to, const CUtensorMap& map, Box box, Barrier& landed, uint64_t policy) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-      " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(to), "l"(&map), "r"(box.column), "r"(box.offset),
-      "r"(box.head), "r"(box.page), "r"(landed.address()), "l"(policy) : "memory");
+      " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(to),
+      "l"(&map), "r"(box.column), "r"(box.offset), "r"(box.head), "r"(box.page), "r"(landed.address()),
+      "l"(policy)
+      : "memory");
 }
 FDA_DEVICE void prefetch_box(const CUtensorMap& map, Box box, uint64_t policy) {
-  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global.L2::cache_hint [%0, {%1, %2, %3, %4}], %5;" ::"l"(&map),
-               "r"(box.column), "r"(box.offset), "r"(box.head), "r"(box.page), "l"(policy) : "memory");
+  asm volatile(
+      "cp.async.bulk.prefetch.tensor.4d.L2.global.L2::cache_hint [%0, {%1, %2, %3, %4}], %5;" ::"l"(&map),
+      "r"(box.column), "r"(box.offset), "r"(box.head), "r"(box.page), "l"(policy)
+      : "memory");
 }
 
 // A wgmma operand in a swizzled tile (cuda/ptx.cuh) of kRows rows.

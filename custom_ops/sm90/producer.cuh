@@ -5,13 +5,10 @@
 
 namespace fda {
 
-// A ticket is drawn this many tiles before the loads of the last one end: early enough to hide three dependent
-// misses, and late enough that the worker who draws it is the next to be free.
+// A ticket is drawn this many tiles before the loads of the last one end: early enough to hide three
+// dependent misses, and late enough that the worker who draws it is the next to be free.
 constexpr int kDrawAheadTiles = 3;
-#ifndef FDA_PREFETCH
-#define FDA_PREFETCH 2
-#endif
-constexpr int kPrefetchTiles = FDA_PREFETCH;
+constexpr int kPrefetchTiles = 2;  // while the earlier kernel ends; 5% on decode_1x32k
 
 // The page of the box that starts at `key`. Boxes with no live key get -1, which TMA answers with zeros.
 FDA_DEVICE int page_of_box(const Params& p, int seq, Range keys, int key) {
@@ -20,18 +17,26 @@ FDA_DEVICE int page_of_box(const Params& p, int seq, Range keys, int key) {
 }
 
 FDA_DEVICE Walk walk_of(const Params& p, const Item& item, int warpgroup) {
-  const int last_tile = (item.keys.end - 1) & -kTileKeys, box_mask = (1 << box_keys_log2(p.shape)) - 1;
-  const bool ends_short = kShortKeys < kTileKeys && keys_of_row(p, item, 64 * warpgroup + 63).end <= last_tile + kShortKeys;
-  const bool loads_past_end = ((item.keys.end + box_mask) & ~box_mask) > item.kv_len;
-  return {item.keys.begin & -kTileKeys, item.kind == kWide ? item.keys.end : 0, ends_short ? last_tile : item.keys.end,
-          min(last_tile, item.shared.end & -kTileKeys), item.shared, {item.keys.begin, loads_past_end ? item.kv_len : INT_MAX}};
+  if (item.kind != kWide || item.rows <= 64 * warpgroup) return {};
+  const int last_tile = (item.keys.end - 1) & -kTileKeys;
+  const bool ends_short =
+      kShortKeys < kTileKeys && keys_of_row(p, item, 64 * warpgroup + 63).end <= last_tile + kShortKeys;
+  const bool loads_past_end = align_up_to_box(p.shape, item.keys.end) > item.kv_len;
+  return {item.keys.begin & -kTileKeys,
+          item.keys.end,
+          ends_short ? last_tile : item.keys.end,
+          min(last_tile, item.shared.end & -kTileKeys),
+          item.shared,
+          {item.keys.begin, loads_past_end ? item.kv_len : INT_MAX}};
 }
 
 FDA_DEVICE void draw_items(const Params& p, Shared& shared) {
   const int lane = lane_id();
   if (!p.plan_settled) wait_for_earlier();
   Cursor<kItemStages> at;
-  const auto item_word = [&](int index) { return index >= 0 ? reinterpret_cast<const int*>(p.schedule.items + index)[lane % 16] : 0; };
+  const auto item_word = [&](int index) {
+    return index >= 0 ? reinterpret_cast<const int*>(p.schedule.items + index)[lane % 16] : 0;
+  };
   int word = item_word(blockIdx.x);  // an item is 16 words, of which `rows` is the first
   Tickets tickets(p);
   const auto draw = [&] { return item_word(uniform(lane == 0 ? tickets.draw(p) : 0)); };
@@ -50,7 +55,8 @@ FDA_DEVICE void draw_items(const Params& p, Shared& shared) {
     shared.first_pages[at.stage][lane] = page;
     shared.item_ring.full[at.stage].warp_arrive();
     if (item.rows == 0) return;
-    if (item.next < 0) shared.ticket_wanted.wait(draws++ % 2);  // by then the K loader has waited for the earlier kernel
+    if (item.next < 0)
+      shared.ticket_wanted.wait(draws++ % 2);  // by then the K loader has waited for the earlier kernel
     word = item.next < 0 ? draw() : item_word(item.next);
   }
 }
@@ -60,7 +66,7 @@ template <bool kIsK, int kStages, int kBytes>
 FDA_DEVICE void load_tiles(const Params& p, const CUtensorMap& map, Shared& shared, Ring<kStages>& ring,
                            char (&tiles)[kStages][kBytes]) {
   constexpr int kDim = kBytes / kTileKeys / 2;
-  const int box_log2 = box_keys_log2(p.shape), lane_key = lane_id() << box_log2, offset_mask = p.shape.page_size() - 1;
+  const int box_log2 = box_keys_log2(p.shape), lane_key = lane_id() << box_log2;
   Cursor<kItemStages> item_at;
   Cursor<kStages> at;
   prefetch_map(map);
@@ -69,20 +75,28 @@ FDA_DEVICE void load_tiles(const Params& p, const CUtensorMap& map, Shared& shar
     const Item& item = shared.items[item_at.stage];
     if (item.rows == 0) return;
     const int head = uniform(item.kv_head), end = uniform(item.keys.end);
-    const uint64_t policy = l2_policy(uniform(item.kind) == kNarrow);  // its keys are read once
+    const bool narrow = uniform(item.kind) == kNarrow;
+    const uint64_t policy = l2_policy(narrow);  // a narrow item's keys are read once
     int key = uniform(tiles_of<kTileKeys>(item.keys).begin * kTileKeys);
     int page = shared.first_pages[item_at.stage][lane_id()];
-    const int draw_key = kIsK && item.next < 0 ? max(key, (end - 1 - kDrawAheadTiles * kTileKeys) & -kTileKeys) : -1;
+    const int draw_key =
+        kIsK && item.next < 0 ? max(key, (end - 1 - kDrawAheadTiles * kTileKeys) & -kTileKeys) : -1;
+    const auto box_at = [&](int box_key) -> Box {
+      const int early = narrow ? max(0, box_key + (1 << box_log2) - end) : 0;  // see run_narrow()
+      return {0, (box_key & (p.shape.page_size() - 1)) - early, head, page};
+    };
 
     if (first) {
       // The earlier kernel may still be writing these pages, but L2 stays coherent with it.
       if (p.plan_settled && lane_key < kPrefetchTiles * kTileKeys && page >= 0) {
-        for (int column = 0; column < kDim; column += 64) prefetch_box(map, {column, (key + lane_key) & offset_mask, head, page}, policy);
+        for (Box box = box_at(key + lane_key); box.column < kDim; box.column += 64)
+          prefetch_box(map, box, policy);
       }
       wait_for_earlier();
     }
     while (key < end) {
       const int own_key = key + lane_key, batch_end = min(end, key + (32 << box_log2));
+      const Box box = box_at(own_key);
       const int next_page = page_of_box(p, item.seq, item.keys, own_key + (32 << box_log2));
 #pragma unroll 1
       for (; key < batch_end; key += kTileKeys, at.advance()) {
@@ -92,8 +106,9 @@ FDA_DEVICE void load_tiles(const Params& p, const CUtensorMap& map, Shared& shar
         if (unsigned(own_key - key) < kTileKeys) {
 #pragma unroll
           for (int column = 0; column < kDim; column += 64) {
-            const uint32_t to = shared_address(tiles[at.stage]) + column * 2 * kTileKeys + (own_key - key) * 128;
-            load_box(to, map, {column, own_key & offset_mask, head, page}, ring.full[at.stage], policy);
+            const uint32_t to =
+                shared_address(tiles[at.stage]) + column * 2 * kTileKeys + (own_key - key) * 128;
+            load_box(to, map, {column, box.offset, head, page}, ring.full[at.stage], policy);
           }
         }
       }
@@ -113,8 +128,9 @@ FDA_DEVICE void load_queries(const Params& p, Shared& shared) {
     const Item& item = shared.items[item_at.stage];
     if (item.rows == 0) break;
     shared.q_ring.wait_empty(at);
-    const int rows = item.kind == kWide ? kTileRows : (item.rows + 7) & -8;
-    copy_q<kTileRows, 32>(p, item, shared_address(shared.q), rows, lane_id());
+    const int rows = item.kind == kWide ? (item.rows + 63) & -64 : (item.rows + 7) & -8;
+    copy_q<kTileRows>(p, item, shared_address(shared.q), {0, rows});
+    commit_copies();
     shared.item_ring.release(item_at);
     wait_for_copies<0>();
     fence_async();

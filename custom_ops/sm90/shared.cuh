@@ -10,30 +10,24 @@ constexpr int kConsumerWarps = 8, kConsumerThreads = 32 * kConsumerWarps, kThrea
 constexpr int kTileRows = kConsumerWarps * kWarpRows;
 constexpr int kTileKeys = kVDim <= 128 && kQkDim <= 192 ? 128 : 64;  // S, P and O must fit the registers
 // Q in registers saves a fifth of the operand reads, and frees its buffer for the next item at once.
-#ifndef FDA_SHORT
-#define FDA_SHORT 64
-#endif
-#ifndef FDA_QREG
-#define FDA_QREG 1
-#endif
-constexpr bool kQInRegisters = FDA_QREG && kQkDim / 4 + kTileKeys * 3 / 4 + kVDim / 2 <= 192;
+constexpr bool kQInRegisters = kQkDim / 4 + kTileKeys * 3 / 4 + kVDim / 2 <= 192;
 
-constexpr int kQBytes = kTileRows * kQkDim * 2, kKBytes = kTileKeys * kQkDim * 2, kVBytes = kTileKeys * kVDim * 2;
+constexpr int kQBytes = kTileRows * kQkDim * 2, kKBytes = kTileKeys * kQkDim * 2,
+              kVBytes = kTileKeys * kVDim * 2;
 constexpr int kNarrowWarps = kTileKeys / 16;
 constexpr int kSharedLimit = 227 * 1024 - 1280;  // less the barriers and items
-constexpr int kSumRows = kQBytes + 2 * (kKBytes + kVBytes) + sizeof(NarrowSums<kNarrowWarps, 8>) <= kSharedLimit ? 8 : 4;
-constexpr int kStagedColumns = kSumRows == 8 && kVDim % 128 == 0 ? 128 : 64, kStagingBytes = kWarpRows * kStagedColumns * 2;
+constexpr int kSumRows =
+    kQBytes + 2 * (kKBytes + kVBytes) + sizeof(NarrowSums<kNarrowWarps, 8>) <= kSharedLimit ? 8 : 4;
+constexpr int kStagedColumns = kSumRows == 8 && kVDim % 128 == 0 ? 128 : 64,
+              kStagingBytes = kWarpRows * kStagedColumns * 2;
 using Sums = NarrowSums<kNarrowWarps, kSumRows>;
-constexpr int kRingBytes = kSharedLimit - kQBytes - std::max<int>(sizeof(Sums), kConsumerWarps * kStagingBytes);
-#ifndef FDA_VSTAGES
-#define FDA_VSTAGES 2
-#endif
-constexpr int kVStages = kRingBytes >= 4 * (kKBytes + kVBytes) ? 4 : FDA_VSTAGES;
-#ifndef FDA_KSTAGES
-#define FDA_KSTAGES 4
-#endif
-constexpr int kKStages = std::min(FDA_KSTAGES, (kRingBytes - kVStages * kVBytes) / kKBytes);
-constexpr int kShortKeys = FDA_SHORT;  // a last tile with no more keys than this is computed at this width
+constexpr int kRingBytes =
+    kSharedLimit - kQBytes - std::max<int>(sizeof(Sums), kConsumerWarps* kStagingBytes);
+// An odd buffer goes to V, which is held longer: that gains 3% on mixed_512_chunk_64_decodes.
+constexpr int kVStages =
+    kRingBytes >= 4 * (kKBytes + kVBytes) ? 4 : std::min(3, (kRingBytes - 2 * kKBytes) / kVBytes);
+constexpr int kKStages = kVStages == 4 ? 4 : 2;
+constexpr int kShortKeys = 64;  // a last tile with no more keys than this is computed at this width
 constexpr int kItemStages = 4;  // a consumer holds two items while it passes from one to the next
 
 enum NamedBarrier : int { kConsumersBarrier = 1, kTurnBarriers, kWarpgroupBarriers = kTurnBarriers + 2 };
@@ -65,12 +59,12 @@ struct Ring {
 
 // What a warpgroup's loop over a wide item needs, worked out by the warp that draws the item.
 struct alignas(16) Walk {
-  int key;       // the tile whose scores come next
-  int end;       // of the keys; 0 if the item is not wide
-  int full_end;  // of the tiles that this warpgroup computes at full width
+  int key;        // the tile whose scores come next
+  int end;        // of the keys; 0 if the warpgroup has no wide rows
+  int full_end;   // of the tiles that this warpgroup computes at full width
   int inner_end;  // of the tiles that need no mask at their right and have another after them
-  Range shared;  // as in Item
-  Range clean;   // V rows outside it may hold NaN
+  Range shared;   // as in Item
+  Range clean;    // V rows outside it may hold NaN
 };
 
 struct Shared {
@@ -81,7 +75,8 @@ struct Shared {
   };
   Item items[kItemStages];
   Walk walks[kItemStages][2];
-  int first_pages[kItemStages][32];  // of the item's first boxes, so that its loads start with no further miss
+  int first_pages[kItemStages]
+                 [32];  // of the item's first boxes, so that its loads start with no further miss
   Ring<kItemStages> item_ring;
   Ring<1> q_ring;
   Ring<kKStages> k_ring;
@@ -95,5 +90,6 @@ FDA_INLINE int box_keys_log2(const Shape& shape) {
   constexpr int kTileLog2 = kTileKeys == 128 ? 7 : 6;
   return shape.page_size_log2 < kTileLog2 ? shape.page_size_log2 : kTileLog2;
 }
+FDA_DEVICE int align_up_to_box(const Shape& shape, int key) { return -(-key & -(1 << box_keys_log2(shape))); }
 
 }  // namespace fda

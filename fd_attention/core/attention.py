@@ -4,7 +4,7 @@ import functools
 
 from fd_attention.core.batch import Batch, check_batch
 from fd_attention.core.checks import Arguments, positive_number, refuse_options
-from fd_attention.core.layout import Layout, check_layout, check_window, model_dtypes
+from fd_attention.core.layout import MAX_ROWS_BYTES, Layout, check_layout, check_window, model_dtypes
 from fd_attention.runtime import frameworks, native
 from fd_attention.runtime.frameworks import Tensor
 from fd_attention.runtime.specs import Device
@@ -79,9 +79,9 @@ def _check(records: bytes, device: Device, causal: bool, window: int) -> Layout:
     q = arguments.expect("q", ("tokens", "heads", "head_dim"), *model_dtypes(arguments))
     tokens, q_heads, qk_dim = q.shape
     layout = check_layout(arguments, q.dtype, tokens, qk_dim, q_heads=q_heads, causal=causal, window=window)
-    arguments.expect_aligned("q")
+    arguments.expect_aligned("q", max_bytes=MAX_ROWS_BYTES)
     check_sinks(arguments, layout)
     if "out" in arguments:
         arguments.expect("out", (tokens, q_heads, layout.v_dim), q.dtype)
-        arguments.expect_aligned("out", written=True)
+        arguments.expect_aligned("out", written=True, max_bytes=MAX_ROWS_BYTES)
     return layout

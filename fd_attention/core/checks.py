@@ -83,7 +83,7 @@ class Arguments:
             )
         return spec
 
-    def expect_aligned(self, name: str, *, written: bool = False) -> None:
+    def expect_aligned(self, name: str, *, written: bool = False, max_bytes: int = 2**40) -> None:
         """Rows that start on 16-byte boundaries and, if they are written, do not overlap."""
         spec = self[name]
         if 0 in spec.shape:
@@ -99,3 +99,5 @@ class Arguments:
             if written and size > 1 and stride < extent:
                 raise self.error(f"{name} has overlapping elements (strides {strides}); pass a copy")
             extent += stride * (size - 1)
+        if extent * spec.item_bytes > max_bytes:
+            raise self.error(f"{name} spans {extent * spec.item_bytes} bytes, above the limit of {max_bytes}")

@@ -11,7 +11,8 @@ from fd_attention.runtime import native
 DTYPES = ("float32", "float16", "bfloat16")  # in the order of Dtype in custom_ops/rules/abi.h
 PAGE_SIZES = tuple(2**n for n in range(4, 11))
 MAX_HEADS = 4096
-MAX_ROWS = 2**30  # tokens times query heads
+MAX_ROWS_BYTES = 2**36  # that q or out spans; the GPU kernels count 16-byte chunks in 32 bits
+MAX_ROWS = 2**26  # tokens times query heads, so that a dense result stays within that
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,6 +104,6 @@ def check_layout(
     if q_heads > MAX_HEADS:
         raise arguments.error(f"{q_heads} heads exceed the limit of {MAX_HEADS}")
     if tokens * q_heads > MAX_ROWS:
-        raise arguments.error(f"{tokens} tokens of {q_heads} heads exceed the limit of 2**30 rows in a step")
+        raise arguments.error(f"{tokens} tokens of {q_heads} heads exceed the limit of 2**26 rows in a step")
     fields = (tokens, q_heads, kv_heads, qk_dim, v_dim, page_size, num_pages)
     return _layout(dtype, *fields, causal, window, max_positions, attends)

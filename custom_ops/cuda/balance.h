@@ -21,7 +21,6 @@ constexpr float kWideItemTiles = 1.2f, kWidePieceTiles = 3, kWideMergeTiles = 0.
 constexpr float kMinShareTiles = 8;  // on average, in a mixed step
 // In a mixed step, wide units are split until they end within this share of its least time, if that helps.
 constexpr float kWideFinishShare = 0.6f;
-constexpr int kMaxWidePieces = 32;  // of one unit
 
 // Workers that it takes to saturate memory, with a margin.
 FDA_INLINE float saturating_workers(const Tiling& t) {
@@ -105,21 +104,24 @@ FDA_INLINE Splitting best_splitting(const Tiling& t, Load load, int workers, Fro
   if (front.units == 0)
     return {0, 1, fast_divide(1, most(most(whole, load.tiles * per_worker), soon_enough))};
 
-  Splitting best = {};
+  int best_pieces = 0;
+  float best_finish = INFINITY;
   const float mean = fast_divide(front.tiles, front.units);
-  const int max_pieces = least(kMaxWidePieces, front.shortest);
-  for (int pieces = 2; pieces <= max_pieces && pieces * front.units <= Schedule::max_wide_pieces(t);
-       pieces += 1 + pieces / 8) {
-    const float part = fast_divide(1, pieces), merge = kWideMergeTiles * pieces;
+  const auto consider = [&](int pieces) {
+    const float part = 1.f / pieces, merge = kWideMergeTiles * pieces;
     const float split = most(front.longest * part + kWidePieceTiles,
                              waves(pieces * front.units) * (mean * part + kWidePieceTiles)) +
                         merge;
     const float even =
         (load.tiles + front.units * (pieces * kWidePieceTiles + merge - kWideItemTiles)) * per_worker;
-    best =
-        best + Splitting{front.units, pieces, fast_divide(1, most(most(split + whole, even), soon_enough))};
-  }
-  return best;
+    const float finish = most(most(split + whole, even), soon_enough);
+    const bool fits = pieces <= front.shortest && pieces * front.units <= Schedule::max_wide_pieces(t);
+    if (fits && finish < best_finish) best_pieces = pieces, best_finish = finish;
+  };
+  // Written out, so that each count's arithmetic is folded and they all run side by side.
+  consider(2), consider(3), consider(4), consider(5), consider(6), consider(7), consider(8);
+  consider(11), consider(16), consider(22), consider(32);
+  return {front.units, best_pieces, best_pieces ? fast_divide(1, best_finish) : 0};
 }
 
 }  // namespace fda

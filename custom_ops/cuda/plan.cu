@@ -8,7 +8,8 @@ namespace fda {
 namespace {
 
 constexpr int kResolveThreads = 256, kScheduleThreads = 512;
-constexpr int kScheduleTeams = 16;  // half for each queue; each repeats its decisions and writes a part of it
+constexpr int kSlotsInFlight = 8;
+constexpr int kScheduleTeams = 32;  // half for each queue; each repeats its decisions and writes a part of it
 constexpr int kSharedListSize = 1280;  // longer lists live in the plan, which leaves room for one team only
 
 // The last CTA has no sequence: it takes the rows that no sequence owns.
@@ -50,10 +51,17 @@ __global__ void __launch_bounds__(kResolveThreads)
     if (resolved.fault != Fault::kNone) report(args.fault, resolved.fault, seq);
   }
   TokenSlot* slots = plan_slots(args.plan, args.shape);
-#pragma unroll 4
-  for (int token = (seq ? resolved.rows.begin : 0) + thread; token < resolved.rows.end;
-       token += kResolveThreads) {
-    slots[token] = token_slot(args, seq, sequence, token);
+  for (int first = (seq ? resolved.rows.begin : 0) + thread; first < resolved.rows.end;
+       first += kSlotsInFlight * kResolveThreads) {
+    TokenSlot found[kSlotsInFlight];
+#pragma unroll
+    for (int i = 0; i < kSlotsInFlight; ++i) {
+      found[i] = token_slot(args, seq, sequence, min(first + i * kResolveThreads, resolved.rows.end - 1));
+    }
+#pragma unroll
+    for (int i = 0; i < kSlotsInFlight; ++i) {
+      if (first + i * kResolveThreads < resolved.rows.end) slots[first + i * kResolveThreads] = found[i];
+    }
   }
 }
 
@@ -131,11 +139,12 @@ __global__ void __launch_bounds__(kScheduleThreads)
                     const __grid_constant__ Tiling tiling, const __grid_constant__ Schedule schedule) {
   extern __shared__ uint4 shared_bytes[];
   auto& shared = *reinterpret_cast<ScheduleShared*>(shared_bytes);
-  wait_for_earlier();
-  allow_later();
   Cta team = {shared.warp_sums};
   ListEntry* lists = shape.num_seqs < kSharedListSize ? shared.lists : schedule.lists;
-  Scheduler<Cta>(team, shared.memory, lists, sequences, shape, mask, tiling, schedule).run();
+  Scheduler<Cta> scheduler(team, shared.memory, lists, sequences, shape, mask, tiling, schedule);
+  wait_for_earlier();
+  allow_later();
+  scheduler.run();
 }
 
 Tiling tiling_for(const PlanArgs& args) {

@@ -240,9 +240,13 @@ class Scheduler {
       Item item = units_.narrow(unit);
       if (shares) {
         const Cut start = cut_at(unit, 0), end = cut_at(unit + 1, 0);
-        const int first_share = last_where(shares, [&](int s) { return cuts[s] <= start; });
+        int first_share = 0, last_share = 0;  // last_where() twice, side by side
+        for (int left = shares; left > 1; left -= left / 2) {
+          first_share += cuts[first_share + left / 2] <= start ? left / 2 : 0;
+          last_share += cuts[last_share + left / 2] < end ? left / 2 : 0;
+        }
         item.first_slot = 2 * first_share;
-        item.pieces = last_where(shares, [&](int s) { return cuts[s] < end; }) + 1 - first_share;
+        item.pieces = last_share + 1 - first_share;
         item.piece = i < shares ? i - first_share : 0;
         const Cut from = most(start, cuts[first_share + item.piece]), to = cuts[first_share + item.piece + 1];
         units_.keep_tiles(item, cut_tile(from), to < end ? cut_tile(to) : units_.tiles_of(item.keys).size());

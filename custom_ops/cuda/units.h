@@ -23,10 +23,7 @@ FDA_INLINE T most(T a, T b) {
 template <class Predicate>
 FDA_INLINE int last_where(int count, Predicate holds) {
   int low = 0;
-  for (int high = count; high - low > 1;) {
-    const int middle = (low + high) / 2;
-    (holds(middle) ? low : high) = middle;
-  }
+  for (int left = count; left > 1; left -= left / 2) low += holds(low + left / 2) ? left / 2 : 0;
   return low;
 }
 

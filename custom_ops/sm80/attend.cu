@@ -35,8 +35,7 @@ class TileStream {
   FDA_DEVICE TileStream(const Params& p, const Item& item, uint32_t ring)
       : p_(p),
         keys_(uniform(item.keys)),
-        seq_(uniform(item.seq)),
-        head_(uniform(item.kv_head)),
+        item_(item),
         ring_(ring),
         key_((keys_.begin & -kTileKeys) + 16 * warp_id()) {
     read_page();
@@ -57,8 +56,9 @@ class TileStream {
  private:
   // A warp copies 16 keys of each tile, which lie in one page.
   FDA_DEVICE void read_page() {
-    page_ =
-        key_ < keys_.end && key_ + 16 > keys_.begin ? p_.table.row(seq_)[key_ >> p_.shape.page_size_log2] : 0;
+    page_ = key_ < keys_.end && key_ + 16 > keys_.begin
+                ? p_.table.row(item_.seq)[key_ >> p_.shape.page_size_log2]
+                : 0;
   }
 
   template <bool kIsK>
@@ -68,7 +68,8 @@ class TileStream {
       const int lane = lane_id(), key = key_ + lane / 8,
                 columns_left = (kIsK ? p_.shape.qk_dim : p_.shape.v_dim) - lane % 8 * 8;
       const uint32_t offset = tile_offset<kTileKeys>(key % unsigned(kTileKeys), lane % 8);
-      const Element* from = cache.at<Element>(page_, head_, key & (p_.shape.page_size() - 1)) + lane % 8 * 8;
+      const Element* from =
+          cache.at<Element>(page_, item_.kv_head, key & (p_.shape.page_size() - 1)) + lane % 8 * 8;
 #pragma unroll
       for (int row = 0; row < 16; row += 4, from += 4 * cache.token_stride) {
         const uint32_t to = ring_ + slot * kSlotBytes + (offset ^ (row % 8 * 16)) + row * 128;
@@ -88,7 +89,7 @@ class TileStream {
 
   const Params& p_;
   const Range keys_;
-  const int seq_, head_;
+  const Item& item_;  // in shared memory, which spares two addresses their registers
   const uint32_t ring_;
   int key_, page_, slot_ = kSlots - 1;
 };
@@ -116,30 +117,31 @@ FDA_DEVICE void run_narrow(const Params& p, Shared& shared) {
 
 FDA_DEVICE void run_wide(const Params& p, Shared& shared) {
   const Item& item = shared.item;
-  const int lane = lane_id(), first_row = warp_id() * kRowBlocks * kWarpRows;
+  const int first_row = warp_id() * kRowBlocks * kWarpRows;
   const uint32_t q_tile = shared_address(shared.tiles);
   copy_q<kTileRows>(p, item, q_tile, {first_row, first_row + kRowBlocks * kWarpRows});
   TileStream<kWideSlots> stream(p, item, q_tile + kQBytes);
-  const uint32_t q_offset = tile_offset<kTileRows>(first_row + lane % 16, lane / 16);
-  const uint32_t k_offset = tile_offset<kTileKeys>(lane % 8 + lane / 16 * 8, lane / 8 % 2);
-  const uint32_t v_offset = tile_offset<kTileKeys>(lane % 16, lane / 16);
   float out[kRowBlocks][kVDim / 2] = {};
   WideSoftmax softmax[kRowBlocks];
 
   const Range keys = uniform(item.keys), seen_by_all = uniform(item.shared);
 #pragma unroll 1
   for (int key = keys.begin & -kTileKeys; key < keys.end; key += kTileKeys) {
-    const uint32_t k_tile = stream.next<true>();
+    // The lanes' addresses are worked out for each tile: there are no registers to keep them in.
+    int lane = lane_id();
+    const uint32_t k_at =
+        stream.next<true>() + tile_offset<kTileKeys>(lane % 8 + lane / 16 * 8, lane / 8 % 2);
+    const uint32_t q_at = q_tile + tile_offset<kTileRows>(first_row + lane % 16, lane / 16);
     float scores[kRowBlocks][kTileKeys / 2] = {};
-#pragma unroll
+#pragma unroll 4  // any further, and ptxas loads so far ahead that it spills
     for (int i = 0; i < kQkDim / 16; ++i) {
       uint32_t q[kRowBlocks][4], k[4];
 #pragma unroll
       for (int b = 0; b < kRowBlocks; ++b)
-        load_matrices(q[b], q_tile + tile_advance<kTileRows>(q_offset, 2 * i) + b * 16 * 128);
+        load_matrices(q[b], tile_advance<kTileRows>(q_at, 2 * i) + b * 16 * 128);
 #pragma unroll
       for (int n = 0; n < kTileKeys / 16; ++n) {
-        load_matrices(k, k_tile + tile_advance<kTileKeys>(k_offset, 2 * i) + n * 16 * 128);
+        load_matrices(k, tile_advance<kTileKeys>(k_at, 2 * i) + n * 16 * 128);
 #pragma unroll
         for (int j = 0; j < 2 * kRowBlocks; ++j)
           mma<Element>(scores[j / 2] + 8 * n + j % 2 * 4, q[j / 2], k + j % 2 * 2);
@@ -156,13 +158,14 @@ FDA_DEVICE void run_wide(const Params& p, Shared& shared) {
       softmax[b].weigh<0, kTileKeys / 2>(scores[b], p.scale_log2);
       pack_weights(scores[b], weights[b]);
     }
-    const uint32_t v_tile = stream.next<false>();
+    lane = lane_id();
+    const uint32_t v_at = stream.next<false>() + tile_offset<kTileKeys>(lane % 16, lane / 16);
 #pragma unroll
     for (int i = 0; i < kTileKeys / 16; ++i) {
 #pragma unroll
       for (int n = 0; n < kVDim / 16; ++n) {
         uint32_t v[4];
-        load_matrices_transposed(v, v_tile + tile_advance<kTileKeys>(v_offset, 2 * n) + i * 16 * 128);
+        load_matrices_transposed(v, tile_advance<kTileKeys>(v_at, 2 * n) + i * 16 * 128);
 #pragma unroll
         for (int j = 0; j < 2 * kRowBlocks; ++j)
           mma<Element>(out[j / 2] + 8 * n + j % 2 * 4, weights[j / 2] + 4 * i, v + j % 2 * 2);
@@ -227,6 +230,7 @@ FDA_EXPORT const char* fda_tiling(const Launch* launch, Tiling* tiling) {
 
 FDA_EXPORT const char* fda_attend(const AttendArgs* args) {
   return guarded([&] {
+    if (args->shape.tokens == 0) return;  // nor has a write run, to settle the plan
     DeviceGuard guard(args->launch.device);
     const Tiling tiling = tiling_for(args->launch);
     launch("attending", attend_kernel, tiling.workers, kThreads, sizeof(Shared), args->launch.stream,

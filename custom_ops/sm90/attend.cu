@@ -3,7 +3,7 @@
 //         mma.sync, 16 keys to a warp. Both take their tiles from the same rings, which never drain between
 //         items.
 // Roles:  warpgroup 0 produces (producer.cuh); 1 and 2 consume (consumer.cuh).
-// Budget: at head size 128, Q 32 + K 2 x 32 + V 3 x 32 + sums 34 KB; Q 32 + S 64 + P 32 + O 64 registers.
+// Budget: at head size 128, Q 32 + K 3 x 32 + V 2 x 32 + sums 34 KB; Q 32 + S 64 + P 32 + O 64 registers.
 // Sync:   each ring in shared.cuh has a `full` barrier from its producer warp and an `empty` one from every
 //         warp that reads it. ticket_wanted goes from the K loader to the warp that draws.
 // Cache rows that no query sees may hold NaN: their scores are replaced and their V rows zeroed.
@@ -90,6 +90,7 @@ FDA_EXPORT const char* fda_tiling(const Launch* launch, Tiling* tiling) {
 
 FDA_EXPORT const char* fda_attend(const AttendArgs* args) {
   return guarded([&] {
+    if (args->shape.tokens == 0) return;  // nor has a write run, to settle the plan
     DeviceGuard guard(args->launch.device);
     const Tiling tiling = tiling_for(args->launch);
     const Shape& shape = args->shape;

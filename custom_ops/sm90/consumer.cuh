@@ -6,7 +6,7 @@
 namespace fda {
 
 // Exponentials that fit the time between the ends of Q K and P V, chosen on prefill_1x8k.
-constexpr int kEarlyScores = kVDim * kTileKeys > 64 * 128 ? 24 : 0;
+constexpr int kEarlyScores = kVDim * kTileKeys > 64 * 128 ? 24 : 16;
 
 class Consumer {
  public:
@@ -220,10 +220,7 @@ class Consumer {
     // the wgmma one.
     r.softmax.weigh<0, kEarly>(scores, p_.scale_log2);
     pin(scores);
-    if (kInner)
-      shared_.k_ring.wait_full(k_at_);
-    else if (kEarly)
-      shared_.v_ring.wait_full(v_at_);
+    kInner ? shared_.k_ring.wait_full(k_at_) : shared_.v_ring.wait_full(v_at_);
     retire_values<0>(r);
     pin(scores);
     r.softmax.weigh<kEarly, kScores>(scores, p_.scale_log2);

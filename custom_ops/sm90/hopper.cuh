@@ -82,6 +82,13 @@ FDA_DEVICE void prefetch_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
+// True in one lane. The compiler then knows that an instruction with uniform operands runs once.
+FDA_DEVICE bool elect_one() {
+  uint32_t elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p;}" : "=r"(elected));
+  return elected;
+}
+
 // What lies outside the tensor arrives as zeros.
 FDA_DEVICE void load_box(uint32_t to, const CUtensorMap& map, Box box, Barrier& landed, uint64_t policy) {
   asm volatile(

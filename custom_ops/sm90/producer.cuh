@@ -61,7 +61,7 @@ FDA_DEVICE void draw_items(const Params& p, Shared& shared) {
   }
 }
 
-// A lane holds the page of one of the next 32 boxes, and copies that box when its tile's turn comes.
+// A lane holds the page of one of the next 32 boxes.
 template <bool kIsK, int kStages, int kBytes>
 FDA_DEVICE void load_tiles(const Params& p, const CUtensorMap& map, Shared& shared, Ring<kStages>& ring,
                            char (&tiles)[kStages][kBytes]) {
@@ -81,34 +81,38 @@ FDA_DEVICE void load_tiles(const Params& p, const CUtensorMap& map, Shared& shar
     int page = shared.first_pages[item_at.stage][lane_id()];
     const int draw_key =
         kIsK && item.next < 0 ? max(key, (end - 1 - kDrawAheadTiles * kTileKeys) & -kTileKeys) : -1;
-    const auto box_at = [&](int box_key) -> Box {
-      const int early = narrow ? max(0, box_key + (1 << box_log2) - end) : 0;  // see run_narrow()
-      return {0, (box_key & (p.shape.page_size() - 1)) - early, head, page};
+    const int box_keys = 1 << box_log2, last_start = narrow ? end - box_keys : INT_MAX;  // see run_narrow()
+    const auto offset_of = [&](int box_key) {
+      return (box_key & (p.shape.page_size() - 1)) - max(0, box_key - last_start);
     };
 
     if (first) {
       // The earlier kernel may still be writing these pages, but L2 stays coherent with it.
       if (p.plan_settled && lane_key < kPrefetchTiles * kTileKeys && page >= 0) {
-        for (Box box = box_at(key + lane_key); box.column < kDim; box.column += 64)
-          prefetch_box(map, box, policy);
+        for (int column = 0; column < kDim; column += 64)
+          prefetch_box(map, {column, offset_of(key + lane_key), head, page}, policy);
       }
       wait_for_earlier();
     }
     while (key < end) {
-      const int own_key = key + lane_key, batch_end = min(end, key + (32 << box_log2));
-      const Box box = box_at(own_key);
-      const int next_page = page_of_box(p, item.seq, item.keys, own_key + (32 << box_log2));
+      const int batch_end = min(end, key + 32 * box_keys);
+      const int next_page = page_of_box(p, item.seq, item.keys, key + lane_key + 32 * box_keys);
 #pragma unroll 1
-      for (; key < batch_end; key += kTileKeys, at.advance()) {
+      for (int lane = 0; key < batch_end; key += kTileKeys, at.advance()) {
         if (key == draw_key) shared.ticket_wanted.warp_arrive();
         ring.wait_empty(at);
         ring.full[at.stage].warp_expect(kBytes);
-        if (unsigned(own_key - key) < kTileKeys) {
+        int box_page = __shfl_sync(~0u, page, lane);
+#pragma unroll 1
+        for (int row = 0; row < kTileKeys; row += box_keys) {
+          const Box box = {0, offset_of(key + row), head, box_page};
+          box_page = __shfl_sync(~0u, page, ++lane);
+          if (elect_one()) {
 #pragma unroll
-          for (int column = 0; column < kDim; column += 64) {
-            const uint32_t to =
-                shared_address(tiles[at.stage]) + column * 2 * kTileKeys + (own_key - key) * 128;
-            load_box(to, map, {column, box.offset, head, page}, ring.full[at.stage], policy);
+            for (int column = 0; column < kDim; column += 64) {
+              const uint32_t to = shared_address(tiles[at.stage]) + column * 2 * kTileKeys + row * 128;
+              load_box(to, map, {column, box.offset, head, box.page}, ring.full[at.stage], policy);
+            }
           }
         }
       }

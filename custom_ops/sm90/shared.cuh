@@ -23,10 +23,9 @@ constexpr int kStagedColumns = kSumRows == 8 && kVDim % 128 == 0 ? 128 : 64,
 using Sums = NarrowSums<kNarrowWarps, kSumRows>;
 constexpr int kRingBytes =
     kSharedLimit - kQBytes - std::max<int>(sizeof(Sums), kConsumerWarps* kStagingBytes);
-// An odd buffer goes to V, which is held longer: that gains 3% on mixed_512_chunk_64_decodes.
-constexpr int kVStages =
-    kRingBytes >= 4 * (kKBytes + kVBytes) ? 4 : std::min(3, (kRingBytes - 2 * kKBytes) / kVBytes);
-constexpr int kKStages = kVStages == 4 ? 4 : 2;
+constexpr int kVStages = kRingBytes >= 4 * (kKBytes + kVBytes) ? 4 : 2;
+// An odd buffer goes to K. Given to V, it costs 9% on prefill_prefix_hit with pages of 16.
+constexpr int kKStages = std::min(4, (kRingBytes - kVStages * kVBytes) / kKBytes);
 constexpr int kShortKeys = 64;  // a last tile with no more keys than this is computed at this width
 constexpr int kItemStages = 4;  // a consumer holds two items while it passes from one to the next
 

@@ -24,6 +24,8 @@ class Binding:
         self.plan: Callable[..., None] = module["plan"]
         self.write: Callable[..., None] = module["write"]
         self.attend: Callable[..., None] = module["attend"]
+        for quick in (self.describe, self.context):
+            quick.release_gil = False  # type: ignore[attr-defined]
         self.cpu_kernels: list[str] = str(module["cpu_kernels"]()).split()
 
 

@@ -310,3 +310,17 @@ def test_the_constructor_refuses_options(monkeypatch, option):
 def test_quantised_cache_shapes_are_refused():
     with pytest.raises(NotImplementedError, match="kv_cache_quant_type='int4_zp'"):
         fda.FlashAttentionBackend(make_config(), 2, 8, 128).get_kv_cache_shape(4, "int4_zp")
+
+
+@table(
+    [
+        ({"q": zeros(1, 4098, 128)}, ValueError, "4098 heads exceed the limit"),
+        (
+            {"q": zeros(1, 8, 128, view=lambda x: x.as_strided([2**23 + 1, 8, 128], [0, 128, 1]))},
+            ValueError,
+            "exceed the limit of 2\\*\\*26 rows",
+        ),
+    ]
+)
+def test_a_step_past_the_limits_is_refused(device, changes, error, message):
+    assert_core_refuses(device, fda.paged_attention, changes, error, message)

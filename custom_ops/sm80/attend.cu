@@ -1,9 +1,9 @@
-// Paged attention for sm_80 and later, on mma.sync and cp.async. Persistent: four warps take items from the
-// plan. Wide:   each warp owns 32 rows, or 16 with heads above 128, and reads Q from shared memory. Narrow:
-// each warp owns 16 keys of a tile (cuda/narrow.cuh), and the ring grows over Q's buffer. Budget: at head
-// size 128, Q 32 + ring 3 x 16 KB, so two CTAs share an A100's SM. No shape needs over 99 KB. Sync:   K and V
-// tiles alternate in one ring. One __syncthreads() a tile publishes it and frees the one before. Cache rows
-// that no query sees are never read: the copies write zeros in their place.
+// Paged attention for sm_80 and later, on mma.sync and cp.async. A CTA of four warps takes item after item.
+// Wide:   each warp owns 32 rows, or 16 with heads above 128, and reads Q from shared memory.
+// Narrow: each warp owns 16 keys of a tile (cuda/narrow.cuh), and the ring grows over Q's buffer.
+// Budget: at head size 128, Q 32 + ring 3 x 16 KB, so two CTAs share an A100's SM.
+// Sync:   K and V tiles alternate in one ring. One barrier a tile publishes it and frees the one before.
+// Cache rows that no query sees are never read: the copies write zeros in their place.
 #include "cuda/narrow.cuh"
 
 namespace fda {

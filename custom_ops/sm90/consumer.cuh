@@ -98,6 +98,7 @@ class Consumer {
             uniform(w.inner_end), uniform(w.shared), uniform(w.clean)};
   }
 
+  // Fetches an item's Q and waits for its first K.
   FDA_DEVICE void take_queries(WideRegisters& r) {
     shared_.q_ring.wait_full(q_at_);
     if constexpr (kQInRegisters) {

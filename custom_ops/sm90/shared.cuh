@@ -22,7 +22,7 @@ constexpr int kStagedColumns = kSumRows == 8 && kVDim % 128 == 0 ? 128 : 64,
               kStagingBytes = kWarpRows * kStagedColumns * 2;
 using Sums = NarrowSums<kNarrowWarps, kSumRows>;
 constexpr int kRingBytes =
-    kSharedLimit - kQBytes - std::max<int>(sizeof(Sums), kConsumerWarps* kStagingBytes);
+    kSharedLimit - kQBytes - std::max(int(sizeof(Sums)), kConsumerWarps* kStagingBytes);
 constexpr int kVStages = kRingBytes >= 4 * (kKBytes + kVBytes) ? 4 : 2;
 // An odd buffer goes to K. Given to V, it costs 9% on prefill_prefix_hit with pages of 16.
 constexpr int kKStages = std::min(4, (kRingBytes - kVStages * kVBytes) / kKBytes);

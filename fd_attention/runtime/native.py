@@ -25,7 +25,7 @@ class Binding:
         self.write: Callable[..., None] = module["write"]
         self.attend: Callable[..., None] = module["attend"]
         for quick in (self.describe, self.context):
-            quick.release_gil = False  # type: ignore[attr-defined]
+            quick.release_gil = False
         self.cpu_kernels: list[str] = str(module["cpu_kernels"]()).split()
 
 

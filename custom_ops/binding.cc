@@ -1,96 +1,224 @@
 // The one unit that knows tvm-ffi: it turns tensors into the descriptors of rules/abi.h and calls a kernel
 // library through a function's address. The first argument of a call is always a tensor on the call's device,
 // because tvm-ffi takes the framework's current stream from it.
-#include <tvm/ffi/container/shape.h>
 #include <tvm/ffi/container/tensor.h>
 #include <tvm/ffi/extra/c_env_api.h>
 #include <tvm/ffi/function.h>
 
 #include <algorithm>
+#include <cstring>
+#include <optional>
 #include <string>
 
-#include "rules/abi.h"
+#include "cpu/families.h"
+#include "rules/format.h"
+#include "rules/plan.h"
 
 namespace fda {
 namespace {
 
 namespace ffi = tvm::ffi;
 using Tensor = ffi::TensorView;
-using MaybeTensor = ffi::Optional<ffi::TensorView>;
+
+// Hands out a call's arguments in order.
+class Reader {
+ public:
+  explicit Reader(ffi::PackedArgs args) : args_(args) {}
+
+  template <class T>
+  T next() {
+    return args_[index_++].cast<T>();
+  }
+  // A struct that Python packed.
+  template <class T>
+  T unpack() {
+    const auto bytes = next<ffi::Bytes>();
+    TVM_FFI_ICHECK_EQ(bytes.size(), sizeof(T));
+    T value;
+    std::memcpy(&value, bytes.data(), sizeof value);
+    return value;
+  }
+
+ private:
+  ffi::PackedArgs args_;
+  int index_ = 0;
+};
+
+// The next argument, a tensor or None. A struct of these reads a NamedTuple of the same fields.
+class Argument {
+ public:
+  Argument(Reader& reader) : tensor_(reader.next<ffi::Optional<Tensor>>()) {}
+
+  explicit operator bool() const { return tensor_.has_value(); }
+  int ndim() const { return *this ? tensor_.value().ndim() : 0; }
+  int64_t size(int axis) const { return tensor_.value().size(axis); }
+  int64_t stride(int axis) const { return tensor_.value().stride(axis); }
+  int64_t count() const { return tensor_.value().numel(); }
+  int item_bytes() const { return tensor_.value().dtype().bits / 8; }
+  DLDevice device() const { return tensor_.value().device(); }
+
+  template <class T = void>
+  T* data(int64_t skipped = 0) const {
+    if (!*this) return nullptr;
+    char* start = static_cast<char*>(tensor_.value().data_ptr()) + tensor_.value().byte_offset();
+    return reinterpret_cast<T*>(start + skipped * item_bytes());
+  }
+  Floats floats(int64_t skipped = 0) const {
+    if (!*this) return {};
+    const bool bfloat = tensor_.value().dtype().code == kDLBfloat;
+    return {data(skipped), item_bytes() == 4 ? Dtype::kFloat32 : bfloat ? Dtype::kBFloat16 : Dtype::kFloat16};
+  }
+  Integers integers() const { return {data(), *this && item_bytes() == 8}; }
+
+  // From [tokens, heads, dim], or from [tokens, heads * dim] starting at a head.
+  Rows rows(int dim, int first_head = 0) const {
+    if (!*this) return {};
+    if (ndim() == 3) return {data(), stride(0), stride(1)};
+    return {data(int64_t(first_head) * dim), stride(0), dim};
+  }
+
+ private:
+  ffi::Optional<Tensor> tensor_;
+};
+
+// The next four mirror their namesakes in fd_attention/core/.
+struct Layout {
+  int dtype, format, tokens, q_heads, kv_heads, qk_dim, v_dim, page_size, num_pages;
+  int causal, window, sink_keys, max_positions, attends, invariant, adjusts;
+};
+struct Numbers {
+  float scale, soft_cap, k_scale, v_scale;
+  int rotary_dim, neox, norm_first;
+  float q_eps, k_eps, out_scale, out_lowest, out_highest;
+  int out_fp8;
+};
+struct Metadata {
+  Reader& r;
+  Argument table = r, offsets = r, tree = r, prompt = r, key_bounds = r;
+};
+struct Operands {
+  Reader& r;
+  Argument q = r, k = r, v = r, key_cache = r, value_cache = r;
+  Argument k_scale = r, v_scale = r, k_write = r, v_write = r, k_zero = r, v_zero = r;
+  Argument input_scale = r, bias = r, rope = r, q_norm = r, k_norm = r;
+  Argument sinks = r, slopes = r, shift = r, smooth = r;
+};
+
+// What Plan in fd_attention/core/plan.py packs once.
+struct PlanHeader {
+  int64_t plan_bytes, plan, write, gather, quantise, attend, tiling;  // addresses of functions
+  int device;
+  int workers;  // threads on the CPU. On a GPU the most SMs to use, or 0 for all
+  int num_seqs, unused;
+  Layout layout;
+
+  Shape shape() const {
+    const Layout& l = layout;
+    return {Dtype(l.dtype),
+            l.tokens,
+            l.q_heads,
+            l.kv_heads,
+            l.qk_dim,
+            l.v_dim,
+            __builtin_ctz(l.page_size),
+            l.num_pages,
+            num_seqs,
+            Format(l.format),
+            l.invariant != 0};
+  }
+};
 
 template <class Function, class... Args>
 void call(int64_t address, Args... args) {
   if (const char* error = reinterpret_cast<Function*>(address)(args...)) TVM_FFI_THROW(RuntimeError) << error;
 }
 
-template <class T = void>
-T* data(const Tensor& t) {
-  return reinterpret_cast<T*>(static_cast<char*>(t.data_ptr()) + t.byte_offset());
-}
-template <class T = void>
-T* data(const MaybeTensor& t) {
-  return t.has_value() ? data<T>(t.value()) : nullptr;
-}
-
-// `workers` counts threads on the CPU. On a GPU it is the most SMs to use, or 0 for all.
-Launch launch_for(const Tensor& t, int workers) {
-  const DLDevice device = t.device();
+Launch launch_on(DLDevice device, int workers) {
   if (device.device_type == kDLCPU) return {-1, nullptr, workers, 0};
   return {device.device_id, TVMFFIEnvGetStream(device.device_type, device.device_id), 0, workers};
 }
 
-// `layout` holds the fields of Layout in fd_attention/core/layout.py, in order.
-Shape shape_of(const ffi::Shape& layout, int64_t num_seqs) {
-  const auto field = [&](int i) { return int(layout[i]); };
-  return {Dtype(field(0)),         field(1), field(2),     field(3), field(4), field(5),
-          __builtin_ctz(field(6)), field(7), int(num_seqs)};
-}
-Mask mask_of(const ffi::Shape& layout) { return {layout[8] != 0, int(layout[9])}; }
+// The arguments that every call on a plan starts with.
+struct Planned {
+  Reader& r;
+  Argument buffer = r;
+  PlanHeader header = r.unpack<PlanHeader>();
+  Metadata metadata = {r};
+  Launch launch = launch_on(buffer.device(), header.workers);
+  Shape shape = header.shape();
+  void* plan = buffer.data();
 
-// From [tokens, heads, dim], or from [tokens, heads * dim] starting at a head.
-Rows rows_of(const Tensor& t, int dim, int first_head = 0) {
-  if (t.ndim() == 3) return {data(t), t.stride(0), t.stride(1)};
-  return {data<char>(t) + int64_t(first_head) * dim * t.dtype().bits / 8, t.stride(0), dim};
-}
-Pages pages_of(const Tensor& t) {
-  // Frameworks give an axis of size 1 any stride, and TMA wants an aligned one.
-  const auto stride = [&](int axis) { return t.size(axis) > 1 ? t.stride(axis) : t.stride(2); };
-  return {data(t), stride(0), stride(1), stride(2)};
-}
-PageTable table_of(const Tensor& t) { return {data<int>(t), t.stride(0), int(t.size(1))}; }
+  PageTable table() const {
+    const Argument& t = metadata.table;
+    return shape.contiguous() ? plan_table(plan) : PageTable{t.data<int>(), t.stride(0), int(t.size(1))};
+  }
 
-// One record of int64 for each argument, as Spec in fd_attention/runtime/specs.py reads it. Equal bytes mean
-// that the same checks pass, so Python checks each kind of call once.
+  Mask mask() const {
+    const Metadata& m = metadata;
+    return {header.layout.causal != 0,
+            header.layout.window,
+            m.offsets.data<int>(),
+            header.layout.sink_keys,
+            m.tree.data<bool>(),
+            m.tree ? int(m.tree.size(1)) : 0,
+            m.prompt.data<int>(),
+            m.key_bounds.data<int>(),
+            m.key_bounds ? int(m.key_bounds.size(3)) : 0,
+            m.offsets || m.key_bounds ? plan_reach(plan, shape) : nullptr};
+  }
+
+  Pages pages(const Argument& cache, int dim, const Argument& read, float number, const Argument& write,
+              const Argument& zero) const {
+    // Frameworks give an axis of size 1 any stride, and TMA wants an aligned one.
+    const auto stride = [&](const Argument& t, int axis, int64_t other) {
+      return t.size(axis) > 1 ? t.stride(axis) : other;
+    };
+    if (shape.contiguous())
+      return {cache.data(), stride(cache, 0, dim), stride(cache, 1, dim), stride(cache, 0, dim)};
+    Scales scales = {read.floats(), number, write.floats(), zero.floats()};
+    if (by_token(shape.format))
+      scales.page_stride = stride(read, 0, 0), scales.head_stride = stride(read, 1, 0);
+    else
+      scales.head_stride = by_channel(shape.format) ? dim : 1;
+    const int64_t row = cache.stride(2);
+    return {cache.data(), stride(cache, 0, row), stride(cache, 1, row), row, scales};
+  }
+  Pages key_cache(const Operands& t, const Numbers& n) const {
+    return pages(t.key_cache, shape.qk_dim, t.k_scale, n.k_scale, t.k_write, t.k_zero);
+  }
+  Pages value_cache(const Operands& t, const Numbers& n) const {
+    return pages(t.value_cache, shape.v_dim, t.v_scale, n.v_scale, t.v_write, t.v_zero);
+  }
+};
+
+// One record of int64 for each argument, as read_specs() in fd_attention/runtime/specs.py reads it. Equal
+// bytes mean that the same checks pass, so Python checks each kind of call once.
 void describe(ffi::PackedArgs args, ffi::Any* result) {
-  constexpr int kMaxAxes = 6, kNone = -1, kNotATensor = -2;
-  struct Record {
-    int64_t ndim, dtype_code, dtype_bits, device_type, device_id, misalignment;
-    int64_t shape[kMaxAxes], strides[kMaxAxes];
-  };
+  constexpr int kNone = -1, kNotATensor = -2;
   std::string records;
+  records.reserve(1024);
+  const auto add = [&](auto... values) {
+    const int64_t words[] = {int64_t(values)...};
+    records.append(reinterpret_cast<const char*>(words), sizeof words);
+  };
   for (int i = 0; i < args.size(); ++i) {
-    Record record = {args[i] == nullptr ? kNone : kNotATensor};
-    if (const auto t = args[i].try_cast<Tensor>()) {
-      const DLDevice device = t->device();
-      record = {t->ndim(),
-                t->dtype().code,
-                t->dtype().bits,
-                device.device_type,
-                device.device_type == kDLCPU ? 0 : device.device_id,
-                reinterpret_cast<intptr_t>(data(*t)) % 16};
-      for (int axis = 0; axis < std::min<int>(t->ndim(), kMaxAxes); ++axis) {
-        record.shape[axis] = t->size(axis);
-        record.strides[axis] = t->size(axis) > 1 ? t->stride(axis) : 0;
-      }
+    const auto t = args[i] == nullptr ? std::nullopt : args[i].try_cast<Tensor>();
+    if (!t) {
+      add(args[i] == nullptr ? kNone : kNotATensor);
+      continue;
     }
-    records.append(reinterpret_cast<const char*>(&record), sizeof record);
+    const DLDevice device = t->device();
+    add(t->ndim(), t->dtype().code, t->dtype().bits, device.device_type,
+        device.device_type == kDLCPU ? 0 : device.device_id,
+        (reinterpret_cast<uintptr_t>(t->data_ptr()) + t->byte_offset()) % 16);
+    for (int axis = 0; axis < t->ndim(); ++axis) add(t->size(axis), t->size(axis) > 1 ? t->stride(axis) : 0);
   }
   *result = ffi::Bytes(std::move(records));
 }
 
 // Names the place in which a plan stays valid: minus the id of the capture under way, or else the stream.
 int64_t context(Tensor any, int64_t capture_id) {
-  void* stream = launch_for(any, 0).stream;
+  void* stream = launch_on(any.device(), 0).stream;
   uint64_t id = 0;
   call<CaptureIdFunction>(capture_id, stream, &id);
   return id ? -int64_t(id) : reinterpret_cast<int64_t>(stream);
@@ -102,107 +230,154 @@ int64_t mapped_words(int64_t function, int device, int count) {
   return reinterpret_cast<int64_t>(words);
 }
 
-PlanArgs plan_args(const ffi::Shape& layout, int64_t num_seqs, int64_t tiling) {
-  PlanArgs args = {};
-  args.shape = shape_of(layout, num_seqs);
-  args.mask = mask_of(layout);
-  args.max_positions = int(layout[10]);
-  args.attends = layout[11] != 0;
-  args.tiling = reinterpret_cast<TilingFunction*>(tiling);
+PlanArgs plan_args(const PlanHeader& header) {
+  PlanArgs args = {{header.device, nullptr, header.workers, header.workers}, header.shape()};
+  args.max_positions = header.layout.max_positions;
+  args.attends = header.layout.attends != 0;
+  args.tiling = reinterpret_cast<TilingFunction*>(header.tiling);
   return args;
 }
 
-int64_t plan_bytes(int64_t function, int64_t tiling, int device, int workers, ffi::Shape layout,
-                   int64_t num_seqs) {
-  PlanArgs args = plan_args(layout, num_seqs, tiling);
-  args.launch = {device, nullptr, workers, workers};
+void plan_bytes(ffi::PackedArgs arguments, ffi::Any* result) {
+  const auto header = Reader(arguments).unpack<PlanHeader>();
+  const PlanArgs args = plan_args(header);
   int64_t bytes = 0;
-  call<PlanBytesFunction>(function, &args, &bytes);
-  return bytes;
+  call<PlanBytesFunction>(header.plan_bytes, &args, &bytes);
+  *result = bytes;
 }
 
-void plan(Tensor buffer, int64_t function, int64_t tiling, int workers, ffi::Shape layout, int64_t num_seqs,
-          bool per_slot, Tensor q_lengths, Tensor kv_lengths, Tensor table, int64_t fault_word,
-          int64_t fault_tag) {
-  PlanArgs args = plan_args(layout, num_seqs, tiling);
-  args.launch = launch_for(buffer, workers);
-  args.lengths = {per_slot, data<int>(q_lengths), data<int>(kv_lengths)};
-  args.table = table_of(table);
-  args.fault = {reinterpret_cast<uint64_t*>(fault_word), uint32_t(fault_tag)};
-  args.plan = data(buffer);
-  call<PlanFunction>(function, &args);
+void plan(ffi::PackedArgs arguments, ffi::Any*) {
+  Reader r(arguments);
+  const Planned p = {r};
+  PlanArgs args = plan_args(p.header);
+  args.launch = p.launch, args.mask = p.mask(), args.table = p.table(), args.plan = p.plan;
+  // The fields of Lengths in fd_attention/core/plan.py, then the flag.
+  args.lengths = {LengthsForm(r.next<int>()),
+                  Argument(r).data<int>(),
+                  Argument(r).data<int>(),
+                  Select(r.next<int>()),
+                  p.metadata.prompt.data<int>(),
+                  Argument(r).data<int>(),
+                  r.next<int>()};
+  const Argument slots = r, positions = r;
+  args.slots = slots.integers(), args.positions = positions.integers();
+  const auto tokens = [&](const Argument& t, int each) { return t ? t.count() / each : p.shape.tokens; };
+  args.described_tokens = int(
+      std::min<int64_t>({tokens(slots, 1), tokens(positions, 1), tokens(p.metadata.offsets, 2), INT32_MAX}));
+  args.fault = {reinterpret_cast<uint64_t*>(r.next<int64_t>()), r.next<uint32_t>()};
+  call<PlanFunction>(p.header.plan, &args);
 }
 
-// With q_out, k and v are both the fused [tokens, (q_heads + 2 * kv_heads) * dim] tensor, and q comes from it
-// too.
-void write(Tensor buffer, int64_t function, int workers, ffi::Shape layout, int64_t num_seqs, Tensor k,
-           Tensor v, Tensor key_cache, Tensor value_cache, MaybeTensor q_out, MaybeTensor bias,
-           MaybeTensor rope, int rotary_dim, bool neox, MaybeTensor q_norm, MaybeTensor k_norm,
-           double norm_eps) {
-  WriteArgs args = {launch_for(buffer, workers), shape_of(layout, num_seqs)};
-  const Shape& shape = args.shape;
-  if (q_out.has_value()) {
-    args.q = rows_of(k, shape.qk_dim);
-    args.q_out = rows_of(q_out.value(), shape.qk_dim);
+Prologue prologue_of(const Operands& t, const Numbers& n) {
+  Prologue prologue = {t.input_scale.data<float>(), t.bias.data(), t.rope.floats()};
+  if (const int axes = t.rope.ndim(); axes == 2) {  // [positions, cosines then sines]
+    prologue.sin = t.rope.floats(n.rotary_dim / 2);
+    prologue.rope_stride = t.rope.stride(0);
+  } else if (t.rope) {  // [2, 1, positions, 1, columns], or one of those for each sequence
+    prologue.sin = t.rope.floats(t.rope.stride(axes - 5));
+    prologue.rope_stride = t.rope.stride(axes - 3);
+    prologue.rope_seq_stride = axes == 6 ? t.rope.stride(0) : 0;
   }
-  args.k = rows_of(k, shape.qk_dim, shape.q_heads);
-  args.v = rows_of(v, shape.v_dim, shape.q_heads + shape.kv_heads);
-  args.key_cache = pages_of(key_cache);
-  args.value_cache = pages_of(value_cache);
-  args.prologue = {data(bias),          nullptr,        nullptr, 0, rotary_dim, neox, data<float>(q_norm),
-                   data<float>(k_norm), float(norm_eps)};
-  if (rope.has_value()) {  // [2, 1, positions, 1, columns]
-    args.prologue.cos = data<float>(rope);
-    args.prologue.sin = args.prologue.cos + rope.value().stride(0);
-    args.prologue.rope_stride = rope.value().stride(2);
+  prologue.rotary_dim = n.rotary_dim, prologue.neox = n.neox, prologue.norm_first = n.norm_first;
+  prologue.q_norm = {t.q_norm.floats(), n.q_eps}, prologue.k_norm = {t.k_norm.floats(), n.k_eps};
+  return prologue;
+}
+
+// A q of two axes is the fused [tokens, (q_heads + 2 * kv_heads) * dim], and holds k and v too.
+WriteArgs write_args(const Planned& p, const Operands& t, const Numbers& n) {
+  const Shape& s = p.shape;
+  const bool fused = t.q.ndim() == 2;
+  WriteArgs args = {p.launch, s, t.q.rows(s.qk_dim), (fused ? t.q : t.k).rows(s.qk_dim, s.q_heads),
+                    (fused ? t.q : t.v).rows(s.v_dim, s.q_heads + s.kv_heads)};
+  args.key_cache = p.key_cache(t, n), args.value_cache = p.value_cache(t, n);
+  args.prologue = prologue_of(t, n), args.plan = p.plan;
+  return args;
+}
+
+// A layer's work, in one call to spare the host's time: the write if asked for, attention if there is an
+// `out`, and then the quantised copy of that if there is one. After a write, q is in `out`.
+void run(ffi::PackedArgs arguments, ffi::Any*) {
+  Reader r(arguments);
+  const Planned p = {r};
+  const bool plan_settled = r.next<bool>(), writes = r.next<bool>();
+  const auto n = r.unpack<Numbers>();
+  const Argument out = r, lse = r, quantised = r;
+  const Operands t = {r};
+  const Shape& s = p.shape;
+  if (writes) {
+    WriteArgs args = write_args(p, t, n);
+    args.q_out = out.rows(s.qk_dim);
+    call<WriteFunction>(p.header.write, &args);
   }
-  args.plan = data(buffer);
-  call<WriteFunction>(function, &args);
-}
-
-void attend(Tensor buffer, int64_t function, int workers, ffi::Shape layout, int64_t num_seqs,
-            bool plan_settled, Tensor q, Tensor key_cache, Tensor value_cache, Tensor table, double scale,
-            MaybeTensor sinks, Tensor out, MaybeTensor lse) {
-  AttendArgs args = {launch_for(buffer, workers), shape_of(layout, num_seqs), mask_of(layout)};
-  args.q = rows_of(q, args.shape.qk_dim);
-  args.out = rows_of(out, args.shape.v_dim);
-  args.key_cache = pages_of(key_cache);
-  args.value_cache = pages_of(value_cache);
-  args.table = table_of(table);
-  args.scale = float(scale);
-  args.sinks = data(sinks);
-  args.sinks_are_float32 = sinks.has_value() && sinks.value().dtype().bits == 32;
-  args.lse = data<float>(lse);
-  args.plan = data(buffer);
-  args.plan_settled = plan_settled;
-  call<AttendFunction>(function, &args);
-}
-
-// The CPU kernels that this host can run, best first and separated by spaces.
-ffi::String cpu_kernels() {
-  std::string names;
-#ifdef __x86_64__
-  const bool avx2 =
-      __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("f16c");
-  if (avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
-    names += "avx512 ";
+  if (out) {
+    const AttendArgs args = {p.launch,
+                             s,
+                             p.mask(),
+                             (writes ? out : t.q).rows(s.qk_dim),
+                             out.rows(s.v_dim),
+                             p.key_cache(t, n),
+                             p.value_cache(t, n),
+                             p.table(),
+                             n.scale,
+                             n.soft_cap,
+                             t.slopes.floats(),
+                             t.sinks.floats(),
+                             lse.data<float>(),
+                             p.plan,
+                             plan_settled || writes};
+    call<AttendFunction>(p.header.attend, &args);
   }
-  if (avx2) names += "avx2 ";
-#endif
-  return names + "portable";
+  if (quantised) {
+    const QuantiseArgs args = {p.launch,
+                               s,
+                               out.data(),
+                               quantised.data<uint8_t>(),
+                               n.out_fp8 != 0,
+                               t.shift.floats(),
+                               t.smooth.floats(),
+                               n.out_scale,
+                               n.out_lowest,
+                               n.out_highest,
+                               p.plan};
+    call<QuantiseFunction>(p.header.quantise, &args);
+  }
 }
 
-ffi::Function describer() { return ffi::Function::FromPacked(describe); }
+// The write, which also leaves its results in the fused `finished`, and then the gather into k and v.
+void write_and_gather(ffi::PackedArgs arguments, ffi::Any*) {
+  Reader r(arguments);
+  const Planned p = {r};
+  const auto n = r.unpack<Numbers>();
+  const Argument finished = r, k = r, v = r;
+  const Operands t = {r};
+  const Shape& s = p.shape;
+  WriteArgs write = write_args(p, t, n);
+  write.q_out = finished.rows(s.qk_dim);
+  write.k_out = finished.rows(s.qk_dim, s.q_heads);
+  write.v_out = finished.rows(s.v_dim, s.q_heads + s.kv_heads);
+  call<WriteFunction>(p.header.write, &write);
+  const GatherArgs gather = {p.launch,    s,           write.key_cache,  write.value_cache, p.table(),
+                             write.k_out, write.v_out, k.rows(s.qk_dim), v.rows(s.v_dim),   int(k.size(0)),
+                             p.plan};
+  call<GatherFunction>(p.header.gather, &gather);
+}
+
+ffi::String cpu_kernels() { return cpu::families_here(); }
+
+template <auto kFunction>
+ffi::Function packed() {
+  return ffi::Function::FromPacked(kFunction);
+}
 
 }  // namespace
 }  // namespace fda
 
-TVM_FFI_DLL_EXPORT_TYPED_FUNC(describer, fda::describer);
+// The first five take no arguments and return the function of that name.
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(describe, fda::packed<fda::describe>);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(plan_bytes, fda::packed<fda::plan_bytes>);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(plan, fda::packed<fda::plan>);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(run, fda::packed<fda::run>);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(write_and_gather, fda::packed<fda::write_and_gather>);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(context, fda::context);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(mapped_words, fda::mapped_words);
-TVM_FFI_DLL_EXPORT_TYPED_FUNC(plan_bytes, fda::plan_bytes);
-TVM_FFI_DLL_EXPORT_TYPED_FUNC(plan, fda::plan);
-TVM_FFI_DLL_EXPORT_TYPED_FUNC(write, fda::write);
-TVM_FFI_DLL_EXPORT_TYPED_FUNC(attend, fda::attend);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(cpu_kernels, fda::cpu_kernels);

@@ -75,9 +75,9 @@ class Attention {
   }
 
   float sink(int head) const {
-    if (!args_.sinks) return -INFINITY;
-    return args_.sinks_are_float32 ? static_cast<const float*>(args_.sinks)[head]
-                                   : widen_one(static_cast<const T*>(args_.sinks)[head]);
+    if (!args_.sinks.data) return -INFINITY;
+    return args_.sinks.dtype == Dtype::kFloat32 ? static_cast<const float*>(args_.sinks.data)[head]
+                                                : widen_one(static_cast<const T*>(args_.sinks.data)[head]);
   }
 
   void store_row(const Tile& tile, int row, RowState state, float* out) const {
@@ -91,7 +91,7 @@ class Attention {
   void clear_padding() const {
     const Shape& shape = args_.shape;
     for (int token = 0; token < shape.tokens; ++token) {
-      if (plan_slots(args_.plan, shape)[token].page >= 0) continue;
+      if (plan_slots(args_.plan, shape)[token].seq >= 0) continue;
       for (int head = 0; head < shape.q_heads; ++head)
         std::fill_n(args_.out.at<T>(token, head), shape.v_dim, T{});
       if (args_.lse) std::fill_n(args_.lse + token * shape.q_heads, shape.q_heads, -INFINITY);
@@ -107,6 +107,7 @@ class Attention {
 }  // namespace
 
 FDA_EXPORT const char* fda_attend(const AttendArgs* args) {
+  if (!args->is_plain()) return "the CPU kernels lack this option";
   try {
     with_element(args->shape.dtype, [&](auto element) { Attention<decltype(element)>(*args).run(); });
     return nullptr;

@@ -3,18 +3,10 @@
 
 #include <algorithm>
 
+#include "rules/reach.h"
+#include "rules/team.h"
+
 namespace fda {
-namespace {
-
-bool has_bad_entry(const PlanArgs& args, int seq, const Sequence& sequence) {
-  const Range needed = needed_entries(args, sequence);
-  const int* pages = args.table.row(seq);
-  bool bad = false;
-  for (int entry = 0; entry < needed.end; ++entry) bad |= entry_is_bad(args, needed, entry, pages[entry]);
-  return bad;
-}
-
-}  // namespace
 
 FDA_EXPORT const char* fda_plan_bytes(const PlanArgs* args, int64_t* bytes) {
   *bytes = plan_common_bytes(args->shape);
@@ -22,17 +14,21 @@ FDA_EXPORT const char* fda_plan_bytes(const PlanArgs* args, int64_t* bytes) {
 }
 
 FDA_EXPORT const char* fda_plan(const PlanArgs* args) {
+  const auto any = [](int n, auto holds) {
+    bool found = false;
+    for (int i = 0; i < n; ++i) found |= holds(i);
+    return found;
+  };
   TokenSlot* slots = plan_slots(args->plan, args->shape);
-  std::fill_n(slots, args->shape.tokens, TokenSlot{-1, 0});
+  std::fill_n(slots, args->shape.tokens, TokenSlot{-1, -1});
+  LoopTeam team;
   bool reported = false;
   int64_t start = 0;
   for (int seq = 0; seq < args->shape.num_seqs; ++seq) {
-    start = fold_rows(args->lengths, start, row_term(args->lengths, seq));
-    auto [sequence, rows, fault] = resolve(*args, seq, start);
-    if (sequence.q_len > 0 && has_bad_entry(*args, seq, sequence)) {
-      fault = Fault::kPageId;
-      sequence.q_len = sequence.kv_len = 0;
-    }
+    start = fold_rows(*args, start, row_term(*args, seq));
+    Resolved resolved = resolve(*args, seq, start);
+    check_entries(*args, seq, resolved, any);
+    const auto [sequence, rows, fault] = resolved;
     if (fault != Fault::kNone && !reported) {
       report(args->fault, fault, seq);
       reported = true;
@@ -41,6 +37,7 @@ FDA_EXPORT const char* fda_plan(const PlanArgs* args) {
     for (int token = rows.begin; token < rows.end; ++token) {
       slots[token] = token_slot(*args, seq, sequence, token);
     }
+    if (args->mask.reach && sequence.q_len > 0) find_reach(team, args->mask, seq, sequence);
   }
   return nullptr;
 }

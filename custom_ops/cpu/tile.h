@@ -32,10 +32,12 @@ struct Tile {
 
   Range keys_of_row(int row) const { return visible_keys(args->mask, position(row), sequence.kv_len); }
   Range keys_of_any_row(Range of) const {
-    return keys_of_any(args->mask, position(of.begin), position(of.end - 1), sequence.kv_len);
+    return keys_of_any(args->mask, sequence, token(of.begin) - sequence.q_start,
+                       token(of.end - 1) - sequence.q_start);
   }
   Range keys_of_all_rows(Range of) const {
-    return keys_of_all(args->mask, position(of.begin), position(of.end - 1), sequence.kv_len);
+    return keys_of_all(args->mask, seq, sequence, token(of.begin) - sequence.q_start,
+                       token(of.end - 1) - sequence.q_start);
   }
 
   // The row's query, scaled so that its products with keys are exponents of 2. Padded as by widen_row().

@@ -21,8 +21,8 @@ class Rotation {
       const RopePair pair = rope_pair(c, dim_, prologue.neox);
       const int64_t entry = position * prologue.rope_stride + pair.column;
       partner_[c] = pair.partner;
-      cos_[c] = prologue.cos[entry];
-      sin_[c] = prologue.sin[entry] * pair.sign;
+      cos_[c] = static_cast<const float*>(prologue.cos.data)[entry];
+      sin_[c] = static_cast<const float*>(prologue.sin.data)[entry] * pair.sign;
     }
   }
 
@@ -71,9 +71,8 @@ template <class T>
 void write_token(const WriteArgs& args, int token) {
   const Shape& shape = args.shape;
   const Prologue& prologue = args.prologue;
-  const auto [page, position] = plan_slots(args.plan, shape)[token];
+  const auto [seq, page, offset, position] = plan_slots(args.plan, shape)[token];
   if (page < 0) return;
-  const int offset = position & (shape.page_size() - 1);
   const Rotation at_position(prologue, position);
   const Rotation* rotation = at_position.turns() ? &at_position : nullptr;
   const auto bias = [&](int64_t fused_head) {
@@ -82,11 +81,12 @@ void write_token(const WriteArgs& args, int token) {
 
   for (int head = 0; args.q.data && head < shape.q_heads; ++head) {
     write_head(args.q.at<T>(token, head), args.q_out.at<T>(token, head), shape.qk_dim, bias(head), rotation,
-               prologue.q_norm, prologue.norm_eps);
+               static_cast<const float*>(prologue.q_norm.weight.data), prologue.q_norm.eps);
   }
   for (int head = 0; head < shape.kv_heads; ++head) {
     write_head(args.k.at<T>(token, head), args.key_cache.at<T>(page, head, offset), shape.qk_dim,
-               bias(shape.q_heads + head), rotation, prologue.k_norm, prologue.norm_eps);
+               bias(shape.q_heads + head), rotation, static_cast<const float*>(prologue.k_norm.weight.data),
+               prologue.k_norm.eps);
     write_head(args.v.at<T>(token, head), args.value_cache.at<T>(page, head, offset), shape.v_dim,
                bias(shape.q_heads + shape.kv_heads + head), nullptr, nullptr, 0.f);
   }

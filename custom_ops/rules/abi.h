@@ -16,12 +16,19 @@ namespace fda {
 
 enum class Dtype : int { kFloat32, kFloat16, kBFloat16 };
 
+// How a cache holds its values, and what each scale covers. rules/format.h has the arithmetic.
+enum class Format : int { kPlain, kInt8, kInt8ByChannel, kFp8, kFp8ByToken, kInt4 };
+
 // Where a call runs: `device`, `stream` and `max_sms` (0 for all) on a GPU, `threads` on the CPU.
 struct Launch {
   int device;
   void* stream;
   int threads, max_sms;
 };
+
+// Contiguous K and V are addressed as pages too: a sequence has one page of this size, whose id is its first
+// row.
+constexpr int kContiguousLog2 = 30;
 
 struct Shape {
   Dtype dtype;
@@ -30,14 +37,55 @@ struct Shape {
   int qk_dim, v_dim;
   int page_size_log2, num_pages;
   int num_seqs;
+  Format format;
+  bool invariant;  // a row's bits must depend on its own query and keys alone
 
   FDA_INLINE int group_size() const { return q_heads / kv_heads; }
   FDA_INLINE int page_size() const { return 1 << page_size_log2; }
+  FDA_INLINE bool contiguous() const { return page_size_log2 == kContiguousLog2; }
 };
 
+struct Range {
+  int begin, end;
+
+  FDA_INLINE int size() const { return end - begin; }
+  FDA_INLINE bool contains(int i) const { return begin <= i && i < end; }
+};
+
+// rules/mask.h has the rule. Any of the pointers may be null.
 struct Mask {
   bool causal;
   int window;  // keys that a row sees, its own included; 0 for no limit. Set only with `causal`.
+
+  const int* offsets;  // [tokens, 2]: the keys that each row sees, in place of the causal rule
+  int sink_keys;       // at the start of those, which the window does not hide
+
+  const bool* tree;  // [sequences, tree_size, tree_size]: true hides a new token from a row
+  int tree_size;
+  const int* prompt;  // [sequences], with `tree`: it does not apply where this is above 0
+
+  const int* key_bounds;  // [keys, key_bound_count]: FlashMask's rows that do not see each key
+  int key_bound_count;    // 2 or 4
+
+  const Range* reach;  // [tokens], in the plan, with `offsets` or `key_bounds`: see rules/reach.h
+
+  FDA_INLINE bool is_plain() const { return !offsets && !tree && !key_bounds; }
+};
+
+// A dense array in float32 or the model's dtype. `data` is null if it was not given.
+struct Floats {
+  void* data;
+  Dtype dtype;
+};
+
+// The scales of a quantised K or V: a stored value stands for (value - zero) * read.
+// Entries are at page * page_stride + head * head_stride + (the offset in the page, or the channel, or 0).
+struct Scales {
+  Floats read;   // with kFp8ByToken the write fills it; otherwise above 0
+  float number;  // in place of a missing `read`
+  Floats write;  // what the write multiplies by; without it, it divides by `read`
+  Floats zero;   // kInt4 only
+  int64_t page_stride, head_stride;
 };
 
 // [tokens, heads, dim]
@@ -51,10 +99,11 @@ struct Rows {
   }
 };
 
-// [pages, kv_heads, page_size, dim]
+// [pages, kv_heads, page_size, dim]. A quantised cache's elements are bytes.
 struct Pages {
   void* data;
   int64_t page_stride, head_stride, token_stride;
+  Scales scales;
 
   template <class T>
   FDA_INLINE T* at(int page, int head, int offset) const {
@@ -71,11 +120,31 @@ struct PageTable {
   FDA_INLINE const int* row(int seq) const { return ids + seq * stride; }
 };
 
-// A step's lengths, in either of two forms.
+// [tokens] of int32 or int64. `data` is null if it was not given.
+struct Integers {
+  const void* data;
+  bool is_64;
+
+  FDA_INLINE int64_t operator[](int i) const {
+    return is_64 ? static_cast<const int64_t*>(data)[i] : static_cast<const int*>(data)[i];
+  }
+};
+
+enum class LengthsForm : int {
+  kBatch,     // q: running sums, num_seqs + 1 entries. kv: lengths with the new tokens
+  kSlots,     // q: new tokens of each sequence. kv: tokens cached before this step
+  kPacked,    // q: running sums. The keys are contiguous, and key_starts has their running sums
+  kSingleton  // one sequence owns every row of q and of the contiguous keys
+};
+enum class Select : int { kAll, kPrefill, kDecode };  // by `prompt`; the others keep their rows, as padding
+
 struct Lengths {
-  bool per_slot;
-  const int* q;   // per_slot: new tokens of each sequence. Otherwise their running sum, num_seqs + 1 entries.
-  const int* kv;  // per_slot: tokens cached before this step. Otherwise the new ones count too.
+  LengthsForm form;
+  const int *q, *kv;
+  Select select;
+  const int* prompt;
+  const int* key_starts;  // each sequence's first row in contiguous K and V, which are read or gathered into
+  int key_rows;           // of those
 };
 
 // A host word that the device can write. The tag tells its owner from an earlier one whose kernels still run.
@@ -93,32 +162,53 @@ struct PlanArgs {
   Mask mask;
   Lengths lengths;
   PageTable table;
+  Integers slots;          // page * page_size + offset for each token, in place of the table's; below 0: none
+  Integers positions;      // for RoPE, in place of a token's place in its sequence
+  int described_tokens;    // that `slots`, `positions` and the mask's offsets all cover
   int max_positions;       // rows of the RoPE table, or INT_MAX
-  bool attends;            // false for a plan that only writes
-  TilingFunction* tiling;  // of the GPU kernel that will attend; null on the CPU and when only writing
+  bool attends;            // false for a plan that only writes or gathers
+  TilingFunction* tiling;  // of the GPU kernel that will attend; null on the CPU and when not attending
   FaultFlag fault;
   void* plan;
 };
 
-// What happens to a token on its way to the cache, in this order and in float32, with one rounding at the
-// end.
+struct Norm {
+  Floats weight;  // [qk_dim] of an RMSNorm
+  float eps;
+};
+
+// What happens to a token on its way to the cache, in this order and in float32. It is then rounded to the
+// model's dtype, and that value is stored or quantised.
 struct Prologue {
-  const void* bias;        // [(q_heads + 2 * kv_heads) * dim] in the model's dtype, or null
-  const float *cos, *sin;  // [positions, rope_stride]; pair i uses column i
-  int64_t rope_stride;
+  const float* input_scale;  // [(q_heads + 2 * kv_heads) * dim]; with it, q, k and v are int32
+  const void* bias;          // the same shape in the model's dtype, or null
+  Floats cos, sin;           // [sequences, positions, columns]; pair i uses column i
+  int64_t rope_seq_stride, rope_stride;
   int rotary_dim;  // leading channels of q and k that turn: even, and 0 for none
   bool neox;
-  const float *q_norm, *k_norm;  // RMSNorm weights [qk_dim], or null
-  float norm_eps;
+  Norm q_norm, k_norm;
+  bool norm_first;  // the norm comes before RoPE
 };
 
 struct WriteArgs {
   Launch launch;
   Shape shape;
-  Rows q, q_out;  // null when only K and V are written
-  Rows k, v;
+  Rows q, k, v;              // q is null, or k and v are, or none is
+  Rows q_out, k_out, v_out;  // the prologue's results. The last two are wanted only before a gather
   Pages key_cache, value_cache;
   Prologue prologue;
+  const void* plan;
+};
+
+// Copies each sequence's keys and values to contiguous rows from its first_key_row on: the earlier tokens
+// from the cache, dequantised, and the new ones from `new_k` and `new_v`.
+struct GatherArgs {
+  Launch launch;
+  Shape shape;
+  Pages key_cache, value_cache;
+  PageTable table;
+  Rows new_k, new_v, k, v;
+  int key_rows;  // of k and v
   const void* plan;
 };
 
@@ -129,19 +219,41 @@ struct AttendArgs {
   Rows q, out;  // may be the same memory
   Pages key_cache, value_cache;
   PageTable table;
-  float scale;             // above 0
-  const void* sinks;       // [q_heads], or null
-  bool sinks_are_float32;  // otherwise they have the model's dtype
-  float* lse;              // [tokens, q_heads], or null
+  float scale;     // above 0
+  float soft_cap;  // 0 for none
+  Floats slopes;   // [q_heads], of ALiBi
+  Floats sinks;    // [q_heads]
+  float* lse;      // [tokens, q_heads], or null
   void* plan;
   bool plan_settled;  // an earlier launch on this stream has already waited for the plan
+
+  // Unquantised, not invariant, and with no bias, cap or mask but the causal one and a window.
+  bool is_plain() const {
+    return shape.format == Format::kPlain && !shape.invariant && mask.is_plain() && !soft_cap && !slopes.data;
+  }
+};
+
+// Turns attention's dense [tokens, q_heads * v_dim] into int8 or fp8, as rules/format.h says. Padding gives
+// 0.
+struct QuantiseArgs {
+  Launch launch;
+  Shape shape;
+  const void* from;
+  uint8_t* to;
+  bool fp8;
+  Floats shift, smooth;  // [q_heads * v_dim]
+  float scale, lowest, highest;
+  const void* plan;
 };
 
 // A library's entry points. Each returns null, or an error message that stays valid on the calling thread.
+// Only fda_plan_bytes and fda_plan are called for a step with no tokens.
 using PlanBytesFunction = const char*(const PlanArgs* args, int64_t* bytes);  // fda_plan_bytes
 using PlanFunction = const char*(const PlanArgs* args);                       // fda_plan
 using WriteFunction = const char*(const WriteArgs* args);                     // fda_write
+using GatherFunction = const char*(const GatherArgs* args);                   // fda_gather
 using AttendFunction = const char*(const AttendArgs* args);                   // fda_attend
+using QuantiseFunction = const char*(const QuantiseArgs* args);               // fda_quantise
 // GPU only. The first gives the id of the graph capture under way on a stream, or 0.
 using CaptureIdFunction = const char*(void* stream, uint64_t* id);                 // fda_capture_id
 using MappedWordsFunction = const char*(int device, int count, uint64_t** words);  // fda_mapped_words

@@ -1,31 +1,102 @@
-// Which keys a query row sees. Both ends never decrease with the row's position, so the keys that any row of
-// a tile sees run from its first row's begin to its last row's end.
+// Which keys a query row sees.
 #pragma once
 
 #include "rules/abi.h"
 
 namespace fda {
 
-struct Range {
-  int begin, end;
+template <class T>
+FDA_INLINE T least(T a, T b) {
+  return b < a ? b : a;
+}
+template <class T>
+FDA_INLINE T most(T a, T b) {
+  return a < b ? b : a;
+}
 
-  FDA_INLINE int size() const { return end - begin; }
-  FDA_INLINE bool contains(int i) const { return begin <= i && i < end; }
+// A sequence of a step, once the plan has checked it. One that is refused has no tokens.
+struct alignas(16) Sequence {
+  int q_start, q_len, kv_len;
+  int first_key_row;  // in contiguous K and V
+
+  FDA_INLINE int first_position() const { return kv_len - q_len; }
 };
 
-FDA_INLINE Range visible_keys(Mask mask, int position, int kv_len) {
+// The whole rule of a plain mask. Neither end decreases with the row's position.
+FDA_INLINE Range visible_keys(const Mask& mask, int position, int kv_len) {
   const int end = mask.causal ? position + 1 : kv_len;
   return {mask.window > 0 && end > mask.window ? end - mask.window : 0, end};
 }
 
-// The keys that at least one of the rows from position `first` to position `last` sees.
-FDA_INLINE Range keys_of_any(Mask mask, int first, int last, int kv_len) {
-  return {visible_keys(mask, first, kv_len).begin, visible_keys(mask, last, kv_len).end};
+FDA_INLINE bool has_tree(const Mask& mask, int seq) { return mask.tree && mask.prompt[seq] <= 0; }
+
+// Covers the keys that any of a sequence's new tokens from `first` to `last` sees, and is never empty.
+FDA_INLINE Range keys_of_any(const Mask& mask, const Sequence& s, int first, int last) {
+  if (mask.reach) {
+    const int begin = least(mask.reach[s.q_start + first].begin, s.kv_len - 1);
+    return {begin, most(mask.reach[s.q_start + last].end, begin + 1)};
+  }
+  return {visible_keys(mask, s.first_position() + first, s.kv_len).begin,
+          visible_keys(mask, s.first_position() + last, s.kv_len).end};
 }
 
-// The keys that each of those rows sees; its end may lie before its begin.
-FDA_INLINE Range keys_of_all(Mask mask, int first, int last, int kv_len) {
-  return {visible_keys(mask, last, kv_len).begin, visible_keys(mask, first, kv_len).end};
+// Keys that each of those tokens sees, and that need no test. Its end may lie before its begin.
+FDA_INLINE Range keys_of_all(const Mask& mask, int seq, const Sequence& s, int first, int last) {
+  if (mask.reach) return {};
+  const int end = visible_keys(mask, s.first_position() + first, s.kv_len).end;
+  return {visible_keys(mask, s.first_position() + last, s.kv_len).begin,
+          has_tree(mask, seq) ? s.first_position() + 1 : end};
 }
+
+// The two runs of rows that FlashMask's bounds hide a key from.
+struct HiddenRows {
+  Range a, b;
+};
+FDA_INLINE HiddenRows hidden_rows(const Mask& mask, int key) {
+  const int* bounds = mask.key_bounds + int64_t(key) * mask.key_bound_count;
+  if (mask.key_bound_count == 2) return {{bounds[0], INT32_MAX}, {0, bounds[1]}};
+  return {{bounds[0], bounds[1]}, {bounds[2], bounds[3]}};
+}
+
+// The whole rule of any mask, for a sequence's new token `token`: it sees the `keys` that hides() leaves.
+class RowMask {
+ public:
+  Range keys;  // within the sequence; may be empty
+
+  FDA_INLINE RowMask(const Mask& mask, int seq, const Sequence& s, int token)
+      : mask_(mask), row_(s.q_start + token), first_new_(s.first_position()) {
+    if (mask.offsets) {
+      const int start = most(mask.offsets[2 * row_], 0), end = most(mask.offsets[2 * row_ + 1], 0);
+      const int window_start = mask.window ? most(start, end - mask.window) : start;
+      keys = {least(mask.sink_keys ? start : window_start, s.kv_len), least(end, s.kv_len)};
+      if (mask.sink_keys) gap_ = {keys.begin + least(mask.sink_keys, s.kv_len - keys.begin), window_start};
+    } else {
+      keys = visible_keys(mask, first_new_ + token, s.kv_len);
+    }
+    if (has_tree(mask, seq)) tree_row_ = mask.tree + (int64_t(seq) * mask.tree_size + token) * mask.tree_size;
+  }
+
+  // False if hides() is false for every key below `end`.
+  FDA_INLINE bool may_hide_below(int end) const {
+    return mask_.key_bounds || gap_.size() > 0 || (tree_row_ && end > first_new_ + 1);
+  }
+
+  // For one of `keys`. A tree never hides its root.
+  FDA_INLINE bool hides(int key) const {
+    if (mask_.key_bounds) {
+      const HiddenRows hidden = hidden_rows(mask_, key);
+      return hidden.a.contains(row_) || hidden.b.contains(row_);
+    }
+    return gap_.contains(key) || (tree_row_ && key > first_new_ && tree_row_[key - first_new_]);
+  }
+
+  FDA_INLINE bool sees(int key) const { return keys.contains(key) && !hides(key); }
+
+ private:
+  const Mask& mask_;
+  const int row_, first_new_;
+  Range gap_ = {};  // between the sink keys and the window
+  const bool* tree_row_ = nullptr;
+};
 
 }  // namespace fda

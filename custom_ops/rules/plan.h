@@ -1,7 +1,7 @@
 // The part of a plan that every back end shares: the step's sequences, checked, and each token's place in the
 // cache. A sequence that fails a check is kept with no tokens, so no later kernel needs to check anything.
 //
-//   plan = Sequence[num_seqs] | TokenSlot[tokens] | whatever the back end adds
+//   plan = Sequence[num_seqs] | TokenSlot[tokens] | reach: Range[tokens] | whatever the back end adds
 #pragma once
 
 #include <cstdint>
@@ -13,15 +13,10 @@ namespace fda {
 
 constexpr int kMaxKvLen = 1 << 30;  // leaves int32 room to round up to tiles
 
-struct alignas(16) Sequence {
-  int q_start, q_len, kv_len;
-
-  FDA_INLINE int first_position() const { return kv_len - q_len; }
-};
-
-// page is -1 for padding and for the rows of a refused sequence: not written, and answered with zeros.
-struct alignas(8) TokenSlot {
-  int page, position;
+struct alignas(16) TokenSlot {
+  int seq;           // -1 for padding and for the rows of a refused sequence, which are answered with zeros
+  int page, offset;  // page is -1 if the token is not to be stored
+  int position;      // for RoPE
 };
 
 FDA_INLINE constexpr int64_t align_up(int64_t n, int64_t to) { return (n + to - 1) / to * to; }
@@ -33,12 +28,31 @@ FDA_INLINE Sequence* plan_sequences(const void* plan) {
 FDA_INLINE TokenSlot* plan_slots(const void* plan, const Shape& shape) {
   return reinterpret_cast<TokenSlot*>(plan_sequences(plan) + shape.num_seqs);
 }
+FDA_INLINE Range* plan_reach(const void* plan, const Shape& shape) {
+  return reinterpret_cast<Range*>(plan_slots(plan, shape) + shape.tokens);
+}
 FDA_INLINE int64_t plan_common_bytes(const Shape& shape) {
-  return align_up(shape.num_seqs * sizeof(Sequence) + shape.tokens * sizeof(TokenSlot) + 1, 256);
+  return align_up(shape.num_seqs * sizeof(Sequence) + shape.tokens * (sizeof(TokenSlot) + sizeof(Range)) + 1,
+                  256);
+}
+// The page table of contiguous K and V.
+FDA_INLINE PageTable plan_table(const void* plan) {
+  return {&plan_sequences(plan)->first_key_row, sizeof(Sequence) / sizeof(int), 1};
 }
 
 // fd_attention/runtime/faults.py words these, in this order.
-enum class Fault : int { kNone, kRows, kKvLen, kPastTable, kPastRope, kPageId };
+enum class Fault : int {
+  kNone,
+  kRows,
+  kKvLen,
+  kPastTable,
+  kPastRope,
+  kPageId,
+  kKeyRows,
+  kPastTree,
+  kUndescribed,
+  kSlot
+};
 
 FDA_INLINE void report(FaultFlag flag, Fault fault, int seq) {
   *flag.word = uint64_t(flag.tag) << 40 | uint64_t(fault) << 32 | uint32_t(seq);
@@ -47,48 +61,79 @@ FDA_INLINE void report(FaultFlag flag, Fault fault, int seq) {
 // A sequence's rows start where all earlier ones end: a fold of row_term() over 0 <= i <= seq with
 // fold_rows(), from 0. Folding running sums by their maximum gives every row one owner even when they are
 // garbage.
-FDA_INLINE int64_t row_term(const Lengths& lengths, int i) {
-  const int term = !lengths.per_slot ? lengths.q[i] : i > 0 ? lengths.q[i - 1] : 0;
-  return term > 0 ? term : 0;
+FDA_INLINE int64_t row_term(const PlanArgs& args, int i) {
+  const Lengths& lengths = args.lengths;
+  if (lengths.form == LengthsForm::kSingleton) return i * args.shape.tokens;
+  return most(lengths.form != LengthsForm::kSlots ? lengths.q[i] : i > 0 ? lengths.q[i - 1] : 0, 0);
 }
-FDA_INLINE int64_t fold_rows(const Lengths& lengths, int64_t a, int64_t b) {
-  return lengths.per_slot ? a + b : a > b ? a : b;
+FDA_INLINE int64_t fold_rows(const PlanArgs& args, int64_t a, int64_t b) {
+  return args.lengths.form == LengthsForm::kSlots ? a + b : most(a, b);
+}
+
+// A sequence as the caller describes it, unchecked.
+struct Claim {
+  int64_t q_len, kv_len, first_key_row;
+};
+
+FDA_INLINE Claim claim_of(const PlanArgs& args, int seq) {
+  const Lengths& l = args.lengths;
+  const int64_t first_key_row = l.key_starts ? l.key_starts[seq] : 0;
+  if (l.form == LengthsForm::kSingleton) return {args.shape.tokens, l.key_rows, 0};
+  if (l.form == LengthsForm::kSlots) return {l.q[seq], int64_t(l.kv[seq]) + l.q[seq], first_key_row};
+  return {int64_t(l.q[seq + 1]) - l.q[seq],
+          l.form == LengthsForm::kBatch ? l.kv[seq] : l.key_starts[seq + 1] - first_key_row, first_key_row};
+}
+
+FDA_INLINE bool is_selected(const Lengths& lengths, int seq) {
+  return lengths.select == Select::kAll || (lengths.prompt[seq] > 0) == (lengths.select == Select::kPrefill);
+}
+
+// For a sequence that has rows, which end at `rows_end`.
+FDA_INLINE Fault fault_of(const PlanArgs& args, int seq, const Claim& claim, int rows_end) {
+  const bool contiguous = args.shape.contiguous();
+  if (claim.kv_len < (contiguous ? 0 : claim.q_len) || claim.kv_len > kMaxKvLen) return Fault::kKvLen;
+  if (claim.kv_len > int64_t(args.table.width) << args.shape.page_size_log2) return Fault::kPastTable;
+  if (!args.positions.data && claim.kv_len > args.max_positions) return Fault::kPastRope;
+  if (args.lengths.key_starts &&
+      (claim.first_key_row < 0 || claim.first_key_row + claim.kv_len > args.lengths.key_rows))
+    return Fault::kKeyRows;
+  if (has_tree(args.mask, seq) && claim.q_len > args.mask.tree_size) return Fault::kPastTree;
+  return rows_end > args.described_tokens ? Fault::kUndescribed : Fault::kNone;
+}
+
+// The sequence that a sound claim makes. Rows that see no key, which only contiguous keys allow, are left
+// out.
+FDA_INLINE Sequence sequence_of(const PlanArgs& args, const Claim& claim, int rows_end) {
+  const int q_len =
+      int(args.mask.causal || claim.kv_len == 0 ? least(claim.q_len, claim.kv_len) : claim.q_len);
+  return {rows_end - q_len, q_len, int(claim.kv_len), int(claim.first_key_row)};
 }
 
 struct Resolved {
   Sequence sequence;
   Range rows;  // the rows that it owns, also when refused
   Fault fault;
+
+  FDA_INLINE void drop(Fault why) { sequence = {}, fault = why; }
 };
 
-// Checks sequence `seq`, whose rows start at `start`, but for its page ids.
+// Checks the lengths of sequence `seq`, whose rows start at `start`.
 FDA_INLINE Resolved resolve(const PlanArgs& args, int seq, int64_t start) {
-  const Lengths& lengths = args.lengths;
-  const int tokens = args.shape.tokens;
-  const int64_t end = fold_rows(lengths, start, row_term(lengths, seq + 1));
-  const Range rows = {int(start < tokens ? start : tokens), int(end < tokens ? end : tokens)};
-  const int64_t q_len = lengths.per_slot ? lengths.q[seq] : int64_t(lengths.q[seq + 1]) - lengths.q[seq];
-  const int64_t kv_len = lengths.kv[seq] + (lengths.per_slot ? q_len : 0);
-
-  Fault fault = Fault::kNone;
-  if (q_len != rows.size() || (seq == 0 && start != 0))
-    fault = Fault::kRows;
-  else if (q_len == 0)
-    fault = Fault::kNone;
-  else if (kv_len < q_len || kv_len > kMaxKvLen)
-    fault = Fault::kKvLen;
-  else if (kv_len > int64_t(args.table.width) << args.shape.page_size_log2)
-    fault = Fault::kPastTable;
-  else if (kv_len > args.max_positions)
-    fault = Fault::kPastRope;
-  const bool live = fault == Fault::kNone && q_len > 0;
-  return {{rows.begin, live ? int(q_len) : 0, live ? int(kv_len) : 0}, rows, fault};
+  const int64_t tokens = args.shape.tokens, end = fold_rows(args, start, row_term(args, seq + 1));
+  const Range rows = {int(least(start, tokens)), int(least(end, tokens))};
+  const Claim claim = claim_of(args, seq);
+  if (claim.q_len != rows.size() || (seq == 0 && start != 0)) return {{}, rows, Fault::kRows};
+  if (claim.q_len == 0 || !is_selected(args.lengths, seq)) return {{}, rows, Fault::kNone};
+  const Fault fault = fault_of(args, seq, claim, rows.end);
+  return {fault == Fault::kNone ? sequence_of(args, claim, rows.end) : Sequence{}, rows, fault};
 }
 
-// The entries of a live sequence's table row that must be pages: those its rows see, or only those it writes.
+// The entries of a live sequence's table row that must be pages: those that are read, or only those written.
 FDA_INLINE Range needed_entries(const PlanArgs& args, const Sequence& s) {
-  const int first =
-      args.attends ? visible_keys(args.mask, s.first_position(), s.kv_len).begin : s.first_position();
+  if (args.shape.contiguous()) return {};
+  const int first = args.mask.offsets || args.lengths.key_starts ? 0
+                    : args.attends ? visible_keys(args.mask, s.first_position(), s.kv_len).begin
+                                   : s.first_position();
   return {first >> args.shape.page_size_log2, ((s.kv_len - 1) >> args.shape.page_size_log2) + 1};
 }
 
@@ -97,10 +142,38 @@ FDA_INLINE bool entry_is_bad(const PlanArgs& args, Range needed, int entry, int 
   return page >= args.shape.num_pages || (page < 0 && entry >= needed.begin);
 }
 
+// For one of the rows that the sequence owns.
 FDA_INLINE TokenSlot token_slot(const PlanArgs& args, int seq, const Sequence& s, int token) {
-  if (s.q_len == 0) return {-1, 0};
-  const int position = s.first_position() + token - s.q_start;
-  return {args.table.row(seq)[position >> args.shape.page_size_log2], position};
+  if (s.q_len == 0 || token < s.q_start) return {-1, -1};
+  if (args.shape.contiguous()) return {seq, -1};
+  const int place = s.first_position() + token - s.q_start, log2 = args.shape.page_size_log2;
+  const int position = args.positions.data ? int(args.positions[token]) : place, last = (1 << log2) - 1;
+  if (!args.slots.data) return {seq, args.table.row(seq)[place >> log2], place & last, position};
+  const int64_t slot = args.slots[token];
+  return {seq, slot < 0 ? -1 : int(slot >> log2), int(slot & last), position};
+}
+
+// Checks what resolve() cannot: the sequence's pages, slots and positions. `any(n, f)` is whether f(i) holds
+// for some i below n. With explicit slots, a sequence none of whose tokens has one is padding.
+template <class Any>
+FDA_INLINE void check_entries(const PlanArgs& args, int seq, Resolved& resolved, Any any) {
+  const Range rows = resolved.rows;
+  if (args.slots.data && resolved.fault != Fault::kRows && rows.end <= args.described_tokens &&
+      !any(rows.size(), [&](int i) { return args.slots[rows.begin + i] >= 0; })) {
+    return resolved.drop(Fault::kNone);
+  }
+  if (resolved.sequence.q_len == 0) return;
+  const Range needed = needed_entries(args, resolved.sequence);
+  if (any(needed.end, [&](int i) { return entry_is_bad(args, needed, i, args.table.row(seq)[i]); }))
+    return resolved.drop(Fault::kPageId);
+  const auto slot_is_bad = [&](int i) {
+    return args.slots[rows.begin + i] >> args.shape.page_size_log2 >= args.shape.num_pages;
+  };
+  if (args.slots.data && any(rows.size(), slot_is_bad)) return resolved.drop(Fault::kSlot);
+  const auto position_is_bad = [&](int i) {
+    return uint64_t(args.positions[rows.begin + i]) >= uint64_t(args.max_positions);
+  };
+  if (args.positions.data && any(rows.size(), position_is_bad)) resolved.drop(Fault::kPastRope);
 }
 
 }  // namespace fda

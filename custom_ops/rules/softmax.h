@@ -25,6 +25,15 @@ FDA_INLINE float fast_log2(float x) { return log2f(x); }
 FDA_INLINE float fast_divide(float a, float b) { return a / b; }
 #endif
 
+// A score on its way to an exponent: z = scale * (q . k), then z = cap * tanh(z / cap), then ALiBi's
+// slope * (key - position) is added. This is the second step, for z and cap in any one unit.
+FDA_INLINE float soft_capped(float z, float cap) {
+  const float x = z * fast_divide(1, cap), square = x * x;
+  const float far = cap - fast_divide(2 * cap, 1 + fast_exp2(fminf(x * (2 * kLog2E), 100)));
+  return square < 1.f / 64 ? z * (1 + square * (square * (2.f / 15) - 1.f / 3))
+                           : far;  // `far` cancels near 0
+}
+
 // {-inf, 0} for a row that has seen no key.
 struct alignas(8) RowState {
   float max, sum;

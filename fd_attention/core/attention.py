@@ -1,15 +1,13 @@
 """Attention over a paged cache."""
 
-import functools
-
+from fd_attention.core import operations
 from fd_attention.core.batch import Batch, check_batch
-from fd_attention.core.checks import Arguments, positive_number, refuse_options
-from fd_attention.core.layout import MAX_ROWS_BYTES, Layout, check_layout, check_window, model_dtypes
-from fd_attention.runtime import frameworks, native
+from fd_attention.core.checks import positive_number
+from fd_attention.core.layout import check_window
+from fd_attention.core.operands import Caller, Operands, Options, split_scale
 from fd_attention.runtime.frameworks import Tensor
-from fd_attention.runtime.specs import Device
 
-_CALL = "paged_attention"
+_CALLER = Caller("paged_attention", slopes="alibi_slopes")
 
 
 def paged_attention(
@@ -40,48 +38,29 @@ def paged_attention(
         scale: multiplies the scores; head_dim ** -0.5 by default.
         window: a token sees this many keys, its own included. Needs `causal`.
         sinks: [heads], float32 or q's dtype: one more logit in each softmax, with no value.
-        alibi_slopes, soft_cap, k_scale, v_scale, invariant: refused in this release.
+        alibi_slopes: [heads], float32 or q's dtype. Adds slope * (key's position - token's position).
+        soft_cap: a scaled score z becomes soft_cap * tanh(z / soft_cap), before ALiBi.
+        k_scale, v_scale: for float8_e4m3fn caches, as in write_cache().
+        invariant: a token's result has the same bits in any batch, and as prefill, decode or draft.
         return_lse: also return the natural log-sum-exp, float32 [tokens, heads], sink included.
         out: where to put the result; it may be q itself.
 
     Returns:
         out [tokens, heads, v_dim], or (out, lse). Padding rows are 0, with a log-sum-exp of -inf.
     """
-    refuse_options(
-        _CALL,
-        alibi_slopes=alibi_slopes,
-        soft_cap=soft_cap,
-        k_scale=k_scale,
-        v_scale=v_scale,
+    call = _CALLER.call
+    (k_tensor, k_number), (v_tensor, v_number) = split_scale(k_scale), split_scale(v_scale)
+    operands = Operands(
+        q, None, None, key_cache, value_cache, k_tensor, v_tensor, sinks=sinks, slopes=alibi_slopes
+    )
+    options = Options(
+        k_scale=k_number,
+        v_scale=v_number,
+        causal=bool(causal),
+        window=check_window(call, window, causal) or None,
+        scale=None if scale is None else positive_number(call, "scale", scale),
+        soft_cap=None if soft_cap is None else positive_number(call, "soft_cap", soft_cap),
         invariant=bool(invariant),
     )
-    records = native.binding().describe(q, key_cache, value_cache, sinks, out)
-    device = check_batch(_CALL, batch)._device
-    layout = _check(records, device, bool(causal), check_window(_CALL, window, causal))
-    scale = layout.qk_dim**-0.5 if scale is None else positive_number(_CALL, "scale", scale)
-
-    plan = batch._plan(_CALL, layout, q)
-    if out is None:
-        out = frameworks.empty(q, (layout.tokens, layout.q_heads, layout.v_dim), layout.dtype)
-    lse = frameworks.empty(q, (layout.tokens, layout.q_heads), "float32") if return_lse else None
-    plan.attend(q, key_cache, value_cache, scale, sinks, out, lse)
+    out, lse = operations.attend(_CALLER, check_batch(call, batch), operands, options, out, return_lse)
     return (out, lse) if return_lse else out
-
-
-def check_sinks(arguments: Arguments, layout: Layout) -> None:
-    if "sinks" in arguments:
-        arguments.expect("sinks", (layout.q_heads,), *dict.fromkeys(("float32", layout.dtype)))
-
-
-@functools.lru_cache(maxsize=4096)
-def _check(records: bytes, device: Device, causal: bool, window: int) -> Layout:
-    arguments = Arguments(_CALL, records, "q key_cache value_cache sinks out", device)
-    q = arguments.expect("q", ("tokens", "heads", "head_dim"), *model_dtypes(arguments))
-    tokens, q_heads, qk_dim = q.shape
-    layout = check_layout(arguments, q.dtype, tokens, qk_dim, q_heads=q_heads, causal=causal, window=window)
-    arguments.expect_aligned("q", max_bytes=MAX_ROWS_BYTES)
-    check_sinks(arguments, layout)
-    if "out" in arguments:
-        arguments.expect("out", (tokens, q_heads, layout.v_dim), q.dtype)
-        arguments.expect_aligned("out", written=True, max_bytes=MAX_ROWS_BYTES)
-    return layout

@@ -1,11 +1,14 @@
 """A step's lengths and pages, which keep the plans made from them."""
 
 import functools
+import math
 from typing import Any
 
 from fd_attention.core.checks import Arguments
 from fd_attention.core.layout import Layout
-from fd_attention.core.plan import Plan
+from fd_attention.core.operands import Caller
+from fd_attention.core.plan import Lengths, LengthsForm, Metadata, Plan
+from fd_attention.core.signature import BatchKind
 from fd_attention.runtime import native
 from fd_attention.runtime.faults import FaultFlag
 from fd_attention.runtime.frameworks import Tensor
@@ -13,6 +16,7 @@ from fd_attention.runtime.kernels import kernels_for
 from fd_attention.runtime.specs import Device
 
 MAX_SEQUENCES = 16384
+_BATCH = Caller("Batch", new="cu_seqlens_q", kv="kv_lens", table="block_tables")
 
 
 class Batch:
@@ -31,21 +35,27 @@ class Batch:
     """
 
     def __init__(self, cu_seqlens_q: Tensor, kv_lens: Tensor, block_tables: Tensor) -> None:
-        device, num_seqs = _check(native.binding().describe(cu_seqlens_q, kv_lens, block_tables))
-        self._start((False, cu_seqlens_q, kv_lens), block_tables, device, num_seqs, None)
+        self._start(
+            _BATCH, Lengths(LengthsForm.BATCH, cu_seqlens_q, kv_lens), Metadata(block_tables), {}, None
+        )
 
     def _start(
         self,
-        lengths: tuple[bool, Tensor, Tensor],  # Lengths in custom_ops/rules/abi.h
-        block_tables: Tensor,
-        device: Device,
-        num_seqs: int,
-        flag: FaultFlag | None,
+        caller: Caller,
+        lengths: Lengths,
+        metadata: Metadata,
+        flags: dict[Device, FaultFlag],
+        family: str | None,
     ) -> None:
-        self._lengths, self._block_tables = lengths, block_tables
-        self._device, self._num_seqs = device, num_seqs
-        self._kernels = kernels_for(device, block_tables)
-        self._flag = flag or FaultFlag(self._kernels, device.number)
+        tensors = (lengths.new, lengths.kv, lengths.key_starts, lengths.slots, lengths.positions, *metadata)
+        records = native.binding().describe(*tensors)
+        self._kind, self._num_seqs = _check(caller, records, lengths.form, lengths.select, lengths.key_rows)
+        self._lengths, self._metadata, self._device = lengths, metadata, self._kind.device
+        self._any = metadata.key_bounds if lengths.new is None else lengths.new
+        self._kernels = kernels_for(self._device, self._any, family)
+        self._flag = flags.get(self._device) or flags.setdefault(
+            self._device, FaultFlag(self._kernels, self._device.number)
+        )
         self._plans: tuple[int, dict[Layout, Plan]] = (0, {})
 
     def check(self) -> None:
@@ -60,7 +70,7 @@ class Batch:
         """Negative during a graph capture. It differs between captures, and between streams."""
         if not self._kernels.arch:
             return 0
-        return native.binding().context(self._block_tables, self._kernels.capture_id)
+        return native.binding().context(self._any, self._kernels.capture_id)
 
     def _plan(self, call: str, layout: Layout, like: Tensor) -> Plan:
         context = self._context()
@@ -75,12 +85,27 @@ class Batch:
             self._flag.keep_for_replays()
         if plan is None:
             plan = Plan(self._kernels, self._device, layout, self._num_seqs)
-            plan.allocate(like, self._block_tables)
+            plan.allocate(like, self._metadata)
         plan.fill(self._lengths, self._flag)  # on every CPU call: cheap, and no stale length reaches memory
         if not self._kernels.arch:
             self._flag.raise_if_set(call)
         plans[layout] = plan
         return plan
+
+
+class AdapterBatch(Batch):
+    """A batch in any of the forms that the planner reads. _check() below has their shapes."""
+
+    def __init__(
+        self,
+        caller: Caller,
+        lengths: Lengths,
+        metadata: Metadata,
+        flags: dict[Device, FaultFlag],
+        family: str | None = None,
+    ) -> None:
+        """`flags` outlive the batch, and `family` names the GPU kernels to use."""
+        self._start(caller, lengths, metadata, flags, family)
 
 
 def check_batch(call: str, batch: Any) -> Batch:
@@ -89,16 +114,54 @@ def check_batch(call: str, batch: Any) -> Batch:
     return batch
 
 
-def check_sequence_count(arguments: Arguments, num_seqs: int) -> None:
+@functools.lru_cache(maxsize=4096)
+def _check(caller: Caller, records: bytes, form: int, select: int, key_rows: int) -> tuple[BatchKind, int]:
+    fields = f"new kv key_starts slots positions {' '.join(Metadata._fields)}"
+    arguments = Arguments(caller.call, records, fields, names=caller.names)
+    if form == LengthsForm.SLOTS:
+        num_seqs = _check_slots(arguments, bool(select) or "tree" in arguments)
+    elif form == LengthsForm.BATCH:
+        (num_seqs,) = arguments.expect("kv", ("sequences",), "int32").shape
+        kv = arguments["kv"].name
+        arguments.expect("new", (num_seqs + 1,), "int32", hint=f", one more than {kv}")
+        arguments.expect("table", (num_seqs, "width"), "int32", hint=f", a row for each of {kv}")
+    elif form == LengthsForm.PACKED:
+        num_seqs = max(arguments.expect("new", ("sequences + 1",), "int32").shape[0] - 1, 0)
+        for name in ("new", "key_starts"):
+            arguments.expect(name, (num_seqs + 1,), "int32")
+    else:
+        num_seqs = 1
+        bounds = arguments.expect("key_bounds", (1, 1, key_rows, "2 or 4"), "int32")
+        if bounds.shape[3] not in (2, 4):
+            raise arguments.error(f"{bounds.name} has {bounds.shape[3]} bounds for each key, not 2 or 4")
+        arguments.expect_dense("key_bounds", key_rows * bounds.shape[3], "int32")
     if num_seqs > MAX_SEQUENCES:
         raise arguments.error(f"{num_seqs} sequences exceed the limit of {MAX_SEQUENCES} in a step")
+    for name, dtypes in (("slots", "int32 int64"), ("positions", "int32 int64"), ("offsets", "int32")):
+        if name in arguments:
+            arguments.expect_dense(name, math.prod(arguments[name].shape), *dtypes.split())
+    plain = not any(name in arguments for name in ("offsets", "tree", "key_bounds"))
+    return BatchKind(arguments.device, form >= LengthsForm.PACKED, "offsets" in arguments, plain), num_seqs
 
 
-@functools.lru_cache(maxsize=4096)
-def _check(records: bytes) -> tuple[Device, int]:
-    arguments = Arguments("Batch", records, "cu_seqlens_q kv_lens block_tables")
-    (num_seqs,) = arguments.expect("kv_lens", ("sequences",), "int32").shape
-    arguments.expect("cu_seqlens_q", (num_seqs + 1,), "int32", hint=", one more than kv_lens")
-    arguments.expect("block_tables", (num_seqs, "width"), "int32", hint=", a row for each of kv_lens")
-    check_sequence_count(arguments, num_seqs)
-    return arguments.device, num_seqs
+def _check_slots(arguments: Arguments, needs_prompt: bool) -> int:
+    """Each tensor may have more slots than the first."""
+    by_slot = ["new", "kv"] + ["prompt"] * (needs_prompt or "prompt" in arguments)
+    by_slot += ["key_starts"] * ("key_starts" in arguments)
+    for name in by_slot:
+        spec = arguments.expect(
+            name, ("slots", 1) if len(arguments[name].shape) == 2 else ("slots",), "int32"
+        )
+        arguments.expect_dense(name, spec.shape[0], "int32")
+    arguments.expect("table", ("slots", "width"), "int32")
+    if "tree" in arguments:
+        slots, drafts, _ = arguments.expect("tree", ("slots", "drafts", "drafts"), "bool").shape
+        arguments.expect("tree", (slots, drafts, drafts), "bool")
+        arguments.expect_dense("tree", slots * drafts * drafts, "bool")
+    first = arguments["new"]
+    for name in (*by_slot, "table", *["tree"] * ("tree" in arguments)):
+        if (spec := arguments[name]).shape[0] < first.shape[0]:
+            raise arguments.error(
+                f"{spec.name} has {spec.shape[0]} slots, but {first.name} has {first.shape[0]}"
+            )
+    return first.shape[0]

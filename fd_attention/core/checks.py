@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fd_attention.runtime.specs import Device, Spec, read_specs
@@ -38,26 +38,39 @@ def positive_number(call: str, name: str, value: Any) -> float:
 
 
 class Arguments:
-    """The tensors of one call, as describe() recorded them."""
+    """The tensors of one call, as describe() recorded them. Errors use `names` for the fields that it has."""
 
-    def __init__(self, call: str, records: bytes, names: str, device: Device | None = None) -> None:
-        self.call = call
-        self._specs = read_specs(call, records, names)
-        first = self[names.split()[0]]
-        self.device = device or first.device
-        if self.device.kind not in ("cpu", "cuda"):
-            raise self.error(f"{first.name} is in {self.device}, but must be on the CPU or a CUDA device")
+    def __init__(
+        self,
+        call: str,
+        records: bytes,
+        fields: str,
+        device: Device | None = None,
+        names: Mapping[str, str] | None = None,
+    ) -> None:
+        self.call, self._names = call, names or {}
+        self._specs = read_specs(call, records, {field: self.name_of(field) for field in fields.split()})
+        self.device = device or self._first_device(fields.split()[0])
         for spec in self._specs.values():
             if spec.device != self.device:
-                other = "the batch" if device else first.name
+                other = "the batch" if device else next(iter(self._specs.values())).name
                 raise self.error(f"{spec.name} is on {spec.device}, but {other} is on {self.device}")
+
+    def _first_device(self, needed: str) -> Device:
+        first = self[next(iter(self._specs), needed)]
+        if first.device.kind not in ("cpu", "cuda"):
+            raise self.error(f"{first.name} is in {first.device}, but must be on the CPU or a CUDA device")
+        return first.device
+
+    def name_of(self, field: str) -> str:
+        return self._names.get(field, field)
 
     def __contains__(self, name: str) -> bool:
         return name in self._specs
 
     def __getitem__(self, name: str) -> Spec:
         if name not in self._specs:
-            raise TypeError(f"{self.call}: {name} must be a tensor, not None")
+            raise TypeError(f"{self.call}: {self.name_of(name)} must be a tensor, not None")
         return self._specs[name]
 
     def error(self, message: str) -> ValueError:
@@ -66,7 +79,8 @@ class Arguments:
     def expect_dtype(self, name: str, *dtypes: str) -> Spec:
         spec = self[name]
         if spec.dtype not in dtypes:
-            raise TypeError(f"{self.call}: {name} has dtype {spec.dtype}, but must be {' or '.join(dtypes)}")
+            wanted = " or ".join(dict.fromkeys(dtypes))
+            raise TypeError(f"{self.call}: {spec.name} has dtype {spec.dtype}, but must be {wanted}")
         return spec
 
     def expect(self, name: str, shape: Sequence[int | str], *dtypes: str, hint: str = "") -> Spec:
@@ -76,12 +90,24 @@ class Arguments:
             isinstance(want, int) and got != want for got, want in zip(spec.shape, shape, strict=True)
         ):
             wanted = ", ".join(map(str, shape))
-            raise self.error(f"{name} has shape {list(spec.shape)}, but must be [{wanted}]{hint}")
+            raise self.error(f"{spec.name} has shape {list(spec.shape)}, but must be [{wanted}]{hint}")
         if 0 not in spec.shape and spec.shape[-1] > 1 and spec.strides[-1] != 1:
             raise self.error(
-                f"{name} has stride {spec.strides[-1]} on its last axis, but needs 1; pass a copy"
+                f"{spec.name} has stride {spec.strides[-1]} on its last axis, but needs 1; pass a copy"
             )
         return spec
+
+    def expect_floats(self, name: str, shape: Sequence[int | str], model_dtype: str) -> Spec:
+        return self.expect(name, shape, "float32", model_dtype)
+
+    def expect_dense(self, name: str, count: int, *dtypes: str, hint: str = "") -> None:
+        """This many elements with no gaps, in any shape."""
+        spec = self.expect_dtype(name, *dtypes)
+        if math.prod(spec.shape) != count:
+            raise self.error(f"{spec.name} has shape {list(spec.shape)}, but must have {count} entries{hint}")
+        for axis, (size, stride) in enumerate(zip(spec.shape, spec.strides, strict=True)):
+            if count and size > 1 and stride != (dense := math.prod(spec.shape[axis + 1 :])):
+                raise self.error(f"{spec.name} has stride {stride}, but needs {dense}; pass a copy")
 
     def expect_aligned(self, name: str, *, written: bool = False, max_bytes: int = 2**40) -> None:
         """Rows that start on 16-byte boundaries and, if they are written, do not overlap."""
@@ -91,13 +117,15 @@ class Arguments:
         strides = list(spec.strides)
         if spec.misalignment_bytes or any(s < 0 or s * spec.item_bytes % 16 for s in strides[:-1]):
             raise self.error(
-                f"{name} starts {spec.misalignment_bytes} bytes past a 16-byte boundary with strides "
+                f"{spec.name} starts {spec.misalignment_bytes} bytes past a 16-byte boundary with strides "
                 f"{strides}, but each row must start on such a boundary, in rising order; pass a copy"
             )
         extent = 1
         for stride, size in sorted(zip(strides, spec.shape, strict=True)):
             if written and size > 1 and stride < extent:
-                raise self.error(f"{name} has overlapping elements (strides {strides}); pass a copy")
+                raise self.error(f"{spec.name} has overlapping elements (strides {strides}); pass a copy")
             extent += stride * (size - 1)
         if extent * spec.item_bytes > max_bytes:
-            raise self.error(f"{name} spans {extent * spec.item_bytes} bytes, above the limit of {max_bytes}")
+            raise self.error(
+                f"{spec.name} spans {extent * spec.item_bytes} bytes, above the limit of {max_bytes}"
+            )

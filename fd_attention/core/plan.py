@@ -1,26 +1,45 @@
-"""The three native calls: plan, write and attend. Their arguments have been checked."""
+"""A step's plan, and the native calls that use it. Their arguments have been checked."""
 
+import enum
+import struct
 from typing import NamedTuple
 
 from fd_attention.core.layout import Layout
+from fd_attention.core.operands import Operands
 from fd_attention.runtime import frameworks, native, settings
 from fd_attention.runtime.faults import FaultFlag
 from fd_attention.runtime.frameworks import Tensor
 from fd_attention.runtime.kernels import Kernels
 from fd_attention.runtime.specs import Device
 
+_HEADER = struct.Struct("7q4i")  # PlanHeader in custom_ops/binding.cc, up to its layout
 
-class Prologue(NamedTuple):
-    """What happens to a fused qkv row before the cache: the arguments of write() in custom_ops/binding.cc."""
+# As their namesakes in custom_ops/rules/abi.h.
+LengthsForm = enum.IntEnum("LengthsForm", "BATCH SLOTS PACKED SINGLETON", start=0)
+Select = enum.IntEnum("Select", "ALL PREFILL DECODE", start=0)
 
-    q_out: Tensor = None
-    bias: Tensor = None
-    rope: Tensor = None
-    rotary_dim: int = 0
-    neox: bool = False
-    q_norm: Tensor = None
-    k_norm: Tensor = None
-    norm_eps: float = 0.0
+
+class Lengths(NamedTuple):
+    """What only the planner reads: Lengths in custom_ops/rules/abi.h, then two fields of PlanArgs."""
+
+    form: int
+    new: Tensor = None  # its `q`
+    kv: Tensor = None
+    select: int = Select.ALL  # by Metadata.prompt
+    key_starts: Tensor = None
+    key_rows: int = 0
+    slots: Tensor = None
+    positions: Tensor = None
+
+
+class Metadata(NamedTuple):
+    """What attention reads too: the page table, and the tensors of Mask in custom_ops/rules/abi.h."""
+
+    table: Tensor = None
+    offsets: Tensor = None
+    tree: Tensor = None
+    prompt: Tensor = None
+    key_bounds: Tensor = None
 
 
 class Plan:
@@ -28,47 +47,30 @@ class Plan:
 
     def __init__(self, kernels: Kernels, device: Device, layout: Layout, num_seqs: int) -> None:
         self._binding = native.binding()
-        self._kernels = kernels
-        self._attend, self._tiling = (
-            kernels.attend(layout.dtype, layout.qk_dim, layout.v_dim) if layout.attends else (0, 0)
-        )
+        attend = kernels.attend(layout.variant) if layout.attends else (0, 0)
         workers = settings.max_sms() if kernels.arch else settings.cpu_threads()
-        self._shape = (workers, layout.packed, num_seqs)
-        self.num_bytes = self._binding.plan_bytes(
-            kernels.plan_bytes, self._tiling, device.number, *self._shape
+        self._header = (
+            _HEADER.pack(*kernels.common, *attend, device.number, workers, num_seqs, 0) + layout.packed
         )
-        self._settled = False
+        self.num_bytes = self._binding.plan_bytes(self._header)
+        self._has_tokens, self._settled = layout.tokens > 0, False
 
-    def allocate(self, like: Tensor, block_tables: Tensor) -> None:
+    def allocate(self, like: Tensor, metadata: Metadata) -> None:
         """The framework's allocator keeps the buffer to one stream, and in place for a graph's replays."""
-        self._buffer = frameworks.empty(like, (self.num_bytes,), "uint8")
-        self._table = block_tables
+        self._opening = (frameworks.empty(like, (self.num_bytes,), "uint8"), self._header, *metadata)
 
-    def fill(self, lengths: tuple[bool, Tensor, Tensor], flag: FaultFlag) -> None:
-        self._binding.plan(
-            self._buffer, self._kernels.plan, self._tiling, *self._shape,
-            *lengths, self._table, flag.address, flag.tag,
-        )  # fmt: skip
+    def fill(self, lengths: Lengths, flag: FaultFlag) -> None:
+        self._binding.plan(*self._opening, *lengths, flag.address, flag.tag)
 
-    def write(self, k: Tensor, v: Tensor, key_cache: Tensor, value_cache: Tensor, prologue: Prologue) -> None:
-        self._binding.write(
-            self._buffer, self._kernels.write, *self._shape,
-            k, v, key_cache, value_cache, *prologue,
-        )  # fmt: skip
-        self._settled = True
-
-    def attend(
-        self,
-        q: Tensor,
-        key_cache: Tensor,
-        value_cache: Tensor,
-        scale: float,
-        sinks: Tensor | None,
-        out: Tensor,
-        lse: Tensor | None,
+    def run(
+        self, writes: bool, numbers: bytes, out: Tensor, lse: Tensor, quantised: Tensor, operands: Operands
     ) -> None:
-        self._binding.attend(
-            self._buffer, self._attend, *self._shape, self._settled,
-            q, key_cache, value_cache, self._table, scale, sinks, out, lse,
-        )  # fmt: skip
-        self._settled = True
+        if self._has_tokens:
+            self._binding.run(*self._opening, self._settled, writes, numbers, out, lse, quantised, *operands)
+            self._settled = True
+
+    def write_and_gather(
+        self, numbers: bytes, finished: Tensor, k: Tensor, v: Tensor, operands: Operands
+    ) -> None:
+        if self._has_tokens:
+            self._binding.write_and_gather(*self._opening, numbers, finished, k, v, *operands)

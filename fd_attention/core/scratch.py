@@ -1,7 +1,7 @@
 """How much memory attention takes besides its arguments, known before the cache exists."""
 
 from fd_attention.core.batch import MAX_SEQUENCES
-from fd_attention.core.checks import INT32_MAX, Arguments, whole_number
+from fd_attention.core.checks import Arguments, whole_number
 from fd_attention.core.layout import (
     MAX_HEADS,
     MAX_ROWS,
@@ -27,19 +27,21 @@ def scratch_bytes(
     kv_heads: int,
     head_dim: int,
     v_dim: int | None = None,
+    invariant: bool = False,
 ) -> int:
     """The most that a step takes from the framework's allocator for one kind of layer, whatever its lengths.
 
     Layers are of one kind if they have the same shapes and the same window. This also compiles the kernels
-    that such a layer needs.
+    that such a layer needs with an unquantised cache.
 
     Args:
         like: any tensor of the model's dtype, on the device.
         tokens, sequences: the most in a step, padding and empty slots included.
         heads, kv_heads, head_dim, v_dim: the layer's on this rank; v_dim is head_dim by default.
+        invariant: as in paged_attention().
     """
     arguments = Arguments(_CALL, native.binding().describe(like), "like")
-    dtype = arguments.expect_dtype("like", *model_dtypes(arguments)).dtype
+    dtype = arguments.expect_dtype("like", *model_dtypes(arguments.device)).dtype
     heads = whole_number(_CALL, "heads", heads, 1, MAX_HEADS)
     kv_heads = whole_number(_CALL, "kv_heads", kv_heads, 1, heads)
     tokens = whole_number(_CALL, "tokens", tokens, 0, MAX_ROWS // heads)
@@ -48,8 +50,8 @@ def scratch_bytes(
     v_dim = head_dim if v_dim is None else whole_number(_CALL, "v_dim", v_dim, 0)
     for dim in (head_dim, v_dim):
         check_head_and_page(f"{_CALL}: the layer", dim, PAGE_SIZES[0])
-    # The size depends on neither the pages nor the mask.
+    # The size depends on neither the pages, their format nor the mask.
     layout = Layout(
-        dtype, tokens, heads, kv_heads, head_dim, v_dim, PAGE_SIZES[0], 1, True, 0, INT32_MAX, True
+        dtype, "plain", tokens, heads, kv_heads, head_dim, v_dim, PAGE_SIZES[0], 1, invariant=bool(invariant)
     )
     return Plan(kernels_for(arguments.device, like), arguments.device, layout, sequences).num_bytes

@@ -1,16 +1,11 @@
 """Stores a step's keys and values in their pages."""
 
-import functools
-
+from fd_attention.core import operations
 from fd_attention.core.batch import Batch, check_batch
-from fd_attention.core.checks import Arguments, refuse_options
-from fd_attention.core.layout import Layout, check_layout, model_dtypes
-from fd_attention.core.plan import Prologue
-from fd_attention.runtime import native
+from fd_attention.core.operands import Caller, Operands, Options, split_scale
 from fd_attention.runtime.frameworks import Tensor
-from fd_attention.runtime.specs import Device
 
-_CALL = "write_cache"
+_CALLER = Caller("write_cache")
 
 
 def write_cache(
@@ -26,25 +21,13 @@ def write_cache(
     """Writes each sequence's new tokens at the end of its length, in place. Padding rows are not written.
 
     Args:
-        k, v: [tokens, kv_heads, dim], in the cache's dtype.
-        key_cache, value_cache: [pages, kv_heads, page_size, dim].
-        k_scale, v_scale: for quantised caches, which this release refuses.
+        k, v: [tokens, kv_heads, dim].
+        key_cache, value_cache: [pages, kv_heads, page_size, dim], in the dtype of k or in float8_e4m3fn.
+        k_scale, v_scale: an fp8 cache holds x / scale. A number (1 by default) or a tensor [kv_heads], above
+            0. Or both are [pages, kv_heads, page_size], and this call fills in each token's. Tensors have
+            float32 or the dtype of k.
     """
-    refuse_options(_CALL, k_scale=k_scale, v_scale=v_scale)
-    records = native.binding().describe(k, v, key_cache, value_cache)
-    layout = _check(records, check_batch(_CALL, batch)._device)
-    batch._plan(_CALL, layout, k).write(k, v, key_cache, value_cache, Prologue())
-
-
-@functools.lru_cache(maxsize=4096)
-def _check(records: bytes, device: Device) -> Layout:
-    arguments = Arguments(_CALL, records, "k v key_cache value_cache", device)
-    k = arguments.expect("k", ("tokens", "kv_heads", "head_dim"), *model_dtypes(arguments))
-    tokens, kv_heads, qk_dim = k.shape
-    v_dim = arguments.expect("v", (tokens, kv_heads, "v_dim"), k.dtype).shape[2]
-    if 0 in (kv_heads, v_dim):
-        raise arguments.error(f"v has shape {[tokens, kv_heads, v_dim]}, with no head or no channel")
-    layout = check_layout(arguments, k.dtype, tokens, qk_dim, kv_heads=kv_heads, v_dim=v_dim)
-    arguments.expect_aligned("k")
-    arguments.expect_aligned("v")
-    return layout
+    (k_tensor, k_number), (v_tensor, v_number) = split_scale(k_scale), split_scale(v_scale)
+    operands = Operands(None, k, v, key_cache, value_cache, k_tensor, v_tensor)
+    options = Options(k_scale=k_number, v_scale=v_number)
+    operations.write(_CALLER, check_batch(_CALLER.call, batch), operands, options)

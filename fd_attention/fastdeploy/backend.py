@@ -1,27 +1,14 @@
 """FastDeploy's FlashAttentionBackend. Its config, layer and ForwardMeta are duck-typed."""
 
-import functools
 from dataclasses import dataclass
 from typing import Any
 
-from fd_attention.core.attention import check_sinks
-from fd_attention.core.checks import (
-    INT32_MAX,
-    Arguments,
-    UnsupportedOptionError,
-    positive_number,
-    refuse_options,
-)
-from fd_attention.core.layout import (
-    Layout,
-    check_head_and_page,
-    check_layout,
-    check_window,
-    model_dtypes,
-)
-from fd_attention.core.plan import Prologue
-from fd_attention.fastdeploy.step import CALL, SlotBatch
-from fd_attention.runtime import frameworks, native, settings
+from fd_attention.core import operations
+from fd_attention.core.checks import UnsupportedOptionError, refuse_options
+from fd_attention.core.layout import check_head_and_page
+from fd_attention.core.operands import Operands, Options
+from fd_attention.fastdeploy.step import CALL, CALLER, SlotBatch
+from fd_attention.runtime import settings
 from fd_attention.runtime.faults import FaultFlag
 from fd_attention.runtime.frameworks import Tensor
 from fd_attention.runtime.specs import Device
@@ -145,24 +132,26 @@ class FlashAttentionBackend:
         rope = None if rotated else getattr(forward_meta, "rotary_embs", None)
         neox = bool(getattr(layer, "use_neox_rotary_style", False))
         bias, sinks = getattr(layer, "qkv_bias", None), getattr(layer, "sinks", None)
-        norm = q_norm, k_norm, _ = _norm(layer)
-
-        layout, rotary_dim = _check(
-            native.binding().describe(qkv, key_cache, value_cache, rope, bias, q_norm, k_norm, sinks),
-            batch._device,
-            (self.num_heads, self.kv_num_heads, self.head_dim, self.block_size),
-            self.causal,
-            check_window(CALL, getattr(layer, "sliding_window", None) or None, self.causal),
-            neox,
+        q_norm, k_norm, eps = _norm(layer)
+        operands = Operands(
+            qkv,
+            None,
+            None,
+            key_cache,
+            value_cache,
+            bias=bias,
+            rope=rope,
+            q_norm=q_norm,
+            k_norm=k_norm,
+            sinks=sinks,
         )
+        options = Options(
+            (self.num_heads, self.kv_num_heads, self.head_dim), self.block_size, encoding="none", causal=self.causal,
+            window=getattr(layer, "sliding_window", None) or None, neox=neox, q_eps=eps, k_eps=eps,
+        )  # fmt: skip
         if first_layer:
             batch.fill_max_lengths(forward_meta)
-        plan = batch._plan(CALL, layout, qkv)
-        out = frameworks.empty(qkv, (layout.tokens, self.num_heads * self.head_dim), layout.dtype)
-        # The write leaves the finished q in `out`, and attention replaces it there.
-        plan.write(qkv, qkv, key_cache, value_cache, Prologue(out, bias, rope, rotary_dim, neox, *norm))
-        plan.attend(out, key_cache, value_cache, self.head_dim**-0.5, sinks, out, None)
-        return out
+        return operations.write_and_attend(CALLER, batch, operands, options)
 
     def _batch_for(self, layer_id: int, forward_meta: Any) -> tuple[SlotBatch, bool]:
         """The step's batch, and whether this layer is its first.
@@ -188,43 +177,4 @@ def _norm(layer: Any) -> tuple[Tensor | None, Tensor | None, float]:
     q_norm, k_norm = getattr(layer, "q_norm_weight", None), getattr(layer, "k_norm_weight", None)
     if (q_norm is None and k_norm is None) or getattr(layer, "qk_norm_before_rope", False):
         return None, None, 0.0
-    return q_norm, k_norm, positive_number(CALL, "rms_norm_eps", getattr(layer, "rms_norm_eps", 1e-6))
-
-
-@functools.lru_cache(maxsize=4096)
-def _check(
-    records: bytes, device: Device, sizes: tuple[int, int, int, int], causal: bool, window: int, neox: bool
-) -> tuple[Layout, int]:
-    """The layer's layout, and how many channels its RoPE table turns."""
-    names = "qkv key_cache value_cache rotary_embs qkv_bias q_norm_weight k_norm_weight sinks"
-    arguments = Arguments(CALL, records, names, device)
-    q_heads, kv_heads, dim, page_size = sizes
-    width = (q_heads + 2 * kv_heads) * dim
-    qkv = arguments.expect("qkv", ("tokens", width), *model_dtypes(arguments))
-    arguments.expect_aligned("qkv")
-    arguments.expect("key_cache", ("pages", kv_heads, page_size, dim), qkv.dtype)
-    for name, size, dtype in (
-        ("qkv_bias", width, qkv.dtype),
-        ("q_norm_weight", dim, "float32"),
-        ("k_norm_weight", dim, "float32"),
-    ):
-        if name in arguments:
-            arguments.expect(name, (size,), dtype)
-            arguments.expect_aligned(name)
-
-    positions, rotary_dim = INT32_MAX, 0
-    if "rotary_embs" in arguments:
-        table = arguments.expect("rotary_embs", (2, 1, "positions", 1, "columns"), "float32")
-        positions, columns = min(table.shape[2], INT32_MAX), table.shape[4]
-        rotary_dim = dim if neox and columns == dim else 2 * columns  # a full neox table repeats its half
-        if not 0 < rotary_dim <= dim:
-            raise arguments.error(
-                f"rotary_embs has {columns} columns, but a head_dim of {dim} takes 1 to {dim // 2}, "
-                f"or {dim} with use_neox_rotary_style"
-            )
-    layout = check_layout(
-        arguments, qkv.dtype, qkv.shape[0], dim,
-        q_heads=q_heads, v_dim=dim, causal=causal, window=window, max_positions=positions,
-    )  # fmt: skip
-    check_sinks(arguments, layout)
-    return layout, rotary_dim
+    return q_norm, k_norm, getattr(layer, "rms_norm_eps", 1e-6)

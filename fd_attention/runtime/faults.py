@@ -15,8 +15,12 @@ _REASONS = (
     "(running sums must start at 0 and never decrease)",
     "its length in the cache is below its number of new tokens, or above 2**30",
     "it is longer than its row of block_tables can address",
-    "it is longer than the RoPE table",
+    "it is longer than the RoPE table, or has a position outside it",
     "its row of block_tables holds a page id outside the cache",
+    "its keys lie outside the rows of k and v",
+    "it has more new tokens than the tree mask has rows",
+    "it has rows past the end of the mask offsets, the slots or the positions",
+    "it has a slot outside the cache",
 )
 _WORDS_PER_BLOCK = 512
 _TAG_BITS = 24

@@ -32,6 +32,11 @@ def empty(like: Tensor, shape: Sequence[int], dtype: str) -> Tensor:
     return framework.empty(shape, dtype=getattr(framework, dtype), device=device)
 
 
+def zeros(like: Tensor, shape: Sequence[int], dtype: str) -> Tensor:
+    framework, device = _framework(like)
+    return framework.zeros(shape, dtype=getattr(framework, dtype), device=device)
+
+
 def from_numpy(like: Tensor, array: Any) -> Tensor:
     """A copy of the array, in `like`'s framework and on its device."""
     framework, device = _framework(like)

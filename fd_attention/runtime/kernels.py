@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from fd_attention.runtime import frameworks, libraries, native, settings
 from fd_attention.runtime.frameworks import Tensor
+from fd_attention.runtime.libraries import Variant
 from fd_attention.runtime.specs import Device
 
 
@@ -21,22 +22,21 @@ class Kernels:
     def __init__(self, family: str, arch: int) -> None:
         self.family, self.arch = family, arch
         self._common = common = libraries.gpu_common(arch) if arch else libraries.cpu(family)
-        self.plan_bytes = native.address(common, "fda_plan_bytes")
-        self.plan = native.address(common, "fda_plan")
-        self.write = native.address(common, "fda_write")
+        names = ("plan_bytes", "plan", "write", "gather", "quantise")
+        self.common = [native.address(common, f"fda_{name}") for name in names]
         if arch:
             self.capture_id = native.address(common, "fda_capture_id")
             self.mapped_words = native.address(common, "fda_mapped_words")
 
-    def attend(self, dtype: str, qk_dim: int, v_dim: int) -> Attend:
-        return _attend(self, dtype, qk_dim, v_dim)
+    def attend(self, variant: Variant) -> Attend:
+        return _attend(self, variant)
 
 
 @functools.cache
-def _attend(kernels: Kernels, dtype: str, qk_dim: int, v_dim: int) -> Attend:
+def _attend(kernels: Kernels, variant: Variant) -> Attend:
     if not kernels.arch:
         return Attend(native.address(kernels._common, "fda_attend"), 0)
-    library = libraries.gpu_attend(kernels.family, kernels.arch, dtype, qk_dim, v_dim)
+    library = libraries.gpu_attend(kernels.family, kernels.arch, variant)
     return Attend(native.address(library, "fda_attend"), native.address(library, "fda_tiling"))
 
 
@@ -51,9 +51,9 @@ def gpu_families(arch: int) -> list[str]:
     return ["sm90", "sm80"] if arch == 90 else ["sm80"]
 
 
-def kernels_for(device: Device, like: Tensor) -> Kernels:
-    """The best kernels for the device that `like` is on, or those that FDA_KERNELS names."""
-    key = (device, settings.forced_kernels())
+def kernels_for(device: Device, like: Tensor, family: str | None = None) -> Kernels:
+    """The best kernels for the device that `like` is on, or those that `family` or else FDA_KERNELS names."""
+    key = (device, family or settings.forced_kernels())
     if key not in _chosen:
         arch = frameworks.gpu_arch(like, device.number) if device.kind == "cuda" else 0
         _chosen[key] = _kernels(_choose(device, arch, key[1]), arch)

@@ -1,16 +1,30 @@
 """Which native libraries exist, and the sources and flags of each."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from fd_attention.runtime import settings
 
+_AVX512 = ("-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma", "-mf16c")
 CPU_FLAGS = {
-    "avx512": ("-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma", "-mf16c"),
+    "amx": (*_AVX512, "-mavx512bf16", "-mamx-tile", "-mamx-bf16"),
+    "avx512": _AVX512,
     "avx2": ("-mavx2", "-mfma", "-mf16c"),
     "portable": (),
 }
 GPU_FAMILIES = ("sm90", "sm80")
+FORMATS = ("plain", "int8", "int8_by_channel", "fp8", "fp8_by_token", "int4")  # as in custom_ops/rules/abi.h
+
+
+class Variant(NamedTuple):
+    """All that a GPU's attention kernel is compiled for."""
+
+    dtype: str
+    qk_dim: int
+    v_dim: int
+    format: str = "plain"
+    invariant: bool = False
+    adjusts: bool = False  # has a soft cap, ALiBi, or a mask beyond the causal one and a window
 
 
 @dataclass(frozen=True)
@@ -36,7 +50,7 @@ def binding() -> Library:
 
 def cpu(family: str) -> Library:
     """Plan, write and attend for one instruction set, at every dtype and shape."""
-    sources = ("cpu/plan.cc", "cpu/write.cc", "cpu/attend.cc")
+    sources = ("cpu/plan.cc", "cpu/write.cc", "cpu/gather.cc", "cpu/attend.cc", "cpu/quantise.cc")
     return Library(f"cpu_{family}", "c++", sources, ("-fopenmp", *CPU_FLAGS[family]))
 
 
@@ -47,13 +61,14 @@ def _target(arch: int) -> str:
 
 def gpu_common(arch: int) -> Library:
     """Plan and write for one architecture (90 is sm_90), at every dtype and shape."""
-    sources = ("cuda/device.cu", "cuda/plan.cu", "cuda/write.cu")
+    sources = ("cuda/device.cu", "cuda/plan.cu", "cuda/write.cu", "cuda/gather.cu", "cuda/quantise.cu")
     flags = (_target(arch), *settings.nvcc_flags())
     return Library(f"cuda_sm{arch}", "nvcc", sources, flags, precompile_args=f"--arch {arch}")
 
 
-def gpu_attend(family: str, arch: int, dtype: str, qk_dim: int, v_dim: int) -> Library:
+def gpu_attend(family: str, arch: int, variant: Variant) -> Library:
     """One attention kernel. Head sizes share the kernel of the next multiple of 64."""
+    dtype, qk_dim, v_dim, cache_format, invariant, adjusts = variant
     qk_dim, v_dim = (-(-dim // 64) * 64 for dim in (qk_dim, v_dim))
     debug = settings.switch("FDA_DEBUG")
     flags = (
@@ -61,9 +76,17 @@ def gpu_attend(family: str, arch: int, dtype: str, qk_dim: int, v_dim: int) -> L
         f"-DFDA_ELEMENT={'__half' if dtype == 'float16' else '__nv_bfloat16'}",
         f"-DFDA_QK_DIM={qk_dim}",
         f"-DFDA_V_DIM={v_dim}",
+        f"-DFDA_FORMAT={FORMATS.index(cache_format)}",
+        f"-DFDA_INVARIANT={invariant:d}",
+        f"-DFDA_ADJUSTS={adjusts:d}",
         *(("-DFDA_DEBUG", "-lineinfo") if debug else ()),
         *settings.nvcc_flags(),
     )
-    name = f"attend_{family}_sm{arch}_{dtype}_{qk_dim}_{v_dim}{'_debug' * debug}"
+    name = f"attend_{family}_sm{arch}_{dtype}_{qk_dim}_{v_dim}" + f"_{cache_format}" * (
+        cache_format != "plain"
+    )
+    name += "_invariant" * invariant + "_adjusts" * adjusts + "_debug" * debug
     args = f"--arch {arch} --kernels {family} --dtype {dtype} --head-dim {qk_dim}/{v_dim}"
+    args += f" --cache-format {cache_format}" * (cache_format != "plain")
+    args += " --invariant" * invariant + " --adjusts" * adjusts
     return Library(name, "nvcc", (f"{family}/attend.cu",), flags, precompile_args=args)

@@ -3,7 +3,6 @@
 import ctypes
 import functools
 from collections.abc import Callable
-from typing import Any
 
 from fd_attention.runtime import compile_cache, libraries
 from fd_attention.runtime.libraries import Library
@@ -16,14 +15,13 @@ class Binding:
         import tvm_ffi  # not at the top: it imports torch when that is installed
 
         self._module = module = tvm_ffi.load_module(str(compile_cache.build(libraries.binding())))
-        self.pack: Callable[..., Any] = tvm_ffi.Shape
-        self.describe: Callable[..., bytes] = module["describer"]()
+        self.describe: Callable[..., bytes] = module["describe"]()
+        self.plan_bytes: Callable[..., int] = module["plan_bytes"]()
+        self.plan: Callable[..., None] = module["plan"]()
+        self.run: Callable[..., None] = module["run"]()
+        self.write_and_gather: Callable[..., None] = module["write_and_gather"]()
         self.context: Callable[..., int] = module["context"]
         self.mapped_words: Callable[..., int] = module["mapped_words"]
-        self.plan_bytes: Callable[..., int] = module["plan_bytes"]
-        self.plan: Callable[..., None] = module["plan"]
-        self.write: Callable[..., None] = module["write"]
-        self.attend: Callable[..., None] = module["attend"]
         for quick in (self.describe, self.context):
             quick.release_gil = False
         self.cpu_kernels: list[str] = str(module["cpu_kernels"]()).split()

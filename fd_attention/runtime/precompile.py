@@ -32,7 +32,7 @@ def select(
         unused -= set(named)
         if arch:
             for family, dtype, dims in itertools.product(named or available[:1], dtypes, head_dims):
-                attend.append(libraries.gpu_attend(family, arch, dtype, *dims))
+                attend.append(libraries.gpu_attend(family, arch, libraries.Variant(dtype, *dims)))
             others.append(libraries.gpu_common(arch))
         else:  # all of them by default, as the machine that serves may have another processor
             others += [libraries.cpu(family) for family in named or available]

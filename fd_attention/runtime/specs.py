@@ -1,13 +1,12 @@
 """What a check needs to know of a tensor, whichever framework made it."""
 
-import struct
+import itertools
+from collections.abc import Mapping
 from typing import NamedTuple
 
-# The record that describe() in custom_ops/binding.cc writes, and DLPack's codes.
-_MAX_AXES = 6
-_RECORD = struct.Struct(f"{6 + 2 * _MAX_AXES}q")
+# What describe() in custom_ops/binding.cc writes in place of a tensor's axes, and DLPack's codes.
 _NONE, _NOT_A_TENSOR = -1, -2
-_DTYPE_KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
+_DTYPES = {0: "int{}", 1: "uint{}", 4: "bfloat{}", 5: "complex{}", 6: "bool", 10: "float8_e4m3fn"}
 _DEVICE_KINDS = {1: "cpu", 2: "cuda", 3: "pinned host memory"}
 
 
@@ -29,21 +28,22 @@ class Spec(NamedTuple):
     misalignment_bytes: int  # past a 16-byte boundary
 
 
-def read_specs(call: str, records: bytes, names: str) -> dict[str, Spec]:
-    """The described arguments by their space-separated names. Those that were None are left out."""
-    specs = {}
-    for name, record in zip(names.split(), _RECORD.iter_unpack(records), strict=True):
-        ndim, code, bits, device_kind, device_number, misalignment, *axes = record
+def read_specs(call: str, records: bytes, names: Mapping[str, str]) -> dict[str, Spec]:
+    """The described arguments by field, given each one's name in order. Those that were None are left out."""
+    words, specs = iter(memoryview(records).cast("q")), {}
+    for field, name in names.items():
+        ndim = next(words)
         if ndim == _NOT_A_TENSOR:
             raise TypeError(f"{call}: {name} must be a Paddle or torch tensor")
-        if ndim > _MAX_AXES:
-            raise ValueError(f"{call}: {name} has {ndim} axes, which is too many")
         if ndim != _NONE:
-            specs[name] = Spec(
+            code, bits, device_kind, device_number, misalignment, *axes = itertools.islice(
+                words, 5 + 2 * ndim
+            )
+            specs[field] = Spec(
                 name,
-                tuple(axes[:ndim]),
-                tuple(axes[_MAX_AXES : _MAX_AXES + ndim]),
-                f"{_DTYPE_KINDS.get(code, 'float')}{bits}",
+                tuple(axes[::2]),
+                tuple(axes[1::2]),
+                _DTYPES.get(code, "float{}").format(bits),
                 bits // 8,
                 Device(_DEVICE_KINDS.get(device_kind, f"DLPack device {device_kind}"), device_number),
                 misalignment,

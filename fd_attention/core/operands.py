@@ -1,0 +1,78 @@
+"""What the public functions and the adapters hand to the core: a layer's tensors and its options."""
+
+import numbers
+from typing import NamedTuple
+
+from fd_attention.runtime.frameworks import Tensor
+
+
+class Operands(NamedTuple):
+    """Read in this order by custom_ops/binding.cc. "Floats" have float32 or the model's dtype."""
+
+    q: Tensor = None  # [tokens, heads, dim], or q, k and v fused as [tokens, (heads + 2 * kv_heads) * dim]
+    k: Tensor = None  # [tokens, kv_heads, dim]; with v, None if nothing is to be stored
+    v: Tensor = None
+    key_cache: Tensor = None  # [pages, kv_heads, page_size, dim], or contiguous: [keys, kv_heads, dim]
+    value_cache: Tensor = None
+    # A quantised cache's floats (custom_ops/rules/format.h): [kv_heads], or kv_heads * dim of them, dense.
+    k_scale: Tensor = (
+        None  # multiplies what is read. By token it is [pages, kv_heads, page_size], and written
+    )
+    v_scale: Tensor = None
+    k_write: Tensor = None  # multiplies what is written; an fp8 cache without it divides by k_scale
+    v_write: Tensor = None
+    k_zero: Tensor = None
+    v_zero: Tensor = None
+    # The prologue of the write.
+    input_scale: Tensor = None  # float32 [(heads + 2 * kv_heads) * dim], for an int32 fused q
+    bias: Tensor = None  # the same shape, in the model's dtype
+    rope: Tensor = None  # floats, in the shape that Options.rope_form names
+    q_norm: Tensor = None  # floats [dim]
+    k_norm: Tensor = None
+    # Attention.
+    sinks: Tensor = None  # floats [heads]
+    slopes: Tensor = None  # floats [heads]
+    # A quantised output.
+    shift: Tensor = None  # floats [heads * dim]
+    smooth: Tensor = None
+
+
+class Options(NamedTuple):
+    """Hashable, and checked once for each set of values."""
+
+    sizes: tuple[int, int, int] | None = None  # heads, kv_heads and dim, which a fused q needs
+    page_size: int | None = None  # that the cache must have
+    compute_dtype: str | None = None  # the model's dtype, when q is int32
+    # "none", "int8", "fp8", "fp8_by_token" or "int4". None goes by the cache's dtype and k_scale's shape.
+    encoding: str | None = None
+    k_scale: float | None = None  # in place of the tensor; 1 if there is neither
+    v_scale: float | None = None
+    causal: bool = True
+    window: int | None = None
+    sink_keys: int = 0  # with a window and offsets: keys at each row's start that stay visible
+    scale: float | None = None
+    soft_cap: float | None = None
+    invariant: bool = False
+    # "shared": [2, 1, positions, 1, columns]. "by_sequence": one of those for each sequence.
+    # "joined": [positions, columns of cosines and then as many of sines].
+    rope_form: str = "shared"
+    neox: bool = False
+    norm_first: bool = False  # the norm comes before RoPE, not after
+    q_eps: float = 1e-6
+    k_eps: float = 1e-6
+    output: tuple[str, float, float, float] | None = None  # "int8" or "float8_e4m3fn", scale, lowest, highest
+
+
+class Caller:
+    """The call that errors name, and its own names for any of the fields above."""
+
+    def __init__(self, call: str, **names: str) -> None:
+        self.call, self.names = call, names
+
+    def name_of(self, field: str) -> str:
+        return self.names.get(field, field)
+
+
+def split_scale(scale: Tensor | float | None) -> tuple[Tensor | None, float | None]:
+    """A cache's scale as Operands and as Options take it."""
+    return (None, float(scale)) if isinstance(scale, numbers.Real) else (scale, None)

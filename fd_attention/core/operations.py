@@ -1,0 +1,77 @@
+"""What the core does with a layer's operands. Each checks, plans if it must, and makes one native call."""
+
+from fd_attention.core.batch import Batch
+from fd_attention.core.layout import Layout
+from fd_attention.core.operands import Caller, Operands, Options
+from fd_attention.core.plan import Plan
+from fd_attention.core.signature import check_call
+from fd_attention.runtime import frameworks, native
+from fd_attention.runtime.frameworks import Tensor
+
+
+def _prepare(
+    caller: Caller, batch: Batch, operands: Operands, options: Options, work: str, out: Tensor = None
+) -> tuple[Plan, Layout, bytes]:
+    records = native.binding().describe(*operands, out)
+    layout, numbers, rope_tables = check_call(caller, records, batch._kind, options, work)
+    if rope_tables < batch._num_seqs:
+        raise ValueError(
+            f"{caller.call}: {caller.name_of('rope')} has tables for {rope_tables} sequences, "
+            f"but the step has {batch._num_seqs}"
+        )
+    return batch._plan(caller.call, layout, operands.key_cache), layout, numbers
+
+
+def write(caller: Caller, batch: Batch, operands: Operands, options: Options) -> None:
+    """Stores k and v as they are."""
+    plan, _, numbers = _prepare(caller, batch, operands, options, "write")
+    plan.run(True, numbers, None, None, None, operands)
+
+
+def attend(
+    caller: Caller, batch: Batch, operands: Operands, options: Options, out: Tensor = None, lse: bool = False
+) -> tuple[Tensor, Tensor | None]:
+    """Attends a finished q to what the cache holds. Returns out, and the log-sum-exp if asked for."""
+    plan, layout, numbers = _prepare(caller, batch, operands, options, "attend", out)
+    rows = (layout.tokens, layout.q_heads)
+    if out is None:
+        out = frameworks.empty(operands.q, (*rows, layout.v_dim), layout.dtype)
+    sums = frameworks.empty(operands.q, rows, "float32") if lse else None
+    plan.run(False, numbers, out, sums, None, operands)
+    return out, sums
+
+
+def write_and_attend(
+    caller: Caller, batch: Batch, operands: Operands, options: Options, out: Tensor = None
+) -> Tensor:
+    """The prologue, the write and attention: [tokens, heads * dim], quantised if options.output says so.
+
+    With a q of three axes and no k and v, nothing is stored. `out` must not overlap the inputs.
+    """
+    plan, layout, numbers = _prepare(caller, batch, operands, options, "write_attend", out)
+    shape = (layout.tokens, layout.q_heads * layout.v_dim)
+    if out is None:
+        out = frameworks.empty(operands.q, shape, options.output[0] if options.output else layout.dtype)
+    if options.output:
+        plan.run(True, numbers, frameworks.empty(operands.q, shape, layout.dtype), None, out, operands)
+    else:
+        plan.run(True, numbers, out, None, None, operands)
+    return out
+
+
+def write_and_gather(
+    caller: Caller, batch: Batch, operands: Operands, options: Options
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The prologue and the write of a fused q, for a batch that has key_starts.
+
+    Returns:
+        The fused rows after the prologue, and k and v [key_rows, kv_heads, dim]: each sequence's earlier
+        tokens, dequantised, and then its new ones. Rows that belong to no live sequence are 0.
+    """
+    plan, layout, numbers = _prepare(caller, batch, operands, options, "write_gather")
+    width = (layout.q_heads + 2 * layout.kv_heads) * layout.qk_dim
+    finished = frameworks.zeros(operands.q, (layout.tokens, width), layout.dtype)
+    shape = (batch._lengths.key_rows, layout.kv_heads, layout.qk_dim)
+    k, v = (frameworks.zeros(operands.q, shape, layout.dtype) for _ in range(2))
+    plan.write_and_gather(numbers, finished, k, v, operands)
+    return finished, k, v

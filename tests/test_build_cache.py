@@ -248,7 +248,8 @@ def test_a_missing_compiler_says_what_to_install(compiler, variables, message, m
 def test_extra_nvcc_flags_reach_the_cuda_libraries_alone(monkeypatch):
     cpu = libraries.cpu("portable")
     monkeypatch.setenv("FDA_NVCC_FLAGS", "-DSTAGES=3 '-DPAIR=a b'")
-    for library in (libraries.gpu_common(90), libraries.gpu_attend("sm90", 90, "bfloat16", 128, 128)):
+    attend = libraries.gpu_attend("sm90", 90, libraries.Variant("bfloat16", 128, 128))
+    for library in (libraries.gpu_common(90), attend):
         assert library.flags[-2:] == ("-DSTAGES=3", "-DPAIR=a b")
     assert libraries.cpu("portable") == cpu
 

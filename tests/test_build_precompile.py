@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from fd_attention.runtime import compile_cache, libraries, precompile
-from fd_attention.runtime.libraries import Library
+from fd_attention.runtime.libraries import Library, Variant
 from fd_attention.runtime.toolchain import BuildError
 
 needs_nvcc = pytest.mark.skipif(
@@ -104,6 +104,20 @@ def test_named_shapes_give_each_architecture_its_best_family(built_by):
     }
 
 
+def test_each_format_is_built_in_the_mode_asked_for(built_by):
+    built = built_by("--arch 90 --cache-format plain int8_by_channel --invariant --adjusts")
+    assert {library.name for library in built} == {
+        "binding",
+        "cuda_sm90",
+        "attend_sm90_sm90_bfloat16_128_128_invariant_adjusts",
+        "attend_sm90_sm90_bfloat16_128_128_int8_by_channel_invariant_adjusts",
+    }
+
+
+def test_one_cpu_library_serves_every_format_and_mode(built_by):
+    assert built_by("--cache-format int4 fp8 --invariant --adjusts") == built_by("")
+
+
 def test_families_can_be_named(built_by):
     built = built_by("--arch cpu 90 --kernels sm90 sm80 portable --dtype float16")
     assert {library.name for library in built} == {
@@ -121,9 +135,11 @@ def test_families_can_be_named(built_by):
         libraries.binding,
         lambda: libraries.cpu("portable"),
         lambda: libraries.gpu_common(100),
-        lambda: libraries.gpu_attend("sm80", 90, "float16", 136, 72),
+        lambda: libraries.gpu_attend("sm80", 90, Variant("float16", 136, 72)),
+        lambda: libraries.gpu_attend("sm90", 90, Variant("bfloat16", 128, 128, "int4", invariant=True)),
+        lambda: libraries.gpu_attend("sm80", 89, Variant("bfloat16", 64, 64, "fp8_by_token", adjusts=True)),
     ],
-    ids=["binding", "cpu", "common", "attend"],
+    ids=["binding", "cpu", "common", "attend", "invariant", "adjusts"],
 )
 def test_the_command_in_a_miss_builds_the_missing_library(make, built_by, monkeypatch):
     monkeypatch.setenv("FDA_NO_COMPILE", "1")
@@ -141,6 +157,7 @@ def test_the_command_in_a_miss_builds_the_missing_library(make, built_by, monkey
         ("--head-dim 100", "multiples of 8"),
         ("--head-dim 128/264", "up to 256"),
         ("--dtype float32", "invalid choice"),
+        ("--cache-format int2", "invalid choice"),
         ("--arch 80 --kernels sm90", "sm90 runs on no architecture"),
         ("--jobs 0", "at least 1"),
     ],

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from fd_attention.runtime import compile_cache, libraries
 from fd_attention.runtime.kernels import gpu_families
-from fd_attention.runtime.libraries import Library
+from fd_attention.runtime.libraries import Library, Variant
 from fd_attention.runtime.toolchain import BuildError
 
 _FRAME = re.compile(
@@ -21,18 +21,16 @@ _FRAME = re.compile(
 _LOST_SPEED = re.compile(r"wgmma\S* instructions are serialized.*|\S*setmaxnreg\S* ignored.*")
 
 
-def select(
-    archs: Sequence[int], dtypes: Sequence[str], head_dims: Sequence[tuple[int, int]], kernels: Sequence[str]
-) -> list[Library]:
-    """Every library that serving these shapes loads. Architecture 0 is the CPU."""
+def select(archs: Sequence[int], variants: Sequence[Variant], kernels: Sequence[str]) -> list[Library]:
+    """Every library that serving these variants loads. Architecture 0 is the CPU."""
     attend, others, unused = [], [], set(kernels)
     for arch in archs:
         available = gpu_families(arch) if arch else _cpu_families()
         named = [family for family in available if family in kernels]
         unused -= set(named)
         if arch:
-            for family, dtype, dims in itertools.product(named or available[:1], dtypes, head_dims):
-                attend.append(libraries.gpu_attend(family, arch, libraries.Variant(dtype, *dims)))
+            for family, variant in itertools.product(named or available[:1], variants):
+                attend.append(libraries.gpu_attend(family, arch, variant))
             others.append(libraries.gpu_common(arch))
         else:  # all of them by default, as the machine that serves may have another processor
             others += [libraries.cpu(family) for family in named or available]
@@ -101,7 +99,20 @@ def _parser() -> argparse.ArgumentParser:
         nargs="+",
         choices=["bfloat16", "float16"],
         default=["bfloat16"],
-        help="GPU dtypes (default: bfloat16); a CPU library has every dtype and head size",
+        help="GPU dtypes (default: bfloat16); a CPU library has every dtype, head size, format and option",
+    )
+    add(
+        "--cache-format",
+        nargs="+",
+        choices=libraries.FORMATS,
+        default=["plain"],
+        help="GPU cache formats (default: plain, which is unquantised)",
+    )
+    add("--invariant", action="store_true", help="the GPU kernels of invariant mode, not the default ones")
+    add(
+        "--adjusts",
+        action="store_true",
+        help="the GPU kernels for a soft cap, ALiBi, a tree, mask offsets or key bounds, not those without",
     )
     add(
         "--kernels",
@@ -125,8 +136,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(argv)
     if args.jobs < 1:
         parser.error("--jobs must be at least 1")
+    variants = [
+        Variant(dtype, *dims, cache_format, args.invariant, args.adjusts)
+        for dtype, dims, cache_format in itertools.product(args.dtype, args.head_dim, args.cache_format)
+    ]
     try:
-        wanted = select(args.arch, args.dtype, args.head_dim, args.kernels)
+        wanted = select(args.arch, variants, args.kernels)
     except ValueError as error:
         parser.error(str(error))
     with ThreadPoolExecutor(args.jobs) as pool:

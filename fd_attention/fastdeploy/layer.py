@@ -1,0 +1,182 @@
+"""FastDeploy's description of an attention layer as the core's operands and options.
+
+The backend and the ops both come through translate(), so each convention is read in one place.
+"""
+
+import functools
+import numbers
+from typing import Any
+
+from fd_attention.core.checks import UnsupportedOptionError
+from fd_attention.core.formats import FP8
+from fd_attention.core.layout import check_window
+from fd_attention.core.operands import Caller, Operands, Options
+from fd_attention.runtime.frameworks import Tensor
+
+BY_TOKEN = "block_wise_fp8"
+# By a layer's cache_quant_type_str, and by the name that the config gives the same format.
+LAYER_ENCODINGS = {
+    "none": "none",
+    "cache_int8": "int8",
+    "cache_fp8": "fp8",
+    BY_TOKEN: "fp8_by_token",
+    "cache_int4_zp": "int4",
+}
+CONFIG_ENCODINGS = {"none": "none", "int8": "int8", FP8: "fp8", BY_TOKEN: "fp8_by_token", "int4_zp": "int4"}
+_COMPUTE_TYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+_OUTPUT_DTYPES = {127: "int8", 448: FP8}
+
+# What errors call the core's fields, in append_attention's words: Caller(call, **NAMES | your own).
+NAMES = {
+    "new": "seq_lens_this_time", "kv": "seq_lens_decoder", "prompt": "seq_lens_encoder",
+    "table": "block_tables", "tree": "attn_mask", "offsets": "mask_offset",
+    "q": "qkv", "input_scale": "qkv_scale", "bias": "qkv_bias", "rope": "rotary_embs",
+    "q_norm": "q_norm_weight", "k_norm": "k_norm_weight", "q_eps": "rms_norm_eps", "k_eps": "rms_norm_eps",
+    "encoding": "cache_quant_type", "k_write": "k_quant_scale", "v_write": "v_quant_scale",
+    "k_scale": "k_dequant_scale", "v_scale": "v_dequant_scale", "output": "out_linear_in_scale",
+    "k_zero": "cache_k_zp", "v_zero": "cache_v_zp", "shift": "linear_shift", "smooth": "linear_smooth",
+    "compute_dtype": "compute_type", "sink_keys": "sink_size", "slopes": "alibi_slopes",
+    "soft_cap": "logits_soft_cap",
+}  # fmt: skip
+
+
+def translate(
+    caller: Caller,
+    qkv: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    sizes: tuple[int, int, int],
+    page_size: int | None = None,
+    rotary_embs: Tensor = None,
+    use_neox_rotary_style: bool = False,
+    rope_3d: bool = False,
+    qkv_bias: Tensor = None,
+    sinks: Tensor = None,
+    causal: bool = True,
+    sliding_window: int | None = 0,
+    invariant: bool = False,
+    alibi_slopes: Tensor = None,
+    logits_soft_cap: float | None = None,
+    q_norm_weight: Tensor = None,
+    k_norm_weight: Tensor = None,
+    rms_norm_eps: float = 1e-6,
+    cache_quant_type: str | None = "none",
+    k_quant_scale: Tensor = None,
+    v_quant_scale: Tensor = None,
+    k_dequant_scale: Tensor = None,
+    v_dequant_scale: Tensor = None,
+    cache_k_zp: Tensor = None,
+    cache_v_zp: Tensor = None,
+    qkv_scale: Tensor = None,
+    compute_type: str = "bf16",
+    out_linear_in_scale: float | None = -1.0,
+    quant_max_bound: float = 0.0,
+    quant_min_bound: float = 0.0,
+    linear_shift: Tensor = None,
+    linear_smooth: Tensor = None,
+    sink_size: int = 0,
+) -> tuple[Caller, Operands, Options]:
+    """The arguments of core.operations, from ones named as in append_attention.
+
+    `sizes` are the query heads, the KV heads and head_dim. As in FastDeploy, an unquantised cache leaves the
+    scales unused, block_wise_fp8 has its scale caches in the two quant scales, and only an int8 output is
+    shifted and smoothed.
+    """
+    options = _options(
+        caller, sizes, page_size, cache_quant_type, compute_type, causal, sliding_window, sink_size,
+        logits_soft_cap, invariant, rope_3d, use_neox_rotary_style, rms_norm_eps,
+        out_linear_in_scale, quant_max_bound, quant_min_bound,
+    )  # fmt: skip
+    encoding, output = options.encoding, options.output
+    if encoding == "none":
+        k_quant_scale = v_quant_scale = k_dequant_scale = v_dequant_scale = cache_k_zp = cache_v_zp = None
+    elif encoding == "fp8_by_token":
+        caller, k_dequant_scale, v_dequant_scale = _by_token_caller(caller), k_quant_scale, v_quant_scale
+        k_quant_scale = v_quant_scale = None
+    else:  # the core would take 1 for an fp8 cache's missing scale
+        scales = (k_quant_scale, v_quant_scale, k_dequant_scale, v_dequant_scale)
+        for field, scale in zip(("k_write", "v_write", "k_scale", "v_scale"), scales, strict=True):
+            if scale is None:
+                raise TypeError(
+                    f"{caller.call}: {cache_quant_type} needs {caller.name_of(field)}, which is None"
+                )
+    if output is None or output[0] == FP8:
+        linear_shift = linear_smooth = None
+    operands = Operands(
+        qkv, None, None, key_cache, value_cache,
+        k_dequant_scale, v_dequant_scale, k_quant_scale, v_quant_scale, cache_k_zp, cache_v_zp,
+        qkv_scale, qkv_bias, rotary_embs, q_norm_weight, k_norm_weight,
+        sinks, alibi_slopes, linear_shift, linear_smooth,
+    )  # fmt: skip
+    return caller, operands, options
+
+
+def encoding_of(call: str, name: str, quant_type: Any, known: dict[str, str] = LAYER_ENCODINGS) -> str:
+    """The core's name for a cache format. With "int4", a cache's last axis is half of head_dim."""
+    encoding = known.get("none" if quant_type is None else quant_type)
+    if encoding is None:
+        raise UnsupportedOptionError(
+            f"{call}: {name}={quant_type!r} is not supported; the formats are {', '.join(known)}"
+        )
+    return encoding
+
+
+@functools.cache
+def _by_token_caller(caller: Caller) -> Caller:
+    moved = {f"{side}_scale": caller.name_of(f"{side}_write") for side in "kv"}
+    return Caller(caller.call, **caller.names | moved)
+
+
+@functools.lru_cache(maxsize=256, typed=True)
+def _options(
+    caller: Caller,
+    sizes: tuple[int, int, int],
+    page_size: int | None,
+    quant_type: str | None,
+    compute_type: str,
+    causal: bool,
+    window: int | None,
+    sink_size: int,
+    soft_cap: float | None,
+    invariant: bool,
+    rope_3d: bool,
+    neox: bool,
+    eps: float,
+    out_scale: float | None,
+    highest: float,
+    lowest: float,
+) -> Options:
+    if compute_type not in _COMPUTE_TYPES:
+        raise ValueError(
+            f"{caller.call}: compute_type is {compute_type!r}, but must be one of {', '.join(_COMPUTE_TYPES)}"
+        )
+    return Options(
+        sizes,
+        page_size,
+        _COMPUTE_TYPES[compute_type],
+        encoding_of(caller.call, caller.name_of("encoding"), quant_type),
+        causal=bool(causal),
+        window=check_window(caller.call, window or None, causal=True) or None,  # mask offsets may stand in
+        sink_keys=sink_size,
+        soft_cap=soft_cap or None,
+        invariant=bool(invariant),
+        rope_form="by_sequence" if rope_3d else "shared",
+        neox=bool(neox),
+        q_eps=eps,
+        k_eps=eps,
+        output=_output(caller, out_scale, highest, lowest),
+    )
+
+
+def _output(caller: Caller, scale: Any, highest: Any, lowest: Any) -> tuple[str, float, float, float] | None:
+    name = caller.name_of("output")
+    if not (scale is None or isinstance(scale, numbers.Real)):
+        raise TypeError(f"{caller.call}: {name} must be a number, not {type(scale).__name__}")
+    if scale is None or float(scale) <= 0:
+        return None
+    if highest not in _OUTPUT_DTYPES:
+        raise ValueError(
+            f"{caller.call}: {name} is above 0, so quant_max_bound must be 127 for an int8 output or 448 for "
+            f"an fp8 one, not {highest}"
+        )
+    return _OUTPUT_DTYPES[highest], float(scale), float(lowest), float(highest)

@@ -10,10 +10,13 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import pytest
+from quantisation import FP8
 
 BF16, FP16, FP32 = np.dtype(ml_dtypes.bfloat16), np.dtype("float16"), np.dtype("float32")
+_AVX512 = {"avx512f", "avx512bw", "avx512dq", "avx512vl", "avx2", "fma", "f16c"}
 _CPU_FEATURES = {
-    "avx512": {"avx512f", "avx512bw", "avx512dq", "avx512vl", "avx2", "fma", "f16c"},
+    "amx": _AVX512 | {"avx512_bf16", "amx_tile", "amx_bf16"},
+    "avx512": _AVX512,
     "avx2": {"avx2", "fma", "f16c"},
     "portable": set(),
 }
@@ -23,10 +26,18 @@ class Device:
     def __init__(self, framework, kernels):
         self.framework, self.kernels = framework, kernels
         self.is_gpu = kernels not in _CPU_FEATURES
-        self.poison = (float("nan"), 0xFF)  # for the product's new float and byte tensors; None leaves them
+        self.rounds_weights = self.is_gpu or kernels == "amx"  # of the softmax, to 16 bits
+        # For the product's new tensors: each float, and each byte of any other dtype. None leaves them.
+        self.poison = (float("nan"), 0xFF)
 
     def poisoned(self, tensor, dtype):
-        return tensor if self.poison is None else self._filled(tensor, self.poison[dtype == "uint8"])
+        if self.poison is None or 0 in tensor.shape:
+            return tensor
+        if dtype in ("float16", "bfloat16", "float32", "float64"):
+            return self._filled(tensor, self.poison[0])
+        if dtype == "float8_e4m3fn":
+            return self._filled(tensor.view(self.framework.uint8), self.poison[1]).view(tensor.dtype)
+        return self._filled(tensor, np.full(8, self.poison[1], np.uint8).view(dtype)[0].item())
 
     def assign(self, tensor, array):
         """Overwrites the tensor where it lies."""
@@ -42,12 +53,16 @@ class TorchDevice(Device):
         torch, array = self.framework, np.array(array, order="C")
         if array.dtype == BF16:
             tensor = torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+        elif array.dtype == FP8:
+            tensor = torch.from_numpy(array.view(np.uint8)).view(torch.float8_e4m3fn)
         else:
             tensor = torch.from_numpy(array)
         return tensor.to("cuda" if self.is_gpu and not host else "cpu", copy=True)
 
     def numpy(self, tensor):
         torch, tensor = self.framework, tensor.to("cpu", copy=True)
+        if tensor.dtype == torch.float8_e4m3fn:
+            return tensor.view(torch.uint8).numpy().view(FP8)
         return (
             tensor.view(torch.int16).numpy().view(BF16) if tensor.dtype == torch.bfloat16 else tensor.numpy()
         )
@@ -103,9 +118,14 @@ class PaddleDevice(Device):
     def tensor(self, array, host=False):
         paddle, array = self.framework, np.array(array, order="C")
         place = paddle.CUDAPlace(0) if self.is_gpu and not host else paddle.CPUPlace()
+        if array.dtype == FP8:
+            codes = paddle.to_tensor(array.view(np.uint8), place=place)
+            return codes.view(paddle.float8_e4m3fn)
         return paddle.to_tensor(array.view(np.uint16) if array.dtype == BF16 else array, place=place)
 
     def numpy(self, tensor):
+        if tensor.dtype == self.framework.float8_e4m3fn:
+            return np.array(tensor.numpy()).view(FP8)
         array = tensor.clone().numpy()
         return array.view(BF16) if array.dtype == np.uint16 else array
 

@@ -1,4 +1,4 @@
-"""The mathematics in float64 NumPy, sharing no code with the product."""
+"""The mathematics in float64 NumPy, sharing no code with the product. Cache formats are in quantisation.py."""
 
 from typing import NamedTuple
 
@@ -6,43 +6,108 @@ import numpy as np
 
 
 class Attention(NamedTuple):
+    """The result, and what its bounds are made of. All but `out` are [tokens, heads]."""
+
     out: np.ndarray  # [tokens, heads, v_dim]
-    lse: np.ndarray  # [tokens, heads]
-    spread: np.ndarray  # [tokens, heads]: sqrt(sum(|weight * v|^2)), which scales the weights' rounding
+    lse: np.ndarray
+    spread: np.ndarray  # sqrt(sum(|weight * v|^2)), which scales the weights' rounding
+    out_slack: np.ndarray  # how far the roundings of dequantised keys and of ALiBi's bias may move a row
+    lse_slack: np.ndarray
 
 
-def attention(q, key_cache, value_cache, step, *, causal=True, scale=None, window=None, sinks=None):
-    """Rows that belong to no live sequence of the step are 0, with a log-sum-exp of -inf."""
-    tokens, heads, dim = q.shape
-    kv_heads = key_cache.shape[1]
-    group = heads // kv_heads
-    result = Attention(
-        np.zeros((tokens, heads, value_cache.shape[3])),
-        np.full((tokens, heads), -np.inf),
-        np.zeros((tokens, heads)),
-    )
+def empty(tokens, heads, v_dim):
+    """Padding: 0, with a log-sum-exp of -inf."""
+    rows = (tokens, heads)
+    return Attention(np.zeros((*rows, v_dim)), np.full(rows, -np.inf), *np.zeros((3, *rows)))
+
+
+def hidden_keys(positions, keys, causal=True, window=None, offsets=None, sink_keys=0, tree=None):
+    """[rows, keys], for one sequence's new tokens. `offsets` is [rows, 2]; `tree` is True where it hides."""
+    if offsets is not None:
+        start, end = np.maximum(offsets.astype(np.int64), 0).T[..., None]
+    else:
+        start, end = 0, positions[:, None] + 1 if causal else np.full((len(positions), 1), np.inf)
+    hidden = (keys < start) | (keys >= end)
+    if window:
+        hidden |= (keys >= start + sink_keys) & (keys < end - window)
+    if tree is not None:
+        drafts = keys > positions[0]  # never the root
+        hidden[:, drafts] |= tree[: len(positions), keys[drafts] - positions[0]]
+    return hidden
+
+
+def attend(q, k, v, hidden, distance=0, scale=None, sinks=None, soft_cap=None, slopes=None, key_rounding=0):
+    """One sequence: q [rows, heads, dim] over k and v [keys, kv_heads, dim].
+
+    `hidden` and `distance` (a key's position minus the row's) are [rows, keys]. `key_rounding` is the
+    relative error that each element of k may have.
+    """
+    rows, heads, dim = q.shape
+    group, result = heads // k.shape[1], empty(rows, heads, v.shape[2])
     sinks = np.full(heads, -np.inf) if sinks is None else sinks.astype(np.float64)
+
+    def product(a, b):
+        return (a.reshape(rows * group, a.shape[-1]) @ b).reshape(rows, group, b.shape[-1])
+
+    for kv_head in range(k.shape[1]):
+        own = slice(kv_head * group, (kv_head + 1) * group)
+        keys, values = k[:, kv_head].astype(np.float64), v[:, kv_head].astype(np.float64)
+        queries = q[:, own].astype(np.float64) * (scale or dim**-0.5)
+        scores = product(queries, keys.T)
+        # A dot product's roundings are independent, and 3 times their root sum of squares is 7 deviations.
+        error = 3 * key_rounding * np.sqrt(product(queries**2, keys.T**2)) if key_rounding else 0
+        if soft_cap:
+            scores = soft_cap * np.tanh(scores / soft_cap)
+        if slopes is not None:
+            bias = slopes[own, None].astype(np.float64) * distance[:, None]
+            scores += bias
+            error = error + 2.0**-22 * abs(bias)  # four roundings to float32
+        np.copyto(scores, -np.inf, where=hidden[:, None])
+        top = np.maximum(scores.max(-1, initial=-np.inf), sinks[own])
+        blind = np.isinf(top)
+        top[blind] = 0
+        scores -= top[..., None]
+        weights = np.exp(scores, out=scores)
+        total = weights.sum(-1) + np.exp(sinks[own] - top) + blind
+        result.out[:, own] = out = product(weights, values) / total[..., None]
+        result.lse[:, own] = np.where(blind, -np.inf, top + np.log(total))
+        sizes = np.square(values).sum(-1)
+        if np.ndim(error):
+            error *= weights / total[..., None]
+            apart = abs(sizes - 2 * product(out, values.T) + np.square(out).sum(-1, keepdims=True))
+            result.out_slack[:, own] = np.sqrt((error**2 * apart).sum(-1))
+            # The keys' errors may agree, and then a sink's share of the row moves.
+            result.out_slack[:, own] += (
+                error.sum(-1) * np.exp(sinks[own] - top) / total * np.linalg.norm(out, axis=-1)
+            )
+            result.lse_slack[:, own] = error.sum(-1)
+        result.spread[:, own] = np.sqrt(np.square(weights, out=weights) @ sizes) / total
+    return result
+
+
+def attention(
+    q, key_cache, value_cache, step, *, causal=True, window=None, offsets=None, sink_keys=0, tree=None,
+    alibi_slopes=None, **options,
+):  # fmt: skip
+    """A step over caches of plain numbers. Rows that belong to no live sequence are padding.
+
+    `offsets` has a pair for each token. `tree` is [sequences, drafts, drafts], and applies where step.prompt
+    is 0. The other options are attend()'s.
+    """
+    result = empty(*q.shape[:2], value_cache.shape[3])
     for seq in step.live():
-        cached, new = step.lengths[seq]
-        rows = step.rows(seq)
-        keys = np.arange(max(0, cached + 1 - window) if window else 0, cached + new)
-        pages, offsets = step.slots(seq, keys)
-        distance = np.arange(cached, cached + new)[:, None, None] - keys
-        hidden = (distance < 0) | (distance >= (window or np.inf)) if causal else False
-        for kv_head in range(kv_heads):
-            own = slice(kv_head * group, (kv_head + 1) * group)
-            k, v = (cache[pages, kv_head, offsets].astype(np.float64) for cache in (key_cache, value_cache))
-            queries = q[rows, own].astype(np.float64).reshape(-1, dim) * (scale or dim**-0.5)
-            scores = (queries @ k.T).reshape(new, group, -1)
-            np.copyto(scores, -np.inf, where=hidden)
-            top = np.maximum(scores.max(-1), sinks[own])
-            scores -= top[..., None]
-            weights = np.exp(scores, out=scores).reshape(new * group, -1)
-            total = weights.sum(-1).reshape(new, group) + np.exp(sinks[own] - top)
-            result.out[rows, own] = (weights @ v).reshape(new, group, -1) / total[..., None]
-            result.lse[rows, own] = top + np.log(total)
-            squares = np.square(weights, out=weights) @ np.square(v).sum(-1)
-            result.spread[rows, own] = np.sqrt(squares).reshape(new, group) / total
+        (cached, new), rows = step.lengths[seq], step.rows(seq)
+        positions, keys = np.arange(cached, cached + new), np.arange(cached + new)
+        own_offsets = None if offsets is None else offsets.reshape(-1, 2)[rows]
+        own_tree = None if tree is None or step.prompt[seq] > 0 else tree[seq]
+        hidden = hidden_keys(positions, keys, causal, window, own_offsets, sink_keys, own_tree)
+        keys = keys[~hidden.all(0)]  # the others may hold anything
+        pages, places = step.slots(seq, keys)
+        k, v = key_cache[pages, :, places], value_cache[pages, :, places]
+        distance = None if alibi_slopes is None else keys - positions[:, None]
+        part = attend(q[rows], k, v, hidden[:, keys], distance, slopes=alibi_slopes, **options)
+        for whole, piece in zip(result, part, strict=True):
+            whole[rows] = piece
     return result
 
 

@@ -137,8 +137,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     if args.jobs < 1:
         parser.error("--jobs must be at least 1")
     variants = [
-        Variant(dtype, *dims, cache_format, args.invariant, args.adjusts)
-        for dtype, dims, cache_format in itertools.product(args.dtype, args.head_dim, args.cache_format)
+        Variant(dtype, qk_dim, v_dim, cache_format, args.invariant, args.adjusts)
+        for dtype, (qk_dim, v_dim), cache_format in itertools.product(
+            args.dtype, args.head_dim, args.cache_format
+        )
     ]
     try:
         wanted = select(args.arch, variants, args.kernels)

@@ -1,29 +1,59 @@
 """Drives FlashAttentionBackend as FastDeploy's model runner does, from buffers that outlive the steps."""
 
+import os
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import reference
-from cases import FLOAT32_ARITHMETIC, Step, assert_cache, assert_output, assert_same_bits, rounding
-from devices import BF16
+from cases import (
+    FLOAT32_ARITHMETIC,
+    Step,
+    assert_output,
+    assert_quantised_output,
+    assert_same_bits,
+    assert_written,
+    blank_cache,
+    key_rounding,
+)
+from devices import BF16, FP32
+from quantisation import FP8, Output
 
 import fd_attention as fda
 
 _META_TENSORS = ("seq_lens_encoder", "seq_lens_decoder", "seq_lens_this_time", "cu_seqlens_q", "block_tables")
+_MASKS = ("attn_mask", "attn_mask_offsets")
+# FastDeploy's names as the test kit's. It has one name for both kinds of int8.
+FORMATS = {
+    "none": "plain",
+    "cache_int8": "int8",
+    "cache_int8_by_channel": "int8_by_channel",
+    "cache_fp8": "fp8",
+    "block_wise_fp8": "fp8_by_token",
+    "cache_int4_zp": "int4",
+}
+_SCALES = {"write": "scale", "scale": "out_scale", "zero": "zp"}  # a Cache's fields as a layer's attributes
+_ROLES = ("key", "value", "key_scale", "value_scale")
 
 
 class ForwardMeta(SimpleNamespace):
     def __getattr__(self, name):
-        return None  # as FastDeploy's does
+        setattr(self, name, None)  # as FastDeploy's does
+        return None
 
 
-def make_config(head_dim=128, page_size=64, causal=True):
+def make_config(head_dim=128, page_size=64, causal=True, dtype="bfloat16", model_type="main"):
     return SimpleNamespace(
         model_config=SimpleNamespace(
-            max_model_len=8192, head_dim=head_dim, num_hidden_layers=3, start_layer_index=0, causal=causal
+            max_model_len=8192,
+            head_dim=head_dim,
+            num_hidden_layers=3,
+            start_layer_index=0,
+            causal=causal,
+            dtype=dtype,
         ),
         cache_config=SimpleNamespace(block_size=page_size),
-        speculative_config=SimpleNamespace(method=None, num_speculative_tokens=1, model_type="main"),
+        speculative_config=SimpleNamespace(method=None, num_speculative_tokens=1, model_type=model_type),
         parallel_config=SimpleNamespace(
             pd_disaggregation_mode="None",
             local_data_parallel_id=0,
@@ -34,8 +64,14 @@ def make_config(head_dim=128, page_size=64, causal=True):
     )
 
 
-def rope_table(positions, pairs, repeat=1):
-    """Unrelated angles, so that a wrong position or column shows in every channel; and a YaRN magnitude."""
+def rope_table(positions, pairs, repeat=1, slots=None):
+    """Unrelated angles, so that a wrong position or column shows in every channel; and a YaRN magnitude.
+
+    With `slots` it is a rope_3d table, with other angles for each.
+    """
+    if slots is not None:
+        table = rope_table(slots * positions, pairs, repeat)
+        return np.moveaxis(table.reshape(2, 1, slots, positions, 1, pairs * repeat), 2, 0).copy()
     angles = np.random.default_rng(2).uniform(0, 2 * np.pi, (1, positions, 1, pairs)).astype(np.float32)
     return np.tile(np.stack([np.cos(angles), np.sin(angles)]) * np.float32(1.0625), repeat)
 
@@ -49,31 +85,70 @@ def random_bias(heads, dim, dtype=BF16):
     return np.random.default_rng(4).normal(0, 0.5, (heads[0] + 2 * heads[1]) * dim).astype(dtype)
 
 
+def random_cache(format, kv_heads, dim, dtype=BF16):
+    """The attributes of a layer whose cache has one of FORMATS."""
+    layer = {"cache_quant_type_str": format.removesuffix("_by_channel")}
+    if format not in ("none", "block_wise_fp8"):
+        for seed, side in enumerate("kv"):
+            cache = blank_cache(FORMATS[format], (1, kv_heads, 1, dim), dtype, stock=True, seed=seed)
+            scales = {f"cache_{side}_{name}": getattr(cache, field) for field, name in _SCALES.items()}
+            layer |= {name: scale for name, scale in scales.items() if scale is not None}
+    return layer
+
+
+def random_int32_input(heads, dim):
+    scale = 2 ** np.random.default_rng(5).uniform(-16, -12, (heads[0] + 2 * heads[1]) * dim)
+    return {"qkv_scale": scale.astype(FP32)}
+
+
+def random_output(kind, heads, dim, dtype=BF16):
+    """The attributes of a layer whose output is "int8" or "fp8". The largest results are clamped."""
+    rng, bound = np.random.default_rng(6), {"int8": 127.0, "fp8": 448.0}[kind]
+    return {
+        "out_scale": 0.75,
+        "quant_max_bound": bound,
+        "quant_min_bound": -bound,
+        "linear_shift": rng.normal(0, 0.2, heads[0] * dim).astype(dtype),
+        "linear_smooth": rng.uniform(0.5, 2, heads[0] * dim).astype(dtype),
+    }
+
+
 class Runner:
     """A model of a few layers, each given as a dict of its attributes.
 
-    `rope` is a table or None. By default it turns whole heads and ends at the step's last position.
+    `rope` is a table or None. By default it turns whole heads and ends at the step's last position. One of
+    six axes turns rope_3d on. `tree` is [slots, drafts, drafts], and `offsets` has a pair for each token.
+    Which slots are prompts comes from step.prompt.
     """
 
-    def __init__(self, device, step, layers=({},), heads=(8, 2), dim=128, dtype=BF16, causal=True, rope=...):
+    def __init__(
+        self, device, step, layers=({},), heads=(8, 2), dim=128, dtype=BF16, causal=True, rope=..., *,
+        tree=None, offsets=None, invariant=False, route=None, model_type="main",
+    ):  # fmt: skip
         step = step if isinstance(step, Step) else Step(step)
         self.device, self.heads, self.dim, self.dtype, self.causal = device, heads, dim, dtype, causal
         self.rope = rope_table(step.kv_lens.max(initial=1), dim // 2) if rope is ... else rope
         self.rotary_embs = self._tensor(self.rope)
-        self.backend = fda.FlashAttentionBackend(
-            make_config(dim, step.page_size, causal),
-            kv_num_heads=heads[1],
-            num_heads=heads[0],
-            head_dim=dim,
-            encoder_block_shape_q=64,
-            decoder_block_shape_q=16,
-        )
+        self.config = make_config(dim, step.page_size, causal, dtype.name, model_type)
+        self.config.enable_rope_3d_runtime = np.ndim(self.rope) == 6
+        with mock.patch.dict(os.environ, {"FD_DETERMINISTIC_MODE": "1"} if invariant else {}):
+            self.backend = fda.FlashAttentionBackend(
+                self.config,
+                kv_num_heads=heads[1],
+                num_heads=heads[0],
+                head_dim=dim,
+                encoder_block_shape_q=64,
+                decoder_block_shape_q=16,
+                route=route,
+            )
         defaults = {"use_neox_rotary_style": False, "qkv_bias": None, "sliding_window": 0, "out_scale": -1}
         self.options = [defaults | layer for layer in layers]
         self.layers = [
             SimpleNamespace(layer_id=i, **{name: self._tensor(value) for name, value in options.items()})
             for i, options in enumerate(self.options)
         ]
+        masks = zip(_MASKS, (tree, offsets if offsets is None else offsets.reshape(-1)), strict=True)
+        self.masks = {name: mask for name, mask in masks if mask is not None}
         self.step, self.arrays = step, self.make_arrays(step)
         self.tensors = {name: device.tensor(array) for name, array in self.arrays.items()}
         self.meta = self.new_meta()
@@ -81,27 +156,56 @@ class Runner:
     def _tensor(self, value):
         return self.device.tensor(value) if isinstance(value, np.ndarray) else value
 
+    def _window(self, i):
+        return max(self.options[i]["sliding_window"] or 0, 0)
+
+    def _blank_cache(self, i, side, step):
+        """Layer i's keys (side 0) or values, with the layer's scales."""
+        options = self.options[i]
+        format = FORMATS[options.get("cache_quant_type_str", "none")]
+        if format == "int8" and options["cache_k_scale"].size != self.heads[1]:
+            format = "int8_by_channel"
+        shape = (step.num_pages, self.heads[1], step.page_size, self.dim)
+        cache = blank_cache(format, shape, self.dtype, stock=True)
+        if format not in ("plain", "fp8_by_token"):
+            for field, name in _SCALES.items():
+                setattr(cache, field, options.get(f"cache_{'kv'[side]}_{name}"))
+        return cache
+
     def make_arrays(self, step):
         rng = np.random.default_rng(step.seed)
-        prompt = np.where((step.cached == 0) | (step.new > 4), step.new, 0).astype(np.int32)
-        metadata = (prompt, step.cached, step.new, step.cu_seqlens_q, step.block_tables)
-        arrays = dict(zip(_META_TENSORS, metadata, strict=True))
+        metadata = (step.prompt, step.cached, step.new, step.cu_seqlens_q, step.block_tables)
+        arrays = dict(zip(_META_TENSORS, metadata, strict=True)) | self.masks
         width = (self.heads[0] + 2 * self.heads[1]) * self.dim
         for i, options in enumerate(self.options):
-            arrays[f"qkv{i}"] = step.random_rows(rng, (width,), self.dtype)
-            for name in (f"key{i}", f"value{i}"):
-                window = options["sliding_window"]
-                arrays[name] = step.random_history(rng, self.heads[1], self.dim, self.dtype, window)
+            if (scale := options.get("qkv_scale")) is None:
+                arrays[f"qkv{i}"] = step.random_rows(rng, (width,), self.dtype)
+            else:
+                arrays[f"qkv{i}"] = np.rint(step.random_rows(rng, (width,), FP32, 1e4) / scale).astype(
+                    np.int32
+                )
+            window = None if self.masks else self._window(i)  # such masks need finite hidden keys
+            for side, role in enumerate(_ROLES[:2]):
+                cache = step.fill_history(rng, self._blank_cache(i, side, step), self.dtype, window)
+                arrays[f"{role}{i}"] = cache.data
+                if cache.format == "fp8_by_token":
+                    arrays[f"{role}_scale{i}"] = cache.scale
         return arrays
 
+    def caches(self):
+        """Layer i's are at 2i or, with scale caches, at 4i. Layers of both kinds cannot share a list."""
+        names = [f"{role}{i}" for i in range(len(self.layers)) for role in _ROLES]
+        return [self.tensors[name] for name in names if name in self.tensors]
+
     def new_meta(self, **fields):
-        tensors = {name: self.tensors[name] for name in _META_TENSORS}
-        caches = [self.tensors[f"{role}{i}"] for i in range(len(self.layers)) for role in ("key", "value")]
-        return ForwardMeta(**tensors, caches=caches, rotary_embs=self.rotary_embs, forward_mode=3, **fields)
+        tensors = {name: self.tensors[name] for name in (*_META_TENSORS, *self.masks)}
+        common = {"caches": self.caches(), "rotary_embs": self.rotary_embs, "forward_mode": 3}
+        return ForwardMeta(**tensors | common | fields)
 
     def load(self, step, **overrides):
         """Puts another step of the same shapes into the same buffers."""
         self.step, self.arrays = step, self.make_arrays(step) | overrides
+        step.prompt = self.arrays["seq_lens_encoder"]
         for name, array in self.arrays.items():
             self.device.assign(self.tensors[name], array)
 
@@ -134,42 +238,81 @@ class Runner:
         """The exact q, k and v of these rows."""
         options, (q_heads, kv_heads) = self.options[i], self.heads
         qkv = self.arrays[f"qkv{i}"][rows].astype(np.float64)
+        if options.get("qkv_scale") is not None:
+            qkv *= options["qkv_scale"]
         if options["qkv_bias"] is not None:
             qkv += options["qkv_bias"].astype(np.float64)
         qkv = qkv.reshape(len(rows), q_heads + 2 * kv_heads, self.dim)
         q, k, v = np.split(qkv, [q_heads, q_heads + kv_heads], axis=1)
+        table = None if self.meta.rope_already_applied else self.rope
+        if np.ndim(table) == 6:  # as one table with a position for each row
+            slots = np.searchsorted(self.step.cu_seqlens_q, rows, "right") - 1
+            table, positions = np.moveaxis(table[slots, :, :, positions], 0, 2), np.arange(len(rows))
 
         def finish(x, weight):
-            if self.rope is not None and not self.meta.rope_already_applied:
-                x = reference.rope(x, positions, self.rope, options["use_neox_rotary_style"])
+            if table is not None:
+                x = reference.rope(x, positions, table, options["use_neox_rotary_style"])
             if weight is not None and not options.get("qk_norm_before_rope"):
                 x = reference.rms_norm(x, weight, options.get("rms_norm_eps", 1e-6))
             return x
 
         return finish(q, options.get("q_norm_weight")), finish(k, options.get("k_norm_weight")), v
 
+    def _verify_cache(self, i, side, exact):
+        """Returns the Cache as it is now."""
+        __tracebackhide__ = True
+        blank, name, scales = (
+            self._blank_cache(i, side, self.step),
+            f"{_ROLES[side]}{i}",
+            f"{_ROLES[side + 2]}{i}",
+        )
+        before = blank.holding(self.arrays[name], self.arrays.get(scales))
+        now = [self.device.numpy(self.tensors[name]) for name in (name, scales) if name in self.tensors]
+        got = blank.holding(*now)
+        # Computed in float32 and rounded once, so a near tie may fall either way.
+        slack = FLOAT32_ARITHMETIC / 8 * abs(exact).max(initial=0)
+        assert_written(name, got, before, self.step, exact, self.dtype, slack)
+        return got
+
+    def _output(self, i):
+        options = self.options[i]
+        if options["out_scale"] <= 0:
+            return None
+        numbers = [options[name] for name in ("out_scale", "quant_min_bound", "quant_max_bound")]
+        if numbers[2] == 448:
+            return Output(FP8, *numbers)
+        shift, smooth = options.get("linear_shift"), options.get("linear_smooth")
+        return Output(
+            np.dtype("int8"), *numbers, 0 if shift is None else shift, 1 if smooth is None else smooth
+        )
+
     def _verify_layer(self, i, out):
         __tracebackhide__ = True
-        step, options = self.step, self.options[i]
-        assert (out.shape, out.dtype) == ((step.tokens, self.heads[0] * self.dim), self.dtype)
+        step, options, output = self.step, self.options[i], self._output(i)
+        assert out.shape == (step.tokens, self.heads[0] * self.dim)
+        assert out.dtype == (output.dtype if output else self.dtype)
         assert_same_bits(self.device.numpy(self.tensors[f"qkv{i}"]), self.arrays[f"qkv{i}"], "qkv")
-        rows, positions, pages, offsets = step.new_tokens()
+        rows, positions, *_ = step.new_tokens()
         exact_q, *exact_kv = self._prologue(i, rows, positions)
-
-        caches = []
-        for name, exact in zip((f"key{i}", f"value{i}"), exact_kv, strict=True):
-            got, want = self.device.numpy(self.tensors[name]), self.arrays[name].copy()
-            want[pages, :, offsets] = exact.astype(self.dtype)
-            # Computed in float32 and rounded once, so a near tie may fall either way.
-            bound = rounding(self.dtype) * abs(exact) + FLOAT32_ARITHMETIC / 8 * abs(exact).max(initial=0)
-            near = np.zeros(got.shape, bool)
-            near[pages, :, offsets] = abs(got[pages, :, offsets].astype(np.float64) - exact) <= bound
-            assert_cache(name, got, want, step, excused=near)
-            caches.append(got)
+        caches = [self._verify_cache(i, side, exact) for side, exact in enumerate(exact_kv)]
 
         q = np.zeros((step.tokens, self.heads[0], self.dim), self.dtype)
         q[rows] = exact_q.astype(self.dtype)
-        window, sinks = options["sliding_window"], options.get("sinks")
-        want = reference.attention(q, *caches, step, causal=self.causal, window=window, sinks=sinks)
-        assert_output(out.reshape(q.shape), want, step, roundings=2)  # the second for such ties in q
+        want = reference.attention(
+            q,
+            *(cache.values() for cache in caches),
+            step,
+            causal=self.causal,
+            window=self._window(i),
+            tree=self.arrays.get("attn_mask"),
+            offsets=self.arrays.get("attn_mask_offsets"),
+            sinks=options.get("sinks"),
+            alibi_slopes=options.get("alibi_slopes"),
+            soft_cap=options.get("logits_soft_cap"),
+            key_rounding=key_rounding(self.device, caches[0].format, self.dtype),
+        )
+        if output:  # the second rounding is for such ties in q
+            assert_quantised_output(out, output, want, step, self.dtype, roundings=2)
+        else:
+            assert_output(out.reshape(q.shape), want, step, roundings=2)
         return out

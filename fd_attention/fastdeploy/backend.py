@@ -1,19 +1,30 @@
 """FastDeploy's FlashAttentionBackend. Its config, layer and ForwardMeta are duck-typed."""
 
+import collections
+import logging
+import numbers
+import os
 from dataclasses import dataclass
 from typing import Any
 
 from fd_attention.core import operations
-from fd_attention.core.checks import UnsupportedOptionError, refuse_options
+from fd_attention.core.checks import refuse_options
 from fd_attention.core.layout import check_head_and_page
-from fd_attention.core.operands import Operands, Options
+from fd_attention.core.operands import Caller, Operands, Options
+from fd_attention.fastdeploy import attributes
+from fd_attention.fastdeploy.allocation import CacheAllocation
+from fd_attention.fastdeploy.host import with_host_base
+from fd_attention.fastdeploy.layer import BY_TOKEN, CONFIG_ENCODINGS, encoding_of, translate
 from fd_attention.fastdeploy.step import CALL, CALLER, SlotBatch
-from fd_attention.runtime import settings
+from fd_attention.runtime import frameworks, settings
 from fd_attention.runtime.faults import FaultFlag
 from fd_attention.runtime.frameworks import Tensor
 from fd_attention.runtime.specs import Device
 
-_MIXED = 3  # ForwardMode.MIXED, the only mode of FastDeploy's GPU runner
+_DECODE, _MIXED, _NATIVE = 2, 3, 4  # of ForwardMode. FastDeploy's GPU runner uses only MIXED
+_ROUTES = ("fused", "staged")
+_COMPUTE_TYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
+_log = logging.getLogger("fd_attention")
 
 
 @dataclass
@@ -22,14 +33,23 @@ class FlashAttentionMetadata:
 
     _batch: SlotBatch | None = None
     _layer_id: int = -1
+    _staged: Any = None
+    _has_max_lengths: bool = False
 
 
-class FlashAttentionBackend:
+class FlashAttentionBackend(CacheAllocation):
     """Bias, RoPE, q/k norm and the cache write in one pass, then attention. One instance serves every layer.
 
     The head counts are this rank's. The two block shapes tile FastDeploy's own kernels and never change a
-    result; these kernels have tiles of their own.
+    result; these kernels have tiles of their own. Where FastDeploy is installed, an instance is also its
+    AttentionBackend.
+
+    `route` is "fused", or "staged" for FastDeploy's own sequence of ops. FDA_ROUTE is its default. With
+    neither, a layer is staged only where that reaches FlashAttention 4.
     """
+
+    def __new__(cls, *args: Any, **keywords: Any) -> "FlashAttentionBackend":
+        return object.__new__(with_host_base(cls))
 
     def __init__(
         self,
@@ -39,29 +59,39 @@ class FlashAttentionBackend:
         head_dim: int,
         encoder_block_shape_q: int = -1,
         decoder_block_shape_q: int = -1,
+        *,
+        route: str | None = None,
     ) -> None:
-        model = fd_config.model_config
-        speculative = getattr(fd_config, "speculative_config", None)
-        role = getattr(getattr(fd_config, "parallel_config", None), "pd_disaggregation_mode", None)
-        rope_3d = getattr(fd_config, "enable_rope_3d_runtime", False)
-        refuse_options(
-            CALL,
-            pd_disaggregation_mode=role not in (None, "None"),
-            enable_rope_3d_runtime=bool(rope_3d) and getattr(speculative, "model_type", "main") == "main",
-            FD_DETERMINISTIC_MODE=settings.switch("FD_DETERMINISTIC_MODE"),
-            USE_TBO=settings.switch("USE_TBO"),
-        )
+        super().__init__()
         if not 0 < kv_num_heads <= num_heads or num_heads % kv_num_heads:
             raise ValueError(
                 f"{CALL}: num_heads={num_heads} is no whole multiple of kv_num_heads={kv_num_heads}"
             )
+        model = fd_config.model_config
         self.num_heads, self.kv_num_heads = num_heads, kv_num_heads
         self.head_dim: int = getattr(model, "head_dim", head_dim)  # the config wins, as in FastDeploy
         self.block_size: int = fd_config.cache_config.block_size
         self.causal = bool(getattr(model, "causal", True))
         check_head_and_page(f"{CALL}: fd_config", self.head_dim, self.block_size)
+        self._sizes = (num_heads, kv_num_heads, self.head_dim)
+        self._compute_type = _COMPUTE_TYPES.get(getattr(model, "dtype", ""), "bf16")
+        self._rope_3d = _has_rope_3d(fd_config)
+        self._invariant = settings.switch("FD_DETERMINISTIC_MODE")
+        self._route = route or os.environ.get("FDA_ROUTE") or None
+        if self._route not in (None, *_ROUTES):
+            name = "route" if route else "FDA_ROUTE"
+            raise ValueError(f"{CALL}: {name} is {self._route!r}, but must be {' or '.join(_ROUTES)}")
+        self._exchange = None if settings.switch("FDA_ALL_INSTANCES") else _page_exchange(fd_config)
+        self._encoding(_setting(fd_config, "quant_config", "kv_cache_quant_type"))
+        _refuse_unimplemented(fd_config)
+        refuse_options(
+            CALL,
+            **{"FD_DETERMINISTIC_MODE with the staged route": self._invariant and self._route == "staged"},
+        )
         self.attention_metadata: FlashAttentionMetadata | None = None
-        self._flags: dict[Device, FaultFlag] = {}
+        # By micro-batch: their slots are numbered apart, and one thread must not take the other's fault.
+        self._flags: dict[int | None, dict[Device, FaultFlag]] = collections.defaultdict(dict)
+        self._announced = False
 
     def get_attention_meta(self) -> FlashAttentionMetadata | None:
         """The metadata of the latest init_attention_metadata()."""
@@ -71,14 +101,16 @@ class FlashAttentionBackend:
         self, max_num_blocks: int, kv_cache_quant_type: str | None = None
     ) -> tuple[list[int], list[int]]:
         """The shapes of one layer's key cache and value cache."""
-        _refuse_quantised("kv_cache_quant_type", kv_cache_quant_type)
-        shape = [max_num_blocks, self.kv_num_heads, self.block_size, self.head_dim]
+        packing = 2 if self._encoding(kv_cache_quant_type) == "int4" else 1
+        shape = [max_num_blocks, self.kv_num_heads, self.block_size, self.head_dim // packing]
         return shape, list(shape)
 
     def init_attention_metadata(self, forward_meta: Any) -> None:
         """Starts a step. Raises ValueError, once, if the GPU has refused a sequence of an earlier one."""
-        for flag in list(self._flags.values()):
-            flag.raise_if_set(f"{CALL}, in an earlier step")
+        for microbatch, flags in list(self._flags.items()):
+            part = "" if microbatch is None else f"micro-batch {microbatch} of "
+            for flag in list(flags.values()):
+                flag.raise_if_set(f"{CALL}, in {part}an earlier step")
         self.attention_metadata = forward_meta.fd_attention_metadata = FlashAttentionMetadata()
 
     def forward(
@@ -92,11 +124,15 @@ class FlashAttentionBackend:
         layer: Any,
         forward_meta: Any,
     ) -> Tensor:
-        """Runs one layer in the mode that forward_meta names."""
+        """Runs one layer through the method that forward_meta.forward_mode names."""
         mode = getattr(forward_meta, "forward_mode", None)
-        if mode is not None and mode != _MIXED:
-            raise UnsupportedOptionError(f"{CALL}: forward_mode {mode!r} is not supported; use MIXED")
-        return self.forward_mixed(q, k, v, qkv, compressed_kv, k_pe, layer, forward_meta)
+        if mode is None or mode == _MIXED:
+            return self.forward_mixed(q, k, v, qkv, compressed_kv, k_pe, layer, forward_meta)
+        if mode == _NATIVE:
+            refuse_options(CALL, compressed_kv=compressed_kv, k_pe=k_pe)
+            return self.forward_native_backend(q, k, v, qkv, layer, forward_meta)
+        method = self.forward_decode if mode == _DECODE else self.forward_extend
+        return method(q, k, v, qkv, compressed_kv, k_pe, layer, forward_meta)
 
     def forward_mixed(
         self,
@@ -110,71 +146,160 @@ class FlashAttentionBackend:
         forward_meta: Any,
     ) -> Tensor:
         """From qkv [tokens, (heads + 2 * kv_heads) * dim], left unchanged, to [tokens, heads * dim]."""
-        refuse_options(
-            CALL,
-            compressed_kv=compressed_kv,
-            k_pe=k_pe,
-            qkv_scale=getattr(layer, "qkv_scale", None),
-            out_scale=bool((getattr(layer, "out_scale", None) or 0) > 0),
-        )
-        _refuse_quantised("cache_quant_type_str", getattr(layer, "cache_quant_type_str", None))
+        if compressed_kv is not None or k_pe is not None:
+            refuse_options(CALL, compressed_kv=compressed_kv, k_pe=k_pe)
         layer_id = layer.layer_id
-        batch, first_layer = self._batch_for(layer_id, forward_meta)
-        caches = forward_meta.caches
+        caller, operands, options = self._translate(qkv, layer_id, attributes.reader(layer), forward_meta)
+        # FastDeploy warms up and captures with one ForwardMeta, and calls init_attention_metadata() only
+        # before the first of those runs. So a layer_id that fails to increase starts a new step too.
+        step = getattr(forward_meta, "fd_attention_metadata", None)
+        if not (step and step._batch and layer_id > step._layer_id and step._batch.describes(forward_meta)):
+            if getattr(forward_meta, "seq_lens_this_time", None) is None and _has_no_rows(qkv):
+                return self._no_rows(qkv, options)  # an empty micro-batch comes with no lengths or table
+            step = forward_meta.fd_attention_metadata = self._start_step(qkv, forward_meta)
+        step._layer_id = layer_id
+        if step._staged and (self._route or not step._staged.refusal(caller, operands, options)):
+            return step._staged.forward(caller, operands, options)
+        if not step._has_max_lengths:
+            step._batch.fill_max_lengths(forward_meta)
+            step._has_max_lengths = True
+        return operations.write_and_attend(caller, step._batch, operands, options)
+
+    # The lengths say all that a mode does, so there is one operation.
+    forward_decode = forward_extend = forward_mixed
+
+    def forward_native_backend(
+        self, q: Tensor, k: Tensor, v: Tensor, qkv: Tensor, layer: Any, forward_meta: Any
+    ) -> Tensor:
+        """The same as forward_mixed()."""
+        return self.forward_mixed(q, k, v, qkv, None, None, layer, forward_meta)
+
+    def _start_step(self, qkv: Tensor, forward_meta: Any) -> FlashAttentionMetadata:
+        flags = self._flags[getattr(forward_meta, "tbo_microbatch_id", None)]
+        batch, staged = SlotBatch(forward_meta, flags), None
+        if self._route == "staged":
+            from fd_attention.fastdeploy.staged import StagedStep
+
+            staged = StagedStep(forward_meta, flags)
+        if not self._announced:
+            self._announced = True
+            route = self._route or ("staged where a layer's options allow" if staged else "fused")
+            invariant = "on" if self._invariant else "off"
+            _log.info("%s runs %s; route: %s; invariant mode: %s", CALL, batch.kernels_name, route, invariant)
+        return FlashAttentionMetadata(batch, _staged=staged)
+
+    def _translate(
+        self, qkv: Tensor, layer_id: int, get: attributes.Reader, forward_meta: Any
+    ) -> tuple[Caller, Operands, Options]:
+        """Reads only the attributes that apply, since this runs for every layer of every eager step."""
+        quant_type, caches = get("cache_quant_type_str", None), getattr(forward_meta, "caches", None)
+        per_layer = 4 if quant_type == BY_TOKEN else 2
+        first = per_layer * layer_id
         if caches is None:
             raise TypeError(f"{CALL}: forward_meta.caches must be a list of tensors, not None")
-        if not 0 <= 2 * layer_id < len(caches) - 1:
+        if not 0 <= first <= len(caches) - per_layer:
             raise ValueError(
-                f"{CALL}: layer_id is {layer_id}, but forward_meta.caches has {len(caches)} tensors"
+                f"{CALL}: layer_id is {layer_id}, but forward_meta.caches has {len(caches)} tensors, "
+                f"{per_layer} for each layer"
             )
-        key_cache, value_cache = caches[2 * layer_id], caches[2 * layer_id + 1]
+        bias, more = get("qkv_bias", None), {}
+        if quant_type is not None and quant_type != "none":
+            self._check_exchange(quant_type)
+            more["cache_quant_type"] = quant_type
+            if quant_type == BY_TOKEN:
+                more["k_quant_scale"], more["v_quant_scale"] = caches[first + 2], caches[first + 3]
+            else:
+                more.update(
+                    k_quant_scale=get("cache_k_scale", None), v_quant_scale=get("cache_v_scale", None),
+                    k_dequant_scale=get("cache_k_out_scale", None),
+                    v_dequant_scale=get("cache_v_out_scale", None),
+                    cache_k_zp=get("cache_k_zp", None), cache_v_zp=get("cache_v_zp", None),
+                )  # fmt: skip
+        if (qkv_scale := get("qkv_scale", None)) is not None:
+            # An int32 qkv does not show the model's dtype.
+            shown = _COMPUTE_TYPES.get(_dtype(caches[first])) or _COMPUTE_TYPES.get(_dtype(bias))
+            more.update(qkv_scale=qkv_scale, compute_type=shown or self._compute_type)
+        out_scale = get("out_scale", None)
+        if out_scale is not None and not out_scale <= 0:
+            more.update(
+                out_linear_in_scale=float(out_scale),
+                quant_max_bound=get("quant_max_bound", 0.0), quant_min_bound=get("quant_min_bound", 0.0),
+                linear_shift=get("linear_shift", None), linear_smooth=get("linear_smooth", None),
+            )  # fmt: skip
+        q_norm, k_norm, eps = get("q_norm_weight", None), get("k_norm_weight", None), 1e-6
+        if q_norm is not None or k_norm is not None:
+            if get("qk_norm_before_rope", False):  # the model has done it
+                q_norm = k_norm = None
+            else:
+                eps = get("rms_norm_eps", eps)
         rotated = getattr(forward_meta, "rope_already_applied", False)
-        rope = None if rotated else getattr(forward_meta, "rotary_embs", None)
-        neox = bool(getattr(layer, "use_neox_rotary_style", False))
-        bias, sinks = getattr(layer, "qkv_bias", None), getattr(layer, "sinks", None)
-        q_norm, k_norm, eps = _norm(layer)
-        operands = Operands(
-            qkv,
-            None,
-            None,
-            key_cache,
-            value_cache,
-            bias=bias,
-            rope=rope,
-            q_norm=q_norm,
-            k_norm=k_norm,
-            sinks=sinks,
-        )
-        options = Options(
-            (self.num_heads, self.kv_num_heads, self.head_dim), self.block_size, encoding="none", causal=self.causal,
-            window=getattr(layer, "sliding_window", None) or None, neox=neox, q_eps=eps, k_eps=eps,
+        return translate(
+            CALLER, qkv, caches[first], caches[first + 1], self._sizes, self.block_size,
+            None if rotated else getattr(forward_meta, "rotary_embs", None),
+            get("use_neox_rotary_style", False), self._rope_3d, bias, get("sinks", None),
+            self.causal, get("sliding_window", None), self._invariant,
+            get("alibi_slopes", None), get("logits_soft_cap", None), q_norm, k_norm, eps, **more,
         )  # fmt: skip
-        if first_layer:
-            batch.fill_max_lengths(forward_meta)
-        return operations.write_and_attend(CALLER, batch, operands, options)
 
-    def _batch_for(self, layer_id: int, forward_meta: Any) -> tuple[SlotBatch, bool]:
-        """The step's batch, and whether this layer is its first.
+    def _no_rows(self, qkv: Tensor, options: Options) -> Tensor:
+        dtype = options.compute_dtype if _dtype(qkv) == "int32" else _dtype(qkv)
+        shape = (0, self.num_heads * self.head_dim)
+        return frameworks.empty(qkv, shape, options.output[0] if options.output else str(dtype))
 
-        FastDeploy warms up and captures with one ForwardMeta, and calls init_attention_metadata() only
-        before the first of those runs. So a layer_id that fails to increase starts a new step too.
-        """
-        metadata = getattr(forward_meta, "fd_attention_metadata", None)
-        batch = metadata._batch if metadata and layer_id > metadata._layer_id else None
-        first_layer = batch is None
-        batch = batch or SlotBatch(forward_meta, self._flags)
-        forward_meta.fd_attention_metadata = FlashAttentionMetadata(batch, layer_id)
-        return batch, first_layer
+    def _encoding(self, quant_type: str | None) -> str:
+        """Of a format as the config names it, if this backend can serve it."""
+        encoding = encoding_of(CALL, "kv_cache_quant_type", quant_type, CONFIG_ENCODINGS)
+        if encoding != "none":
+            self._check_exchange(quant_type)
+            if self.head_dim % (multiple := 32 if encoding == "int4" else 16):
+                raise ValueError(
+                    f"{CALL}: head_dim is {self.head_dim}, but {quant_type} needs a multiple of {multiple}"
+                )
+        return encoding
+
+    def _check_exchange(self, quant_type: str | None) -> None:
+        if self._exchange:
+            raise ValueError(
+                f"{CALL}: with {self._exchange}, FastDeploy copies raw pages between instances, and its own "
+                f"backends order a page of {quant_type} differently. Set FDA_ALL_INSTANCES=1 to confirm that "
+                "every instance runs fd_attention"
+            )
 
 
-def _refuse_quantised(name: str, value: str | None) -> None:
-    if value not in (None, "none"):
-        raise UnsupportedOptionError(f"{CALL}: {name}={value!r}: this release has no quantised caches")
+def _setting(fd_config: Any, section: str, name: str, default: Any = None) -> Any:
+    return getattr(getattr(fd_config, section, None), name, default)
 
 
-def _norm(layer: Any) -> tuple[Tensor | None, Tensor | None, float]:
-    """The q and k weights and the epsilon of the norm after RoPE."""
-    q_norm, k_norm = getattr(layer, "q_norm_weight", None), getattr(layer, "k_norm_weight", None)
-    if (q_norm is None and k_norm is None) or getattr(layer, "qk_norm_before_rope", False):
-        return None, None, 0.0
-    return q_norm, k_norm, getattr(layer, "rms_norm_eps", 1e-6)
+def _has_rope_3d(fd_config: Any) -> bool:
+    """A draft model never has it. Older versions keep the switch in the model's config."""
+    older = any(_setting(fd_config, "model_config", name) for name in ("rope_3d", "use_3d_rope"))
+    is_main = _setting(fd_config, "speculative_config", "model_type", "main") == "main"
+    return is_main and bool(getattr(fd_config, "enable_rope_3d_runtime", older))
+
+
+def _page_exchange(fd_config: Any) -> str | None:
+    """The setting, if any, under which this instance's pages reach another."""
+    for section, name, off in (
+        ("parallel_config", "pd_disaggregation_mode", "None"),
+        ("scheduler_config", "splitwise_role", "mixed"),
+        ("cache_config", "kvcache_storage_backend", ""),
+    ):
+        if (value := _setting(fd_config, section, name)) not in (None, off):
+            return f"{name}={value!r}"
+    return None
+
+
+def _refuse_unimplemented(fd_config: Any) -> None:
+    mode = _setting(fd_config, "parallel_config", "pd_disaggregation_mode")
+    refuse_options(CALL, pd_disaggregation_mode=mode not in (None, "None"))
+    for name in ("window_size", "sink_size", "head_wise_swa_ratio"):  # FastDeploy's default backend has them
+        value = _setting(fd_config, "model_config", name)
+        refuse_options(CALL, **{f"model_config.{name}": isinstance(value, numbers.Real) and float(value) > 0})
+
+
+def _dtype(tensor: Tensor) -> str:
+    return str(getattr(tensor, "dtype", None)).rpartition(".")[2]
+
+
+def _has_no_rows(qkv: Tensor) -> bool:
+    return tuple(getattr(qkv, "shape", ()))[:1] == (0,)

@@ -10,30 +10,45 @@ from fd_attention.core.batch import AdapterBatch
 from fd_attention.core.checks import Arguments, refuse_options
 from fd_attention.core.operands import Caller
 from fd_attention.core.plan import Lengths, LengthsForm, Metadata
+from fd_attention.fastdeploy.layer import NAMES
 from fd_attention.runtime import native
 from fd_attention.runtime.faults import FaultFlag
 from fd_attention.runtime.specs import Device
 
 CALL = "FlashAttentionBackend"
 CALLER = Caller(
-    CALL, new="seq_lens_this_time", kv="seq_lens_decoder", prompt="seq_lens_encoder", table="block_tables",
-    q="qkv", rope="rotary_embs", bias="qkv_bias", q_norm="q_norm_weight", k_norm="k_norm_weight",
-    q_eps="rms_norm_eps", k_eps="rms_norm_eps",
+    CALL, **NAMES | {
+        "offsets": "attn_mask_offsets", "encoding": "cache_quant_type_str", "output": "out_scale",
+        "k_write": "cache_k_scale", "v_write": "cache_v_scale",
+        "k_scale": "cache_k_out_scale", "v_scale": "cache_v_out_scale",
+    },
 )  # fmt: skip
 _LENGTHS = ("seq_lens_this_time", "seq_lens_decoder", "seq_lens_encoder")
-_UNSUPPORTED = ("attn_mask", "attn_mask_offsets", "rope_3d_delta")
+_FIELDS = (*_LENGTHS, "block_tables", "attn_mask_offsets", "attn_mask", "rope_3d_delta", "pre_caches_length")
 
 
 class SlotBatch(AdapterBatch):
     """Rows and lengths come from the seq_lens_* tensors: the tail of cu_seqlens_q is stale on a replay."""
 
     def __init__(self, forward_meta: Any, flags: dict[Device, FaultFlag]) -> None:
-        refuse_options(CALL, **{f"forward_meta.{n}": getattr(forward_meta, n, None) for n in _UNSUPPORTED})
-        new, cached, prompt = (getattr(forward_meta, name, None) for name in _LENGTHS)
-        tables = getattr(forward_meta, "block_tables", None)
-        super().__init__(
-            CALLER, Lengths(LengthsForm.SLOTS, new, cached), Metadata(tables, prompt=prompt), flags
+        new, cached, prompt, table, offsets, tree, delta, pre_caches = [
+            getattr(forward_meta, name, None) for name in _FIELDS
+        ]
+        refuse_options(CALL, rope_3d_delta=delta, pre_caches_length=bool(pre_caches))
+        lengths = Lengths(LengthsForm.SLOTS, new, cached)
+        super().__init__(CALLER, lengths, Metadata(table, offsets, tree, prompt), flags)
+
+    def describes(self, forward_meta: Any) -> bool:
+        """False once a model has given later layers other masks, or a micro-batch's copy other lengths."""
+        return (
+            getattr(forward_meta, "seq_lens_this_time", None) is self._lengths.new
+            and getattr(forward_meta, "attn_mask_offsets", None) is self._metadata.offsets
+            and getattr(forward_meta, "attn_mask", None) is self._metadata.tree
         )
+
+    @property
+    def kernels_name(self) -> str:
+        return f"the {self._kernels.family} kernels on {self._device}"
 
     def fill_max_lengths(self, forward_meta: Any) -> None:
         """Fills max_len_tensor_cpu if there is one. That waits for the device, so a capture skips it."""

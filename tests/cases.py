@@ -287,8 +287,8 @@ class Case:
     """One layer's inputs for one step, as NumPy arrays that a test may edit before it runs them.
 
     The options are paged_attention()'s, and `offsets`, `sink_keys` and `tree`. A case that the public
-    functions cannot express goes to the core as an adapter's would. `sizes` multiply k and v, and q is divided
-    by the first. `scales` replace an fp8 cache's random ones.
+    functions cannot express goes to the core as an adapter's would. `sizes` multiply k and v, and the first
+    divides q. `scales` replace an fp8 cache's random ones.
     """
 
     def __init__(
@@ -355,8 +355,8 @@ class Case:
         return arrays | {name: x for name, x in (self.options | self._scales()).items() if np.ndim(x)}
 
     def upload(self, device):
-        assert not device.is_gpu or self.variant in GPU_VARIANTS, f"{self.variant} is not in GPU_VARIANTS"
-        return SimpleNamespace(**{name: device.tensor(array) for name, array in self.arrays().items()})
+        tensors = {name: device.tensor(array) for name, array in self.arrays().items()}
+        return SimpleNamespace(**tensors, on_gpu=device.is_gpu)
 
     def load_into(self, device, tensors):
         for name, array in self.arrays().items():
@@ -391,6 +391,7 @@ class Case:
         )
 
     def attend(self, t, batch, **extra):
+        assert not t.on_gpu or self.variant in GPU_VARIANTS, f"{self.variant} is not in GPU_VARIANTS"
         if self.is_public:
             given = {name: x for name, x in self._arguments(t, extra).items() if x is not None}
             return fda.paged_attention(t.q, t.key_cache, t.value_cache, batch, return_lse=True, **given)

@@ -1,4 +1,4 @@
-"""The mathematics in float64 NumPy, sharing no code with the product. Cache formats are in quantisation.py."""
+"""The mathematics in float64 NumPy, sharing no code with the product. quantisation.py has the formats."""
 
 from typing import NamedTuple
 

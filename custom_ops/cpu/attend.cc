@@ -19,7 +19,15 @@ struct Partial {
   float out[kMaxDim];
 };
 
-template <class T>
+// Adds a later range of keys to a row's total. An empty state on either side leaves the other as it is, but
+// for the sign of zeros. Never inlined, so that it rounds alike wherever it is called.
+__attribute__((noinline)) void fold(Partial& total, RowState state, const float* out, int dim) {
+  const float max = std::max(total.state.max, state.max);
+  const float old_carry = carry_factor(total.state.max, max), carry = carry_factor(state.max, max);
+  total.state = {max, total.state.sum * old_carry + state.sum * carry};
+  for (int c = 0; c < dim; ++c) total.out[c] = total.out[c] * old_carry + out[c] * carry;
+}
+
 class Attention {
  public:
   explicit Attention(const AttendArgs& args)
@@ -35,25 +43,51 @@ class Attention {
     const bool all_decode =
         std::all_of(tasks.begin(), tasks.end(), [](const Task& t) { return t.decodes(); });
     const std::unique_ptr<Prefill[]> prefills(all_decode ? nullptr : new Prefill[threads]);
+    const std::unique_ptr<Partial[]> totals(new Partial[threads * schedule_.folded_rows]);
 
     clear_padding();
     run_tasks(tasks.size(), threads, [&](int64_t index, int worker) {
       const Task& task = tasks[index];
-      const auto emit = [&](int row, RowState state, float* out) {
-        if (task.splits == 1) return store_row(task.tile, row, state, out);
-        partial(task, task.split, row).state = state;
-        std::copy_n(out, args_.shape.v_dim, partial(task, task.split, row).out);
-      };
+      Partial* own_totals = totals.get() + worker * schedule_.folded_rows;
       if (task.decodes()) {
-        Decode<T>(task.tile).run(task.keys, emit);
+        with_cache_element(args_.shape, [&](auto element) {
+          Decode<decltype(element)> decode(task.tile);
+          run_task(task, decode, own_totals);
+        });
       } else {
-        prefills[worker].run<T>(task.tile, task.keys, emit);
+        prefills[worker].start(task.tile);
+        run_task(task, prefills[worker], own_totals);
       }
       if (task.splits > 1 && ++finished_splits_[task.merge] == task.splits) merge(task);
     });
   }
 
  private:
+  template <class Kernel>
+  void run_task(const Task& task, Kernel& kernel, Partial* totals) const {
+    for (Range keys = task.keys; keys.size() > 0; keys = {keys.end, task.keys.end}) {
+      if (args_.shape.invariant) keys = first_block<kSegmentKeys>(keys);
+      kernel.run(keys,
+                 [&](int row, RowState state, float* out) { take(task, keys, row, state, out, totals); });
+    }
+  }
+
+  // A row's result for `keys`, which are the task's or a segment of them.
+  __attribute__((noinline)) void take(const Task& task, Range keys, int row, RowState state, float* out,
+                                      Partial* totals) const {
+    const int dim = args_.shape.v_dim;
+    const bool first = keys.begin == task.keys.begin, last = keys.end == task.keys.end;
+    if (task.splits == 1 && first && last) return store_row(task.tile, row, state, out);
+    Partial& total = task.splits == 1 ? totals[row] : partial(task, task.split, row);
+    if (first) {
+      total.state = state;
+      std::copy_n(out, dim, total.out);
+      return;
+    }
+    fold(total, state, out, dim);
+    if (last) store_row(task.tile, row, total.state, total.out);
+  }
+
   Partial& partial(const Task& task, int split, int row) const {
     return partials_[task.first_partial + split * task.tile.rows + row];
   }
@@ -61,39 +95,37 @@ class Attention {
   // Whichever task finishes last does this, always in the order of the splits.
   void merge(const Task& task) const {
     for (int row = 0; row < task.tile.rows; ++row) {
-      RowState total = {-INFINITY, 0.f};
-      float out[kMaxDim] = {};
-      for (int i = 0; i < task.splits; ++i) total.max = std::max(total.max, partial(task, i, row).state.max);
-      for (int i = 0; i < task.splits; ++i) {
-        const Partial& part = partial(task, i, row);
-        const float carry = carry_factor(part.state.max, total.max);
-        total.sum += part.state.sum * carry;
-        for (int c = 0; c < args_.shape.v_dim; ++c) out[c] += part.out[c] * carry;
-      }
-      store_row(task.tile, row, total, out);
+      Partial& total = partial(task, 0, row);
+      for (int i = 1; i < task.splits; ++i)
+        fold(total, partial(task, i, row).state, partial(task, i, row).out, args_.shape.v_dim);
+      store_row(task.tile, row, total.state, total.out);
     }
   }
 
-  float sink(int head) const {
-    if (!args_.sinks.data) return -INFINITY;
-    return args_.sinks.dtype == Dtype::kFloat32 ? static_cast<const float*>(args_.sinks.data)[head]
-                                                : widen_one(static_cast<const T*>(args_.sinks.data)[head]);
-  }
-
-  void store_row(const Tile& tile, int row, RowState state, float* out) const {
-    const int token = tile.token(row), head = tile.head(row), dim = args_.shape.v_dim;
-    const auto [factor, lse] = finish(state, sink(head));
-    for (int c = 0; c < dim; ++c) out[c] *= factor;
-    narrow_row(out, dim, args_.out.at<T>(token, head));
-    if (args_.lse) args_.lse[token * args_.shape.q_heads + head] = lse;
+  // Never inlined, like fold().
+  __attribute__((noinline)) void store_row(const Tile& tile, int row, RowState state, float* out) const {
+    const Shape& shape = args_.shape;
+    const int token = tile.token(row), head = tile.head(row), dim = shape.v_dim;
+    if (shape.format != Format::kPlain) {
+      const HeadScales scales(shape.format, args_.value_cache.scales, tile.kv_head, dim);
+      for (int c = 0; c < dim; ++c) out[c] = (out[c] - scales.zero[c] * state.sum) * scales.factor[c];
+    }
+    const auto [factor, lse] = finish(state, args_.sinks.data ? widen_one(args_.sinks, head) : -INFINITY);
+    // A hidden key can turn a sum of -0 into 0, so all zeros are made 0.
+    for (int c = 0; c < dim; ++c) out[c] = (out[c] + 0.f) * factor;
+    with_element(shape.dtype,
+                 [&](auto element) { narrow_row(out, dim, args_.out.at<decltype(element)>(token, head)); });
+    if (args_.lse) args_.lse[token * shape.q_heads + head] = lse;
   }
 
   void clear_padding() const {
     const Shape& shape = args_.shape;
     for (int token = 0; token < shape.tokens; ++token) {
       if (plan_slots(args_.plan, shape)[token].seq >= 0) continue;
-      for (int head = 0; head < shape.q_heads; ++head)
-        std::fill_n(args_.out.at<T>(token, head), shape.v_dim, T{});
+      with_element(shape.dtype, [&](auto zero) {
+        for (int head = 0; head < shape.q_heads; ++head)
+          std::fill_n(args_.out.at<decltype(zero)>(token, head), shape.v_dim, zero);
+      });
       if (args_.lse) std::fill_n(args_.lse + token * shape.q_heads, shape.q_heads, -INFINITY);
     }
   }
@@ -107,9 +139,8 @@ class Attention {
 }  // namespace
 
 FDA_EXPORT const char* fda_attend(const AttendArgs* args) {
-  if (!args->is_plain()) return "the CPU kernels lack this option";
   try {
-    with_element(args->shape.dtype, [&](auto element) { Attention<decltype(element)>(*args).run(); });
+    Attention(*args).run();
     return nullptr;
   } catch (const std::bad_alloc&) {  // all memory is taken before the first task starts
     return "attention on the CPU ran out of memory for its scratch space";

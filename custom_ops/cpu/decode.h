@@ -14,21 +14,39 @@ template <class T>
 class Decode {
  public:
   explicit Decode(const Tile& tile)
-      : tile_(tile), qk_dim_(tile.args->shape.qk_dim), v_dim_(tile.args->shape.v_dim) {}
+      : tile_(tile),
+        qk_dim_(tile.args->shape.qk_dim),
+        v_dim_(tile.args->shape.v_dim),
+        scoring_(*tile.args),
+        plain_mask_(tile.args->mask.is_plain()),
+        token_scales_(by_token(tile.args->shape.format)),
+        invariant_(tile.args->shape.invariant) {
+    for (int row = 0; row < tile_.rows; ++row) {
+      const auto [bias, slope, position] = tile_.load_query(row, rows_[row].query);
+      rows_[row].terms = {splat(bias), splat(slope), Ints{} + position};
+      rows_[row].visible = tile_.keys_of_row(row);
+    }
+    std::fill_n(key_scales_, kBlock, 1.f);
+    std::fill_n(value_scales_, kBlock, 1.f);
+  }
 
-  // Attends to `keys`, then calls emit(row, state, weighted sum of V) for each row.
+  // Attends to `keys` afresh, then calls emit(row, state, weighted sum of widened V) for each row.
   template <class Emit>
   void run(Range keys, Emit emit) {
     for (int row = 0; row < tile_.rows; ++row) {
-      tile_.load_query<T>(row, rows_[row].query);
       std::fill_n(rows_[row].out, align_up(v_dim_, kLanes), 0.f);
       rows_[row].max = splat(-INFINITY);
       rows_[row].sums = Vec{};
-      rows_[row].visible = tile_.keys_of_row(row);
     }
     const Pages &key_cache = tile_.args->key_cache, &value_cache = tile_.args->value_cache;
     for (Range block = first_block<kBlock>(keys), next; block.size() > 0; block = next) {
       next = first_block<kBlock>({block.end, keys.end});
+      const auto keep = [&](int row, uint64_t bits) { rows_[row].seen = bits; };
+      if (!plain_mask_ && !tile_.seen_bits({0, tile_.rows}, block, keep)) continue;
+      if (token_scales_) {
+        tile_.load_token_scales(key_cache, block, key_scales_);
+        tile_.load_token_scales(value_cache, block, value_scales_);
+      }
       keys_ = tile_.locate<T>(key_cache, block.begin);
       values_ = tile_.locate<T>(value_cache, block.begin);
       values_ahead_ = prefetcher(value_cache, block, v_dim_, qk_dim_);
@@ -43,13 +61,16 @@ class Decode {
  private:
   // A block lies within one page. On Zen 3, 16 keys also beat 32 and 64 when they come from memory.
   static constexpr int kBlock = 16, kBand = 4;
+  static_assert(kBlock == kInvariantStep);
 
   struct Row {
     float query[kMaxDim], out[kMaxDim];
     float weights[kBlock];
     Vec max, carry;  // the same in every lane
     Vec sums;        // the lanes add up to the row's sum
-    Range visible;
+    RowTerms<Vec, Ints> terms;
+    Range visible;  // under a plain mask
+    uint32_t seen;  // of this block, under any other
   };
 
   // Keys, or vectors of V, taken at once: eight accumulators or more keep two FMA units busy.
@@ -59,9 +80,10 @@ class Decode {
   // between them are no stream, and are asked for at once.
   StreamPrefetcher<T> prefetcher(const Pages& cache, Range block, int dim, int dim_read) const {
     const auto first = reinterpret_cast<uintptr_t>(tile_.locate<T>(cache, block.begin));
-    if (cache.token_stride == dim) return {first, int(kLanes * sizeof(T)) * dim / dim_read};
+    if (cache.token_stride == elements<T>(dim))
+      return {first, int(elements<T>(kLanes) * sizeof(T)) * dim / dim_read};
     for (int i = 0; i < block.size(); ++i)
-      prefetch(first + i * cache.token_stride * sizeof(T), dim * sizeof(T));
+      prefetch(first + i * cache.token_stride * sizeof(T), elements<T>(dim) * sizeof(T));
     return {first, 0};
   }
 
@@ -73,7 +95,13 @@ class Decode {
     multiply_keys<kRows>(band, block.size());
     for (int r = 0; r < kRows; ++r) weigh(band[r], products_[r], block);
     const int done = add_values<kRows, breadth(kRows)>(band, 0, block.size());
-    if (kRowsHaveTails && done < v_dim_) add_columns<kRows, 1, true>(band, done, block.size());
+    if (kHasTails<T> && done < v_dim_) add_columns<kRows, 1, kHasTails<T>>(band, done, block.size());
+  }
+
+  template <bool kTail>
+  static FDA_HOT Vec read(const T* from) {
+    if constexpr (kTail) return widen_tail(from);
+    return widen(from);
   }
 
   // Fills products_. A short block repeats its last key.
@@ -91,7 +119,7 @@ class Decode {
         ahead.template advance<kKeys>();
         multiply_channels<false>(band, keys, c, sums);
       }
-      if (kRowsHaveTails && c < qk_dim_) multiply_channels<true>(band, keys, c, sums);
+      if (kHasTails<T> && c < qk_dim_) multiply_channels<kHasTails<T>>(band, keys, c, sums);
       FDA_UNROLL for (int r = 0; r < kRows; ++r) {
         FDA_UNROLL for (int k = 0; k < kKeys; ++k) products_[r][first + k] = sums[r][k];
       }
@@ -104,20 +132,24 @@ class Decode {
     Vec queries[kRows];
     FDA_UNROLL for (int r = 0; r < kRows; ++r) queries[r] = in_register(load(band[r].query + c));
     FDA_UNROLL for (int k = 0; k < kKeys; ++k) {
-      const Vec key = kTail ? widen_tail(keys[k] + c) : widen(keys[k] + c);
+      const Vec key = read<kTail>(keys[k] + elements<T>(c));
       FDA_UNROLL for (int r = 0; r < kRows; ++r) sums[r][k] = mul_add(queries[r], key, sums[r][k]);
     }
   }
 
   // One step of the online softmax: from a row's products to its weights and its carry.
-  static void weigh(Row& row, const Vec* products, Range block) {
+  void weigh(Row& row, const Vec* products, Range block) const {
     constexpr int kVecs = kBlock / kLanes;
     const Ints begin = Ints{} + row.visible.begin;
     const Ints end = Ints{} + std::clamp(block.end, row.visible.begin, row.visible.end);
     Vec scores[kVecs], top = row.max;
     FDA_UNROLL for (int i = 0; i < kVecs; ++i) {
-      scores[i] =
-          mask_scores(sum_of_each(products + i * kLanes), kLaneIds + (block.begin + i * kLanes), begin, end);
+      const Ints key = kLaneIds + (block.begin + i * kLanes);
+      Vec score = sum_of_each(products + i * kLanes);
+      if (scoring_.adjusts()) score = scoring_.adjust(score, row.terms, key, load(key_scales_ + i * kLanes));
+      scores[i] = plain_mask_
+                      ? mask_scores(score, key, begin, end)
+                      : mask_scores(score, Bits{} + row.seen, (Bits{} + 1) << Bits(kLaneIds + i * kLanes));
       top = max(scores[i], top);
     }
     top = max_of_lanes(top);
@@ -127,6 +159,15 @@ class Decode {
       const Vec weights = exp2(scores[i] - base);
       store(row.weights + i * kLanes, weights);
       sums += weights;
+    }
+    if (invariant_) {  // in the order of the keys, as Prefill adds them
+      float sum = 0;
+      FDA_UNROLL for (float weight : row.weights) sum += weight;
+      sums = Vec{sum};
+    }
+    if (token_scales_) {
+      FDA_UNROLL for (int i = 0; i < kBlock; i += kLanes)
+          store(row.weights + i, load(row.weights + i) * load(value_scales_ + i));
     }
     row.carry = exp2(row.max - base);
     row.sums = mul_add(row.sums, row.carry, sums);
@@ -150,8 +191,7 @@ class Decode {
     _Pragma("GCC unroll 2") for (int key = 0; key < count; ++key) {
       ahead.template advance<kVecs>();
       FDA_UNROLL for (int v = 0; v < kVecs; ++v) {
-        const T* from = values_ + key * stride + c + v * kLanes;
-        const Vec value = kTail ? widen_tail(from) : widen(from);
+        const Vec value = read<kTail>(values_ + key * stride + elements<T>(c) + v * elements<T>(kLanes));
         FDA_UNROLL for (int r = 0; r < kRows; ++r) sums[r][v] =
             mul_add(splat(band[r].weights[key]), value, sums[r][v]);
       }
@@ -167,6 +207,9 @@ class Decode {
 
   const Tile& tile_;
   const int qk_dim_, v_dim_;
+  const Scoring scoring_;
+  const bool plain_mask_, token_scales_, invariant_;
+  float key_scales_[kBlock], value_scales_[kBlock];
   const T *keys_, *values_;  // the block's first rows
   StreamPrefetcher<T> keys_ahead_, values_ahead_;
   Vec products_[kBand][kBlock];  // the lanes of each add up to a score

@@ -86,6 +86,17 @@ float widen_one(T x) {
   return widen(padded)[0];
 }
 
+inline float widen_one(const Floats& from, int64_t index) {
+  if (from.dtype == Dtype::kFloat32) return static_cast<const float*>(from.data)[index];
+  const uint16_t bits = static_cast<const uint16_t*>(from.data)[index];
+  return from.dtype == Dtype::kFloat16 ? widen_one(Float16(bits)) : widen_one(BFloat16(bits));
+}
+
+inline void widen_row(const Floats& from, int64_t first, int dim, float* to) {
+  with_element(from.dtype,
+               [&](auto element) { widen_row(static_cast<decltype(element)*>(from.data) + first, dim, to); });
+}
+
 inline void narrow_row(const float* from, int dim, float* to) { std::copy_n(from, dim, to); }
 
 inline void narrow_row(const float* from, int dim, BFloat16* to) {

@@ -4,7 +4,7 @@
 
 #include <cstdint>
 
-#include "cpu/simd.h"
+#include "cpu/codes.h"
 
 namespace fda::cpu {
 
@@ -40,7 +40,7 @@ struct StreamPrefetcher {
 
   template <int kVecs>
   FDA_HOT void advance() {
-    prefetch(address, kVecs * kLanes * sizeof(T));
+    prefetch(address, elements<T>(kVecs * kLanes) * sizeof(T));
     address += kVecs * bytes_per_vec;
   }
 };

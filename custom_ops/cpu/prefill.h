@@ -15,24 +15,37 @@ constexpr int kStrip = kLanes == 16 ? 8 : 4, kPanelVecs = kLanes == 4 ? 2 : 3;
 constexpr int kPanelRows = kPanelVecs * kLanes;
 constexpr int kMaxPrefillRows = 192;
 
-// Too large for a stack. It keeps nothing from one run to the next.
+// Too large for a stack. It keeps nothing from one start() to the next.
 class Prefill {
  public:
-  // Attends to `keys`, then calls emit(row, state, weighted sum of V) for each row.
-  template <class T, class Emit>
-  void run(const Tile& tile, Range keys, Emit emit) {
+  void start(const Tile& tile) {
+    tile_ = &tile;
     qk_dim_ = tile.args->shape.qk_dim;
     v_dim_ = tile.args->shape.v_dim;
+    scoring_ = Scoring(*tile.args);
+    std::fill_n(key_scales_, kBlock, 1.f);
+    for (int row = 0; row < tile.rows; row += kPanelRows)
+      start(panels_[row / kPanelRows], {row, std::min(tile.rows, row + kPanelRows)});
+  }
+
+  // Attends to `keys` afresh, then calls emit(row, state, weighted sum of widened V) for each row.
+  template <class Emit>
+  void run(Range keys, Emit emit) {
+    const Tile& tile = *tile_;
     const int panels = ceil_div(tile.rows, kPanelRows);
     for (int p = 0; p < panels; ++p) {
-      start<T>(panels_[p], tile, {p * kPanelRows, std::min(tile.rows, (p + 1) * kPanelRows)});
+      std::memset(panels_[p].out, 0, v_dim_ * sizeof(Column));
+      std::fill_n(panels_[p].max, kPanelVecs, splat(-INFINITY));
+      std::fill_n(panels_[p].sum, kPanelVecs, Vec{});
     }
     Range block = first_block<kBlock>(keys);
-    locate<T>(tile, block);
+    with_cache_element(tile.args->shape, [&](auto element) { locate<decltype(element)>(block); });
     while (block.size() > 0) {
-      widen_block<T>(block.size());
       const Range next = first_block<kBlock>({block.end, keys.end});
-      locate<T>(tile, next);
+      with_cache_element(tile.args->shape, [&](auto element) {
+        widen_block<decltype(element)>(block);
+        locate<decltype(element)>(next);
+      });
       for (int p = 0; p < panels; ++p) step<kPanelVecs>(panels_[p], block);
       block = next;
     }
@@ -46,32 +59,34 @@ class Prefill {
   }
 
  private:
-  static constexpr int kBlock = 64;
+  static constexpr int kBlock = 64, kLeastPage = 16;
   static constexpr int kPitch = kMaxDim + 16;  // an odd number of cache lines: a column spreads over all sets
   using Column = Vec[kPanelVecs];              // one number for each row of a panel
 
   struct Panel {
     Column query[kMaxDim], out[kMaxDim];
     Column max, sum;
-    Ints begin[kPanelVecs], end[kPanelVecs];  // each row's visible keys
-    Range keys_of_any, keys_of_all;
+    RowTerms<Vec, Ints> terms[kPanelVecs];
+    Ints begin[kPanelVecs], end[kPanelVecs];  // each row's keys under a plain mask
+    Range rows, keys_of_any, keys_of_all;
     int vecs;
   };
 
   // Spare lanes repeat the last row.
-  template <class T>
-  void start(Panel& panel, const Tile& tile, Range rows) const {
+  void start(Panel& panel, Range rows) const {
+    const Tile& tile = *tile_;
+    panel.rows = rows;
     panel.vecs = ceil_div(rows.size(), kLanes);
     panel.keys_of_any = tile.keys_of_any_row(rows);
     panel.keys_of_all = tile.keys_of_all_rows(rows);
-    std::memset(panel.out, 0, v_dim_ * sizeof(Column));
     for (int v = 0; v < panel.vecs; ++v) {
-      panel.max[v] = splat(-INFINITY);
-      panel.sum[v] = Vec{};
       float queries[kLanes][kMaxDim];
       for (int lane = 0; lane < kLanes; ++lane) {
         const int row = std::min(rows.begin + v * kLanes + lane, rows.end - 1);
-        tile.load_query<T>(row, queries[lane]);
+        const auto [bias, slope, position] = tile.load_query(row, queries[lane]);
+        panel.terms[v].bias[lane] = bias;
+        panel.terms[v].slope[lane] = slope;
+        panel.terms[v].position[lane] = position;
         const Range visible = tile.keys_of_row(row);
         panel.begin[v][lane] = visible.begin;
         panel.end[v][lane] = visible.end;
@@ -83,27 +98,34 @@ class Prefill {
   }
 
   template <class T>
-  void locate(const Tile& tile, Range block) {
+  void locate(Range block) {
+    const Tile& tile = *tile_;
     for (int i = 0; i < block.size(); ++i) {
       key_rows_[i] = tile.locate<T>(tile.args->key_cache, block.begin + i);
       value_rows_[i] = tile.locate<T>(tile.args->value_cache, block.begin + i);
     }
-    keys_ahead_ = RowPrefetcher(key_rows_, block.size(), qk_dim_ * sizeof(T));
-    values_ahead_ = RowPrefetcher(value_rows_, block.size(), v_dim_ * sizeof(T));
+    keys_ahead_ = RowPrefetcher(key_rows_, block.size(), elements<T>(qk_dim_) * sizeof(T));
+    values_ahead_ = RowPrefetcher(value_rows_, block.size(), elements<T>(v_dim_) * sizeof(T));
   }
 
   template <class T>
-  void widen_block(int count) {
-    const int qk_dim = qk_dim_, v_dim = v_dim_;
-    for (int i = 0; i < count; ++i) widen_row(static_cast<const T*>(key_rows_[i]), qk_dim, keys_[i]);
-    for (int i = 0; i < count; ++i) widen_row(static_cast<const T*>(value_rows_[i]), v_dim, values_[i]);
+  void widen_block(Range block) {
+    const int qk_dim = qk_dim_, v_dim = v_dim_, count = block.size();
+    for (int i = 0; i < count; ++i) widen_cache_row(static_cast<const T*>(key_rows_[i]), qk_dim, keys_[i]);
+    for (int i = 0; i < count; ++i) widen_cache_row(static_cast<const T*>(value_rows_[i]), v_dim, values_[i]);
     for (int i = count; i % kStrip; ++i) std::fill_n(keys_[i], qk_dim, 0.f);
+    if (!std::is_same_v<T, Fp8> || !by_token(tile_->args->shape.format)) return;
+    for (Range run = first_block<kLeastPage>(block); run.size() > 0;
+         run = first_block<kLeastPage>({run.end, block.end})) {
+      tile_->load_token_scales(tile_->args->key_cache, run, key_scales_ + (run.begin - block.begin));
+      tile_->load_token_scales(tile_->args->value_cache, run, value_scales_ + (run.begin - block.begin));
+    }
   }
 
-  // sums[s] += a[s * kStripStride + i * kDepthStride] * b[i], over i < depth.
-  template <int kStripStride, int kDepthStride, int kVecs>
+  // sums[s] += a[s * kStripStride + i * kDepthStride] * b[i], for every kStep-th i below depth.
+  template <int kStripStride, int kDepthStride, int kStep = 1, int kVecs>
   static FDA_HOT void multiply(const float* a, const Column* b, int depth, Vec (&sums)[kStrip][kVecs]) {
-    _Pragma("GCC unroll 4") for (int i = 0; i < depth; ++i) {
+    _Pragma("GCC unroll 4") for (int i = 0; i < depth; i += kStep) {
       FDA_UNROLL for (int s = 0; s < kStrip; ++s) {
         const Vec factor = splat(a[s * kStripStride + i * kDepthStride]);
         FDA_UNROLL for (int v = 0; v < kVecs; ++v) sums[s][v] = mul_add(factor, b[i][v], sums[s][v]);
@@ -119,17 +141,49 @@ class Prefill {
     const Range keys = intersect(block, panel.keys_of_any);
     if (keys.size() <= 0) return;
     const Range slots = {keys.begin - block.begin, keys.end - block.begin};
-    score<kVecs>(panel, slots);
-    if (intersect(keys, panel.keys_of_all).size() < keys.size()) {
-      for (int i = slots.begin; i < slots.end; ++i) {
-        FDA_UNROLL for (int v = 0; v < kVecs; ++v) {
-          scores_[i][v] =
-              mask_scores(scores_[i][v], Ints{} + (block.begin + i), panel.begin[v], panel.end[v]);
-        }
+    const Shape& shape = tile_->args->shape;
+    const bool edge = intersect(keys, panel.keys_of_all).size() < keys.size();
+    const bool by_bits = edge && !tile_->args->mask.is_plain();
+    if (by_bits && !find_seen(panel, block)) return;
+
+    shape.invariant ? score_as_decode<kVecs>(panel, slots) : score<kVecs>(panel, slots);
+    const auto change_scores = [&](Range of, auto change) {
+      for (int i = of.begin; i < of.end; ++i) {
+        FDA_UNROLL for (int v = 0; v < kVecs; ++v) scores_[i][v] = change(scores_[i][v], i, v);
       }
+    };
+    if (scoring_.adjusts()) {
+      change_scores(slots, [&, scoring = scoring_](Vec score, int i, int v) {
+        return scoring.adjust(score, panel.terms[v], Ints{} + (block.begin + i), splat(key_scales_[i]));
+      });
     }
-    weigh<kVecs>(panel, slots);
-    add_values<kVecs>(panel, slots);
+    if (by_bits) {
+      change_scores(slots, [&](Vec score, int i, int v) {
+        return mask_scores(score, seen_[i / 32][v], Bits{} + (1u << i % 32));
+      });
+    } else if (edge) {
+      change_scores(slots, [&](Vec score, int i, int v) {
+        return mask_scores(score, Ints{} + (block.begin + i), panel.begin[v], panel.end[v]);
+      });
+    }
+    for (Range run = keys; run.size() > 0; run = {run.end, keys.end}) {
+      if (shape.invariant) run = first_block<kInvariantStep>(run);
+      const Range part = {run.begin - block.begin, run.end - block.begin};
+      weigh<kVecs>(panel, part);
+      if (by_token(shape.format))
+        change_scores(part, [&](Vec weight, int i, int) { return weight * value_scales_[i]; });
+      add_values<kVecs>(panel, part);
+    }
+  }
+
+  // Fills seen_. False if the panel sees nothing of the block.
+  bool find_seen(const Panel& panel, Range block) {
+    std::memset(seen_, 0, sizeof seen_);
+    return tile_->seen_bits(panel.rows, block, [&](int row, uint64_t bits) {
+      const int v = (row - panel.rows.begin) / kLanes, lane = row % kLanes;
+      seen_[0][v][lane] = uint32_t(bits);
+      seen_[1][v][lane] = uint32_t(bits >> 32);
+    });
   }
 
   // The products are not inlined, as they need every register.
@@ -141,6 +195,30 @@ class Prefill {
       multiply<kPitch, 1>(&keys_[0][0] + i * kPitch, panel.query, qk_dim_, sums);
       FDA_UNROLL for (int s = 0; s < kStrip; ++s) {
         FDA_UNROLL for (int v = 0; v < kVecs; ++v) scores_[i + s][v] = sums[s][v];
+      }
+    }
+  }
+
+  // The same with Decode's roundings: a sum for each of its lanes, which takes every kLanes-th channel, and
+  // then those in pairs, as sum_of_each() adds them.
+  template <int kVecs>
+  __attribute__((noinline)) void score_as_decode(const Panel& panel, Range slots) {
+    for (int i = slots.begin / kStrip * kStrip; i < slots.end; i += kStrip) {
+      keys_ahead_.advance();
+      for (int lane = 0; lane < kLanes; ++lane) {
+        Vec sums[kStrip][kVecs] = {};
+        multiply<kPitch, 1, kLanes>(&keys_[0][0] + i * kPitch + lane, panel.query + lane, qk_dim_ - lane,
+                                    sums);
+        int level = 0;
+        for (; lane >> level & 1; ++level) {
+          FDA_UNROLL for (int s = 0; s < kStrip; ++s) {
+            FDA_UNROLL for (int v = 0; v < kVecs; ++v) sums[s][v] += unpaired_[level][s][v];
+          }
+        }
+        Column* to = lane == kLanes - 1 ? scores_ + i : unpaired_[level];
+        FDA_UNROLL for (int s = 0; s < kStrip; ++s) {
+          FDA_UNROLL for (int v = 0; v < kVecs; ++v) to[s][v] = sums[s][v];
+        }
       }
     }
   }
@@ -181,9 +259,14 @@ class Prefill {
 
   alignas(64) float keys_[kBlock][kPitch], values_[kBlock][kPitch];
   Column scores_[kBlock], carry_;
+  Column unpaired_[__builtin_ctz(kLanes)][kStrip];  // at each level, a sum of 2^level lanes
+  Bits seen_[kBlock / 32][kPanelVecs];              // a bit for each key of the block
+  float key_scales_[kBlock], value_scales_[kBlock];
   Panel panels_[kMaxPrefillRows / kPanelRows];
   const void *key_rows_[kBlock], *value_rows_[kBlock];  // of the block to widen next
   RowPrefetcher keys_ahead_, values_ahead_;
+  const Tile* tile_;
+  Scoring scoring_;
   int qk_dim_, v_dim_;
 };
 

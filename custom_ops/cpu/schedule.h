@@ -1,5 +1,5 @@
 // Cuts a step into tasks. The cuts follow from the step's shapes and lengths and never from the number of
-// threads, so that number cannot change a bit of the result.
+// threads, so that number cannot change a bit of the result. In invariant mode no cut can.
 #pragma once
 
 #include <algorithm>
@@ -26,12 +26,31 @@ struct Task {
 struct Schedule {
   std::vector<Task> tasks;  // costliest first
   int merges = 0, partial_rows = 0;
+  int folded_rows = 0;  // of the tallest task that has several segments
   double cost = 0;
 };
 
 constexpr int kEnoughTasks = 256;  // to keep a large host's threads level
 constexpr int kMinSplitKeys = 512,
               kMinSplitKeysPerRow = 16;  // keep partial results small beside the keys read
+
+// In invariant mode a row's result is a left fold of states, each begun afresh at a multiple of this many
+// keys. A task folds all of a tile's segments as it goes, or else has just one.
+constexpr int kSegmentKeys = 1024;
+constexpr int kMaxSegmentRowsPerSplit = 512;  // bounds their partial results, at kEnoughTasks times this
+
+inline int count_segments(Range keys) {
+  return (keys.end - 1) / kSegmentKeys - keys.begin / kSegmentKeys + 1;
+}
+
+// `share` is the tile's part of the step's cost.
+inline int count_splits(const Task& task, double share) {
+  const int wanted = share * kEnoughTasks, rows = task.tile.rows;
+  if (!task.tile.args->shape.invariant)
+    return std::min(wanted, task.keys.size() / std::max(kMinSplitKeys, kMinSplitKeysPerRow * rows));
+  const int segments = count_segments(task.keys);
+  return wanted > 1 && segments * rows <= wanted * kMaxSegmentRowsPerSplit ? segments : 1;
+}
 
 // Tall tiles widen K and V less often; a small step takes shorter ones to have some for every thread.
 inline int tile_rows(const Shape& shape) {
@@ -59,14 +78,18 @@ inline Schedule make_schedule(const AttendArgs& args) {
   schedule.tasks.reserve(whole.size());
   for (const Task& task : whole) {
     const int64_t keys = task.keys.size();
-    const int splits = std::min<int>(task.cost() / schedule.cost * kEnoughTasks,
-                                     keys / std::max(kMinSplitKeys, kMinSplitKeysPerRow * task.tile.rows));
+    const int splits = count_splits(task, task.cost() / schedule.cost);
     if (splits <= 1) {
       schedule.tasks.push_back(task);
+      if (shape.invariant && count_segments(task.keys) > 1)
+        schedule.folded_rows = std::max(schedule.folded_rows, task.tile.rows);
       continue;
     }
     // Inner cuts fall between the kernels' blocks.
-    const auto cut = [&](int i) { return int(task.keys.begin + keys * i / splits) / 64 * 64; };
+    const auto cut = [&](int i) {
+      return shape.invariant ? (task.keys.begin / kSegmentKeys + i) * kSegmentKeys
+                             : int(task.keys.begin + keys * i / splits) / 64 * 64;
+    };
     for (int i = 0; i < splits; ++i) {
       const Range share = {i == 0 ? task.keys.begin : cut(i), i == splits - 1 ? task.keys.end : cut(i + 1)};
       schedule.tasks.push_back({task.tile, share, i, splits, schedule.merges, schedule.partial_rows});

@@ -1,5 +1,5 @@
-// A vector of float32 as wide as the instruction set allows. This file and elements.h hold all the code that
-// differs between instruction sets.
+// A vector of float32 as wide as the instruction set allows. This file, elements.h and codes.h hold all the
+// code that differs between instruction sets.
 #pragma once
 
 #include <cstdint>
@@ -38,11 +38,15 @@ FDA_HOT V load(const void* from) {
 FDA_HOT void store(float* to, Vec v) { std::memcpy(to, &v, sizeof v); }
 FDA_HOT Vec splat(float x) { return x - Vec{}; }  // unlike x + 0, this is x for every x, so it costs nothing
 FDA_HOT Vec max(Vec a, Vec b) { return a > b ? a : b; }
+FDA_HOT Vec magnitudes(Vec v) { return Vec(Bits(v) & 0x7fffffff); }
 
 // Stops the compiler from loading `v` again for each use, which would make loads outnumber the arithmetic.
+// It also keeps a product from being fused into a later addition.
 FDA_HOT Vec in_register(Vec v) {
 #ifdef __AVX2__
   asm("" : "+v"(v));
+#elif defined(__aarch64__)
+  asm("" : "+w"(v));
 #endif
   return v;
 }
@@ -53,6 +57,9 @@ FDA_HOT Vec mul_add(Vec a, Vec b, Vec c) {
   return _mm512_fmadd_ps(a, b, c);
 #elif defined(__AVX2__)
   return _mm256_fmadd_ps(a, b, c);
+#elif defined(__FP_FAST_FMAF)
+  FDA_UNROLL for (int i = 0; i < kLanes; ++i) c[i] = __builtin_fmaf(a[i], b[i], c[i]);
+  return c;
 #else
   return a * b + c;
 #endif

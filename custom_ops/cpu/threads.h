@@ -4,6 +4,7 @@
 #include <dlfcn.h>
 #include <pthread.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cstdint>
 
@@ -35,6 +36,18 @@ void run_tasks(int64_t count, int threads, Task task) {
     const int worker = next_worker++;
     for (int64_t index; (index = next_index++) < count;) task(index, worker);
   }
+}
+
+// For a pass over so many elements. Under some 50 us of work, waking threads does not pay.
+inline int threads_for(int64_t elements, int threads) { return elements < 1 << 17 ? 1 : threads; }
+
+// Calls f(token) for each token, which has `width` elements.
+template <class F>
+void run_tokens(int tokens, int64_t width, int threads, F f) {
+  constexpr int kPerTask = 8;
+  run_tasks((tokens + kPerTask - 1) / kPerTask, threads_for(tokens * width, threads), [&](int task, int) {
+    for (int token = task * kPerTask; token < std::min((task + 1) * kPerTask, tokens); ++token) f(token);
+  });
 }
 
 }  // namespace fda::cpu

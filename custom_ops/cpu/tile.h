@@ -4,7 +4,8 @@
 
 #include <algorithm>
 
-#include "cpu/elements.h"
+#include "cpu/codes.h"
+#include "cpu/scoring.h"
 #include "rules/plan.h"
 #include "rules/softmax.h"
 
@@ -18,6 +19,9 @@ Range first_block(Range keys) {
   return {keys.begin, std::min(keys.end, (keys.begin / kBlock + 1) * kBlock)};
 }
 
+// In invariant mode both kernels take a step of the softmax at each multiple of this many keys.
+constexpr int kInvariantStep = 16;
+
 // Its methods count rows from the tile's first.
 struct Tile {
   const AttendArgs* args;
@@ -30,7 +34,29 @@ struct Tile {
   }
   int position(int row) const { return sequence.first_position() + token(row) - sequence.q_start; }
 
+  // The whole rule if the mask is plain. Any other needs seen_bits().
   Range keys_of_row(int row) const { return visible_keys(args->mask, position(row), sequence.kv_len); }
+
+  // For each of the rows `of`, calls store(row, bits), where bit i says that it sees key block.begin + i.
+  // A block has 64 keys at most. Returns whether any row sees any of them.
+  template <class Store>
+  bool seen_bits(Range of, Range block, Store store) const {
+    const int group_size = args->shape.group_size();
+    uint64_t any = 0;
+    for (int row = of.begin, index = (first_row + row) / group_size; row < of.end; ++index) {
+      const RowMask mask(args->mask, seq, sequence, index);
+      const Range keys = intersect(mask.keys, block);
+      uint64_t bits = keys.size() > 0 ? ~uint64_t(0) >> (64 - keys.size()) << (keys.begin - block.begin) : 0;
+      if (mask.may_hide_below(keys.end)) {
+        for (int key = keys.begin; key < keys.end; ++key)
+          bits ^= uint64_t(mask.hides(key)) << (key - block.begin);
+      }
+      for (; row < std::min(of.end, (index + 1) * group_size - first_row); ++row) store(row, bits);
+      any |= bits;
+    }
+    return any;
+  }
+
   Range keys_of_any_row(Range of) const {
     return keys_of_any(args->mask, sequence, token(of.begin) - sequence.q_start,
                        token(of.end - 1) - sequence.q_start);
@@ -40,13 +66,25 @@ struct Tile {
                        token(of.end - 1) - sequence.q_start);
   }
 
-  // The row's query, scaled so that its products with keys are exponents of 2. Padded as by widen_row().
-  template <class T>
-  void load_query(int row, float* to) const {
-    const int dim = args->shape.qk_dim;
+  // The row's query, scaled so that its products with widened keys are exponents of 2, and padded as by
+  // widen_row(). Never inlined, so that both kernels get the same bits.
+  __attribute__((noinline)) RowTerms<float, int> load_query(int row, float* to) const {
+    const Shape& shape = args->shape;
+    const int dim = shape.qk_dim;
     const float factor = args->scale * kLog2E;
-    widen_row(args->q.at<T>(token(row), head(row)), dim, to);
+    widen_row({args->q.data, shape.dtype},
+              token(row) * args->q.token_stride + head(row) * args->q.head_stride, dim, to);
     for (int c = 0; c < dim; c += kLanes) store(to + c, load(to + c) * factor);
+    Vec bias = {};
+    if (shape.format != Format::kPlain) {
+      const HeadScales scales(shape.format, args->key_cache.scales, kv_head, dim);
+      for (int c = 0; c < dim; c += kLanes) {
+        store(to + c, load(to + c) * load(scales.factor + c));
+        bias = mul_add(load(to + c), -load(scales.zero + c), bias);
+      }
+    }
+    return {sum_of_lanes(bias), args->slopes.data ? widen_one(args->slopes, head(row)) * kLog2E : 0,
+            position(row)};
   }
 
   // A key's row in a cache. The kernels reach the table and the pages through this alone.
@@ -56,11 +94,16 @@ struct Tile {
     return cache.at<T>(args->table.row(seq)[key >> shape.page_size_log2], kv_head,
                        key & (shape.page_size() - 1));
   }
-};
 
-// The mask: in each lane, the score if begin <= key < end. A selection, so a hidden NaN leaves no trace.
-FDA_HOT Vec mask_scores(Vec scores, Ints key, Ints begin, Ints end) {
-  return Bits(key - begin) < Bits(end - begin) ? scores : splat(-INFINITY);
-}
+  // The scales by token of `keys`, which lie in one page.
+  void load_token_scales(const Pages& cache, Range keys, float* to) const {
+    const Shape& shape = args->shape;
+    const int page = args->table.row(seq)[keys.begin >> shape.page_size_log2];
+    const int64_t first = scale_index(Format::kFp8ByToken, cache.scales, page, kv_head,
+                                      keys.begin & (shape.page_size() - 1), 0);
+    if (keys.size() % kLanes == 0) return widen_row(cache.scales.read, first, keys.size(), to);
+    for (int i = 0; i < keys.size(); ++i) to[i] = widen_one(cache.scales.read, first + i);
+  }
+};
 
 }  // namespace fda::cpu

@@ -4,25 +4,23 @@
 
 #include "cpu/elements.h"
 #include "cpu/threads.h"
+#include "rules/format.h"
 #include "rules/plan.h"
 #include "rules/rope.h"
 
 namespace fda::cpu {
 namespace {
 
-constexpr int kTokensPerTask = 8;
-constexpr int64_t kMinThreadedElements = 1 << 17;  // some 50 us of work: less does not repay waking threads
-
 // The rotation at one position, spread over the channels once for all of a token's heads.
 class Rotation {
  public:
-  Rotation(const Prologue& prologue, int position) : dim_(prologue.rotary_dim) {
+  Rotation(const Prologue& prologue, const TokenSlot& slot) : dim_(prologue.rotary_dim) {
+    const int64_t row = slot.seq * prologue.rope_seq_stride + slot.position * prologue.rope_stride;
     for (int c = 0; c < dim_; ++c) {
       const RopePair pair = rope_pair(c, dim_, prologue.neox);
-      const int64_t entry = position * prologue.rope_stride + pair.column;
       partner_[c] = pair.partner;
-      cos_[c] = static_cast<const float*>(prologue.cos.data)[entry];
-      sin_[c] = static_cast<const float*>(prologue.sin.data)[entry] * pair.sign;
+      cos_[c] = widen_one(prologue.cos, row + pair.column);
+      sin_[c] = widen_one(prologue.sin, row + pair.column) * pair.sign;
     }
   }
 
@@ -40,69 +38,156 @@ class Rotation {
 };
 
 // `x` is padded with zeros to whole vectors.
-void normalize(float* x, int dim, const float* weights, float eps) {
+void normalize(float* x, int dim, const Norm& norm) {
+  float weights[kMaxDim];
+  widen_row(norm.weight, 0, dim, weights);
   Vec squares = {};
   for (int c = 0; c < dim; c += kLanes) squares = mul_add(load(x + c), load(x + c), squares);
-  const float factor = 1.f / std::sqrt(sum_of_lanes(squares) / dim + eps);
+  const float factor = 1.f / std::sqrt(sum_of_lanes(squares) / dim + norm.eps);
   for (int c = 0; c < dim; ++c) x[c] = x[c] * factor * weights[c];
 }
 
-// Each of bias, rotation and norm may be null.
-template <class T>
-void write_head(const T* from, T* to, int dim, const T* bias, const Rotation* rotation, const float* norm,
-                float norm_eps) {
-  if (!bias && !rotation && !norm) {
-    std::memmove(to, from, dim * sizeof(T));
-    return;
-  }
-  float x[kMaxDim];
-  widen_row(from, dim, x);
-  if (bias) {
-    float addend[kMaxDim];
-    widen_row(bias, dim, addend);
-    for (int c = 0; c < dim; ++c) x[c] += addend[c];
-  }
-  if (rotation) rotation->apply(x);
-  if (norm) normalize(x, dim, norm, norm_eps);
-  narrow_row(x, dim, to);
+// One scale for each channel, whether or not the format has so many.
+void spread(Format format, const Floats& scales, int64_t first, int dim, float* to) {
+  if (by_channel(format)) return widen_row(scales, first, dim, to);
+  std::fill_n(to, dim, widen_one(scales, first));
 }
 
+// Never inlined, so that no compiler fuses the product into the addition of a zero point.
+__attribute__((noinline)) void multiply_in(Dtype dtype, float* x, const float* factors, int dim) {
+  for (int c = 0; c < dim; ++c) x[c] *= factors[c];
+  with_element(dtype, [&](auto element) {
+    decltype(element) rounded[kMaxDim];
+    narrow_row(x, dim, rounded);
+    widen_row(rounded, dim, x);
+  });
+}
+
+// Stores a token's scale. Returns it as a reader will find it.
+float store_token_scale(const float* x, int dim, const Floats& scales, int64_t index) {
+  Vec largest = {};
+  for (int c = 0; c < dim; c += kLanes) largest = max(magnitudes(load(x + c)), largest);
+  const float scale[kDimStep] = {token_scale(max_of_lanes(largest)[0])};
+  with_element(scales.dtype, [&](auto element) {
+    decltype(element) rounded[kDimStep];
+    narrow_row(scale, kDimStep, rounded);
+    static_cast<decltype(element)*>(scales.data)[index] = rounded[0];
+  });
+  return widen_one(scales, index);
+}
+
+// Overwrites `x`.
+void store_codes(Format format, float* x, int dim, const Pages& cache, const TokenSlot& slot, int head) {
+  const Scales& scales = cache.scales;
+  const int64_t first = scale_index(format, scales, slot.page, head, slot.offset, 0);
+  uint8_t* to = cache.at<uint8_t>(slot.page, head, slot.offset);
+  if (scales.write.data) {
+    float factors[kMaxDim];
+    spread(format, scales.write, first, dim, factors);
+    multiply_in(is_fp8(format) ? Dtype::kFloat32 : scales.write.dtype, x, factors, dim);
+  } else {
+    const float read = by_token(format)   ? store_token_scale(x, dim, scales.read, first)
+                       : scales.read.data ? widen_one(scales.read, first)
+                                          : scales.number;
+    for (int c = 0; c < dim; ++c) x[c] = divide_by_scale(x[c], read);
+  }
+  if (is_fp8(format)) {
+    for (int c = 0; c < dim; ++c) to[c] = encode_e4m3(x[c]);
+  } else if (format == Format::kInt4) {
+    float zero[kMaxDim];
+    uint8_t codes[kMaxDim];
+    spread(format, scales.zero, first, dim, zero);
+    for (int c = 0; c < dim; ++c) codes[c] = encode_integer(Format::kInt4, x[c], zero[c]);
+    for (int i = 0; i < dim / 2; ++i) to[i] = codes[2 * i] | codes[2 * i + 1] << 4;
+  } else {
+    for (int c = 0; c < dim; ++c) to[c] = encode_integer(Format::kInt8, x[c], 0);
+  }
+}
+
+// One token's heads. T is the model's dtype.
 template <class T>
-void write_token(const WriteArgs& args, int token) {
-  const Shape& shape = args.shape;
-  const Prologue& prologue = args.prologue;
-  const auto [seq, page, offset, position] = plan_slots(args.plan, shape)[token];
-  if (page < 0) return;
-  const Rotation at_position(prologue, position);
-  const Rotation* rotation = at_position.turns() ? &at_position : nullptr;
-  const auto bias = [&](int64_t fused_head) {
-    return prologue.bias ? static_cast<const T*>(prologue.bias) + fused_head * shape.qk_dim : nullptr;
+class TokenWriter {
+ public:
+  TokenWriter(const WriteArgs& args, int token, const TokenSlot& slot)
+      : args_(args), token_(token), slot_(slot), rotation_(args.prologue, slot) {}
+
+  void run() const {
+    const Shape& shape = args_.shape;
+    const Part q = {args_.q, 0, shape.qk_dim, &args_.prologue.q_norm};
+    const Part k = {args_.k, shape.q_heads, shape.qk_dim, &args_.prologue.k_norm};
+    const Part v = {args_.v, shape.q_heads + shape.kv_heads, shape.v_dim, nullptr};
+    for (int head = 0; args_.q.data && head < shape.q_heads; ++head)
+      finish(q, head, args_.q_out.at<T>(token_, head));
+    for (int head = 0; args_.k.data && head < shape.kv_heads; ++head) {
+      write(k, head, args_.key_cache, args_.k_out);
+      write(v, head, args_.value_cache, args_.v_out);
+    }
+  }
+
+ private:
+  // q, k or v.
+  struct Part {
+    const Rows& rows;
+    int first_fused_head, dim;
+    const Norm* norm;  // null for v, which does not turn either
   };
 
-  for (int head = 0; args.q.data && head < shape.q_heads; ++head) {
-    write_head(args.q.at<T>(token, head), args.q_out.at<T>(token, head), shape.qk_dim, bias(head), rotation,
-               static_cast<const float*>(prologue.q_norm.weight.data), prologue.q_norm.eps);
+  void finish(const Part& part, int head, T* to) const {
+    const Prologue& prologue = args_.prologue;
+    const int dim = part.dim;
+    const bool turns = part.norm && rotation_.turns(), norms = part.norm && part.norm->weight.data;
+    if (!prologue.input_scale && !prologue.bias && !turns && !norms) {
+      std::memmove(to, part.rows.template at<T>(token_, head), dim * sizeof(T));
+      return;
+    }
+    const int64_t column = int64_t(part.first_fused_head + head) * dim;
+    float x[kMaxDim];
+    if (prologue.input_scale) {
+      const int32_t* from = part.rows.template at<int32_t>(token_, head);
+      for (int c = 0; c < dim; ++c) x[c] = float(from[c]) * prologue.input_scale[column + c];
+      std::fill(x + dim, x + align_up(dim, kLanes), 0.f);
+    } else {
+      widen_row(part.rows.template at<T>(token_, head), dim, x);
+    }
+    if (prologue.bias) {
+      float addend[kMaxDim];
+      widen_row(static_cast<const T*>(prologue.bias) + column, dim, addend);
+      for (int c = 0; c < dim; ++c) x[c] += addend[c];
+    }
+    if (norms && prologue.norm_first) normalize(x, dim, *part.norm);
+    if (turns) rotation_.apply(x);
+    if (norms && !prologue.norm_first) normalize(x, dim, *part.norm);
+    narrow_row(x, dim, to);
   }
-  for (int head = 0; head < shape.kv_heads; ++head) {
-    write_head(args.k.at<T>(token, head), args.key_cache.at<T>(page, head, offset), shape.qk_dim,
-               bias(shape.q_heads + head), rotation, static_cast<const float*>(prologue.k_norm.weight.data),
-               prologue.k_norm.eps);
-    write_head(args.v.at<T>(token, head), args.value_cache.at<T>(page, head, offset), shape.v_dim,
-               bias(shape.q_heads + shape.kv_heads + head), nullptr, nullptr, 0.f);
+
+  void write(const Part& part, int head, const Pages& cache, const Rows& copy) const {
+    const bool stored = slot_.page >= 0, plain = args_.shape.format == Format::kPlain;
+    T spare[kMaxDim];
+    T* finished = stored && plain ? cache.at<T>(slot_.page, head, slot_.offset) : spare;
+    finish(part, head, finished);
+    if (copy.data) std::copy_n(finished, part.dim, copy.at<T>(token_, head));
+    if (!stored || plain) return;
+    float x[kMaxDim];
+    widen_row(finished, part.dim, x);
+    store_codes(args_.shape.format, x, part.dim, cache, slot_, head);
   }
-}
+
+  const WriteArgs& args_;
+  const int token_;
+  const TokenSlot slot_;
+  const Rotation rotation_;
+};
 
 }  // namespace
 
 FDA_EXPORT const char* fda_write(const WriteArgs* args) {
   const Shape& shape = args->shape;
-  const int64_t heads = (args->q.data ? shape.q_heads : 0) + int64_t(2) * shape.kv_heads;
-  const int threads = shape.tokens * heads * shape.qk_dim < kMinThreadedElements ? 1 : args->launch.threads;
-  with_element(shape.dtype, [&](auto element) {
-    run_tasks(ceil_div(shape.tokens, kTokensPerTask), threads, [&](int task, int) {
-      const int begin = task * kTokensPerTask, end = std::min(begin + kTokensPerTask, shape.tokens);
-      for (int token = begin; token < end; ++token) write_token<decltype(element)>(*args, token);
-    });
+  const int64_t heads = (args->q.data ? shape.q_heads : 0) + (args->k.data ? 2 * shape.kv_heads : 0);
+  run_tokens(shape.tokens, heads * shape.qk_dim, args->launch.threads, [&](int token) {
+    const TokenSlot slot = plan_slots(args->plan, shape)[token];
+    if (slot.seq < 0) return;
+    with_element(shape.dtype,
+                 [&](auto element) { TokenWriter<decltype(element)>(*args, token, slot).run(); });
   });
   return nullptr;
 }

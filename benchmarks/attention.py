@@ -1,11 +1,15 @@
 """Times paged_attention beside its peers on a Hopper GPU: python -m benchmarks.attention
 
 Suites:
-  main     workloads.json
-  pages16  its bf16 rows with pages of 16, against our own pages of 64
-  heads    head sizes 64, 256, and 192 with a V of 128
-  sm80     our mma.sync kernels against FlashInfer's
-  sweep    lengths, batch sizes and head ratios off the grid, for cliffs
+  main       workloads.json
+  pages16    its bf16 rows with pages of 16, against our own pages of 64
+  heads      head sizes 64, 256, and 192 with a V of 128
+  sm80       our mma.sync kernels against FlashInfer's
+  sweep      lengths, batch sizes and head ratios off the grid, for cliffs
+  formats    each quantised cache against our bf16, and on decode against XQA with an fp8 cache
+  invariant  the bf16 rows in invariant mode, against our default
+  options    a soft cap, ALiBi and tree masks, against our kernel without them
+  previous   the bf16 rows against the commit that --previous holds
 
 Each contender is a CUDA graph of 32 calls. Ours plans once in it, FlashInfer plans outside it.
 """
@@ -14,16 +18,21 @@ import functools
 import os
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from unittest import mock
 
 import fd_attention as fda
-from benchmarks import workloads
+from benchmarks import previous, workloads
 from benchmarks.peers import PEERS
 from benchmarks.results import OURS
 from benchmarks.runner import Contender, Runner, make_parser, peer_kind
-from benchmarks.step import Step
+from benchmarks.step import SOFT_CAP, Step
 from benchmarks.timing import Run
 from benchmarks.workloads import Workload
+from fd_attention.core import operations
+from fd_attention.core.batch import AdapterBatch
+from fd_attention.core.operands import Caller, Operands, Options
+from fd_attention.core.plan import Lengths, LengthsForm, Metadata
 
 SUITES = {  # workloads and peers
     "main": (list(workloads.MAIN.values()), list(PEERS)),
@@ -31,16 +40,60 @@ SUITES = {  # workloads and peers
     "heads": (workloads.HEADS, ["fa3", "fa3_varlen", "cudnn", "fi_hopper", "fi_fa2", "fi_decode", "fi_xqa"]),
     "sm80": (workloads.BF16, ["fi_fa2", "fi_decode", "fi_persistent"]),
     "sweep": (workloads.SWEEP, list(PEERS)),
+    "formats": (workloads.QUANTISED, ["fi_xqa"]),
+    "invariant": (workloads.BF16, []),
+    "options": (workloads.ADJUSTED, []),
+    "previous": (workloads.BF16, []),
 }
+_CALLER = Caller("benchmark")
 
 
-def ours(step: Step, kernels: str | None = None) -> Run | None:
-    if step.workload.kv_dtype != "bf16":
-        return None
+def _batch(step: Step) -> fda.Batch:
+    if step.tree is None:
+        return fda.Batch(step.cu_q, step.lens, step.table)
+    new = step.cu_q.diff()  # a tree comes with FastDeploy's form of lengths alone
+    metadata = Metadata(step.table, tree=step.tree, prompt=new * 0)
+    return AdapterBatch(_CALLER, Lengths(LengthsForm.SLOTS, new, step.lens - new), metadata, {})
+
+
+def ours(step: Step, kernels: str | None = None, invariant: bool = False) -> Run:
     with mock.patch.dict(os.environ, {"FDA_KERNELS": kernels} if kernels else {}):
-        batch = fda.Batch(step.cu_q, step.lens, step.table)
-    out = step.new_output()
-    return lambda call: fda.paged_attention(step.q, *step.cache(call), batch, out=out)
+        batch = _batch(step)
+    out, k, v = step.new_output(), step.stored_k, step.stored_v
+    soft_cap = SOFT_CAP if step.adjustment == "cap" else None
+    if k.write is None:
+        return lambda call: fda.paged_attention(
+            step.q, *step.cache(call), batch, out=out,
+            k_scale=k.scale_of(call % step.copies), v_scale=v.scale_of(call % step.copies),
+            alibi_slopes=step.slopes, soft_cap=soft_cap, invariant=invariant,
+        )  # fmt: skip
+
+    # The public API has no integer formats. This is the operation under it and under the backend.
+    options = Options(encoding=k.format.removesuffix("_by_channel"), soft_cap=soft_cap, invariant=invariant)
+    operands = Operands(
+        step.q, k_scale=k.scale, v_scale=v.scale, k_write=k.write, v_write=v.write,
+        k_zero=k.zero, v_zero=v.zero, slopes=step.slopes,
+    )  # fmt: skip
+
+    def run(call: int) -> object:
+        keys, values = step.cache(call)
+        with_cache = operands._replace(key_cache=keys, value_cache=values)
+        return operations.attend(_CALLER, batch, with_cache, options, out)[0]
+
+    return run
+
+
+def ours_at(checkout: Path, step: Step) -> Run:
+    """Another commit's paged_attention, with the compile cache `kernels` in its folder."""
+    package, out = previous.load(checkout), step.new_output()
+
+    def run(call: int) -> object:
+        return package.paged_attention(step.q, *step.cache(call), batch, out=out)
+
+    with mock.patch.dict(os.environ, FDA_CACHE_DIR=str(checkout / "kernels")):
+        batch = package.Batch(step.cu_q, step.lens, step.table)
+        run(0)  # loads all its libraries
+    return run
 
 
 def peer(name: str, step: Step) -> Run | None:
@@ -48,13 +101,45 @@ def peer(name: str, step: Step) -> Run | None:
     return functools.partial(attend, step.q) if attend else None
 
 
-def contenders(suite: str, peers: Sequence[str], workload: Workload) -> dict[str, Contender]:
-    step = Step(workload)
+def _ours_by_suite(suite: str, checkout: Path, step: Step) -> dict[str, Contender]:
+    workload = step.workload
     if suite == "pages16":
-        small_pages = Step(replace(workload, page_size=16))
-        return {OURS: Contender(OURS, small_pages, ours), "ours_pages64": Contender("paged", step, ours)}
-    prepare = functools.partial(ours, kernels="sm80" if suite == "sm80" else None)
-    return {OURS: Contender(OURS, step, prepare)} | {
+        return {
+            OURS: Contender(OURS, Step(replace(workload, page_size=16), step.device), ours),
+            "ours_pages64": Contender("pages of 64", step, ours),
+        }
+    if suite == "formats":
+        return {"ours_bf16": Contender("bf16 cache", step, ours)} | {
+            f"{OURS}+{name}": Contender(OURS, Step(replace(workload, kv_dtype=name), step.device), ours)
+            for name in workloads.FORMATS[1:]
+        }
+    if suite == "invariant":
+        return {
+            OURS: Contender(OURS, step, functools.partial(ours, invariant=True)),
+            "ours_default": Contender("default mode", step, ours),
+        }
+    if suite == "options":
+        drafts = 1 < step.q_lens[0] < step.kv_lens[0]
+        return {"ours_plain": Contender("plain kernel", step, ours)} | {
+            f"{OURS}+{name}": Contender(OURS, step.adjusted(name), ours)
+            for name in (["tree"] if drafts else ["cap", "alibi"])
+        }
+    if suite == "previous":
+        return {
+            OURS: Contender(OURS, step, ours),
+            "ours_previous": Contender("previous build", step, functools.partial(ours_at, checkout)),
+        }
+    return {OURS: Contender(OURS, step, functools.partial(ours, kernels="sm80" if suite == "sm80" else None))}
+
+
+def contenders(
+    suite: str, peers: Sequence[str], checkout: Path, workload: Workload, device: str = "cuda"
+) -> dict[str, Contender]:
+    step = Step(workload, device)
+    own = _ours_by_suite(suite, checkout, step)
+    if suite == "formats":
+        step = own[f"{OURS}+fp8"].step
+    return own | {
         name: Contender(peer_kind(name), step, functools.partial(peer, name))
         for name in peers
         if name in SUITES[suite][1]
@@ -64,10 +149,21 @@ def contenders(suite: str, peers: Sequence[str], workload: Workload) -> dict[str
 def main() -> None:
     parser = make_parser(__doc__)
     parser.add_argument("--suites", nargs="+", choices=SUITES, default=["main"])
+    parser.add_argument(
+        "--previous",
+        type=Path,
+        metavar="FOLDER",
+        help="another commit's checkout; compiles into its kernels/",
+    )
     options = parser.parse_args()
+    if ("previous" in options.suites) != bool(options.previous):
+        parser.error("the suite previous and --previous go together")
+    if options.previous and not (options.previous / "fd_attention/__init__.py").is_file():
+        parser.error(f"{options.previous} is not a checkout of fd_attention")
     runner = Runner(options, [workload for suite in options.suites for workload in SUITES[suite][0]])
     for suite in options.suites:
-        runner.run_suite(suite, SUITES[suite][0], functools.partial(contenders, suite, runner.peers))
+        make = functools.partial(contenders, suite, runner.peers, options.previous)
+        runner.run_suite(suite, SUITES[suite][0], make)
     runner.finish()
 
 

@@ -3,6 +3,9 @@
 Ours is the plan, then RoPE, the cache write and attention for each layer, in one CUDA graph. A peer is one of
 FlashInfer's two RoPE kernels, its paged append and an attention kernel, with plans and positions made outside
 the graph. A flat peer finds the new tokens in its K and V already. Times are for one layer.
+
+The staged route is a column of its own, and no peer. To split off a prefill it reads lengths from the GPU,
+which no graph can. So a step with one is timed eagerly, between two events, with the host's delays in it.
 """
 
 import functools
@@ -53,14 +56,14 @@ class LayerStep(Step):
             keys[page, :, row], values[page, :, row] = k, self.raw_v
 
 
-def ours(step: LayerStep, *, plan_every_layer: bool = False) -> Run:
+def ours(step: LayerStep, *, plan_every_layer: bool = False, **settings: Any) -> Run:
     config = SimpleNamespace(
         model_config=SimpleNamespace(
             head_dim=step.head_dim, max_model_len=max(step.kv_lens), num_hidden_layers=CALLS
         ),
         cache_config=SimpleNamespace(block_size=step.page_size),
     )
-    backend = fda.FlashAttentionBackend(config, step.kv_heads, step.q_heads, step.head_dim)
+    backend = fda.FlashAttentionBackend(config, step.kv_heads, step.q_heads, step.head_dim, **settings)
     layers = [SimpleNamespace(layer_id=i, use_neox_rotary_style=True) for i in range(CALLS)]
     new = step.cu_q.diff()
     meta = SimpleNamespace(
@@ -122,7 +125,10 @@ def peer(rope_name: str, name: str, step: LayerStep) -> Run | None:
 
 def contenders(peers: Sequence[str], workload: Workload) -> dict[str, Contender]:
     step = LayerStep(workload)
-    return {OURS: Contender(OURS, step, ours)} | {
+    staged = Contender(
+        "staged route", step, functools.partial(ours, route="staged"), eager=max(step.q_lens) > 1
+    )
+    return {OURS: Contender(OURS, step, ours), "ours_staged": staged} | {
         f"{name}/{rope}": Contender(peer_kind(name), step, functools.partial(peer, rope, name))
         for name in peers
         for rope in ROPES

@@ -12,11 +12,13 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from benchmarks.formats import FP8_SCALE
 from benchmarks.step import Output, Step
 
 Attend = Callable[[Tensor, int], Output]  # from q and the number of the call
 Peer = Callable[[Step], Attend | None]
 BF16 = torch.bfloat16
+_DECODE_SCALES = {"bf16": None, "fp8": FP8_SCALE}  # the formats that FlashInfer's decode kernels read
 
 
 @functools.cache
@@ -92,10 +94,14 @@ def flashinfer_prefill(step: Step, backend: str) -> Attend | None:
     return lambda q, call: wrapper.run(q, step.cache(call), out=out)
 
 
+def _is_plain_decode(step: Step) -> bool:
+    return max(step.q_lens) == 1 and step.v_dim == step.head_dim and step.workload.kv_dtype in _DECODE_SCALES
+
+
 def flashinfer_decode(step: Step) -> Attend | None:
     import flashinfer
 
-    if max(step.q_lens) > 1 or step.v_dim != step.head_dim:
+    if not _is_plain_decode(step):
         return None
     wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper(
         _workspace(step.device, "wrappers"), "HND", use_tensor_cores=True, backend="fa2"
@@ -105,7 +111,8 @@ def flashinfer_decode(step: Step) -> Attend | None:
         step.q_heads, step.kv_heads, step.head_dim, step.page_size,
         q_data_type=BF16, kv_data_type=step.kv_dtype,
     )  # fmt: skip
-    return lambda q, call: wrapper.run(q, step.cache(call))
+    scale = _DECODE_SCALES[step.workload.kv_dtype]
+    return lambda q, call: wrapper.run(q, step.cache(call), k_scale=scale, v_scale=scale)
 
 
 def flashinfer_persistent(step: Step) -> Attend | None:
@@ -124,9 +131,11 @@ def flashinfer_persistent(step: Step) -> Attend | None:
 def flashinfer_xqa(step: Step) -> Attend | None:
     from flashinfer.decode import xqa_batch_decode_with_kv_cache
 
-    if max(step.q_lens) > 1 or step.v_dim != step.head_dim:
+    if not _is_plain_decode(step):
         return None
-    rest = (_workspace(step.device, "xqa"), step.table, step.lens, max(step.kv_lens), step.head_dim**-0.5)
+    scale = _DECODE_SCALES[step.workload.kv_dtype] or 1.0
+    scales = (scale * step.head_dim**-0.5, scale)  # of the two products
+    rest = (_workspace(step.device, "xqa"), step.table, step.lens, max(step.kv_lens), *scales)
     return lambda q, call: xqa_batch_decode_with_kv_cache(q, step.cache(call), *rest, kv_layout="HND")
 
 

@@ -19,6 +19,10 @@ TITLES = {
     "heads": "Other head sizes",
     "sm80": "The sm_80 kernels against FlashInfer's mma.sync kernels",
     "sweep": "Shapes off the grid",
+    "formats": "Quantised caches against our bf16",
+    "invariant": "Invariant mode against the default",
+    "options": "A soft cap, ALiBi and tree masks against the plain kernel",
+    "previous": "This build against the previous one",
     "layer": "A whole layer: plan, RoPE, cache write and attention",
 }
 
@@ -27,13 +31,11 @@ def table(rows: Sequence[Row]) -> str:
     rivals, lines = comparisons(rows), []
     for row in rows:
         ours = row.results[OURS]
-        time = (
-            "not supported yet" if ours.unsupported else "failed" if ours.failed else number(ours.us, ".1f")
-        )
+        time = "failed" if ours.failed else number(ours.us, ".1f")
         cells = [row.workload, f"{row.floor_us:.1f}", time, number(ours.error, ".4f")]
         for kinds in rivals.values():
             best = row.best(kinds)
-            cells += [f"{best[0]:.1f} {best[1]}" if best else "-", number(row.ratio(kinds), ".2f")]
+            cells += [row.describe(best[1]) if best else "-", number(row.ratio(kinds), ".2f")]
         lines.append(cells)
     headers = [
         "workload",
@@ -55,7 +57,7 @@ def chart(rows: Sequence[Row], device: str, path: Path) -> None:
         places = [n - 0.4 + (i + 0.5) * height for n in range(len(rows))]
         widths = [ratio or 0 for ratio in ratios]
         bars = axes.barh(
-            places, widths, height, label=f"against the {label}", color=("#2a78d6", "#eb9a34")[i]
+            places, widths, height, label=f"against the {label}", color=("#2a78d6", "#eb9a34", "#7f7f7f")[i]
         )
         axes.bar_label(bars, [number(ratio, ".2f") for ratio in ratios], padding=3, fontsize=8)
     axes.axvline(1, color="0.3", linewidth=0.8, zorder=0)
@@ -84,10 +86,11 @@ def main() -> None:
         for suite in dict.fromkeys(row.suite for row in record.rows):
             rows = [row for row in record.rows if row.suite == suite]
             caption = f"Microseconds; a ratio is the other's time over ours. Measured with {setting}."
+            if any(result.eager for row in rows for result in row.results.values()):
+                caption += " An eager time is taken without a graph, and includes the host's delays."
             print(f"### {TITLES[suite]}", caption, table(rows), *summary(rows), "", sep="\n\n", end="")
-            supported = [row for row in rows if not row.results[OURS].unsupported]
-            if suite == options.chart_suite and supported:
-                charted = (supported, record.setting["device"])
+            if suite == options.chart_suite and comparisons(rows):
+                charted = (rows, record.setting["device"])
         if record.figures:
             print(tabulate(record.figures.items(), ["figure", "value"], "github", floatfmt=".1f"), end="\n\n")
     if options.chart:

@@ -13,11 +13,14 @@ CLIFF = 1.1  # our time over the best peer's
 
 @dataclass
 class Result:
-    kind: str  # "ours", or a peer's "paged" or "flat"
+    kind: (
+        str  # "ours"; a peer's "paged" or "flat"; or the name of a baseline of our own, such as "bf16 cache"
+    )
     us: float | None = None  # a call, or a layer
     error: float | None = None  # the worst of the eager call and the graph
     failed: str | None = None  # if so, the time counts for nothing
     unsupported: bool = False
+    eager: bool = False  # timed without a graph
 
 
 @dataclass
@@ -40,14 +43,18 @@ class Row:
         peer, ours = self.best(kinds), self.best([OURS])
         return peer[0] / ours[0] if peer and ours else None
 
+    def describe(self, name: str) -> str:
+        """A rival's time, and what its column's heading does not say."""
+        result = self.results[name]
+        return f"{result.us:.1f}" + f" {name}" * (result.kind in ANY) + " eager" * result.eager
+
     def line(self) -> str:
         ours = self.results[OURS]
-        text = f"{self.workload:<27} floor {self.floor_us:6.1f} ours "
-        text += "not supported yet" if ours.unsupported else f"{number(ours.us, '.1f'):>6}"
+        text = f"{self.workload:<27} floor {self.floor_us:6.1f} ours {number(ours.us, '.1f'):>6}"
         text += f" err {ours.error:.4f}" if ours.error is not None else ""
         for label, kinds in comparisons([self]).items():
             if best := self.best(kinds):
-                text += f" | {label} x{number(self.ratio(kinds), '.3f')} {best[0]:.1f} {best[1]}"
+                text += f" | {label} x{number(self.ratio(kinds), '.3f')} {self.describe(best[1])}"
         for name, result in self.results.items():
             if result.failed:
                 alarm = "!!!!!!!! OUR RESULT FAILED" if name.startswith(OURS) else "peer failed"
@@ -57,9 +64,13 @@ class Row:
 
 def comparisons(rows: Sequence[Row]) -> dict[str, Sequence[str]]:
     """What ours is set against in one suite's rows, and the kinds of contender that count for each."""
-    if any(row.best(["flat"]) for row in rows):
-        return {"best paged": PAGED, "best of all": ANY}
-    return {"pages of 64" if any(row.suite == "pages16" for row in rows) else "best paged": PAGED}
+    kinds = dict.fromkeys(result.kind for row in rows for result in row.results.values())
+    rivals: dict[str, Sequence[str]] = {}
+    if "paged" in kinds:
+        rivals["fp8 peer" if rows[0].suite == "formats" else "best paged"] = PAGED
+    if "flat" in kinds:
+        rivals["best of all"] = ANY
+    return rivals | {kind: [kind] for kind in kinds if kind not in (OURS, *ANY)}
 
 
 def number(value: float | None, form: str) -> str:
@@ -67,16 +78,21 @@ def number(value: float | None, form: str) -> str:
 
 
 def summary(rows: Sequence[Row]) -> list[str]:
-    """Geometric means over one suite's bf16 rows, and a sweep's cliffs."""
-    rows = [row for row in rows if row.kv_dtype == "bf16"]
+    """Geometric means over one suite's rows of each cache format, and a sweep's cliffs."""
+    formats = dict.fromkeys(row.kv_dtype for row in rows)
+    return [line for name in formats for line in _summary([row for row in rows if row.kv_dtype == name])]
+
+
+def _summary(rows: Sequence[Row]) -> list[str]:
     lines = []
     for label, kinds in comparisons(rows).items():
         ratios = {row.workload: ratio for row in rows if (ratio := row.ratio(kinds))}
-        if not ratios:
+        if len(ratios) < 2:
             continue
         worst = min(ratios, key=ratios.__getitem__)
         mean = statistics.geometric_mean(ratios.values())
-        text = f"Against the {label}: geometric mean {mean:.3f} over {len(ratios)} of {len(rows)} bf16 rows"
+        text = f"Against the {label}: geometric mean {mean:.3f}"
+        text += f" over {len(ratios)} of {len(rows)} {rows[0].kv_dtype} rows"
         decodes = [ratio for name, ratio in ratios.items() if name.startswith("decode")]
         if decodes:
             text += f", {statistics.geometric_mean(decodes):.3f} on decode"

@@ -16,7 +16,7 @@ import torch
 from benchmarks.peers import PAGED, PEERS
 from benchmarks.results import OURS, Record, Result, Row, summary
 from benchmarks.step import CALLS, Output, Step
-from benchmarks.timing import Graph, Run, time_graphs
+from benchmarks.timing import Eager, Graph, Run, time_graphs
 from benchmarks.workloads import Workload
 
 # Relative errors. Rounding to bf16 gives 0.002 to 0.004; XQA on an fp8 cache gives 0.04.
@@ -28,6 +28,7 @@ class Contender(NamedTuple):
     kind: str  # as in Result
     step: Step
     prepare: Callable[[Any], Run | None]  # takes `step`; None if it has no kernel for that
+    eager: bool = False  # it cannot be captured
 
 
 def peer_kind(name: str) -> str:
@@ -59,7 +60,7 @@ def measure(contenders: Mapping[str, Contender], seconds: float = 0.1) -> dict[s
     """Checks an eager call of each contender, times all their graphs together, and checks those too."""
     results = {name: Result(contender.kind) for name, contender in contenders.items()}
     runs, graphs = {}, {}
-    for name, (_, step, prepare) in contenders.items():
+    for name, (_, step, prepare, _) in contenders.items():
         _ = step.reference  # before anything can write to the cache
         with _noting_failure(name, results[name]):
             if run := prepare(step):
@@ -72,18 +73,23 @@ def measure(contenders: Mapping[str, Contender], seconds: float = 0.1) -> dict[s
             if step.writes:
                 step.erase_new_tokens()
             _check(name, results[name], step, run(CALLS - 1), "an eager call")
-            graph = Graph(run)
+            graph = (Eager if contenders[name].eager else Graph)(run)
             for tensor in graph.output if isinstance(graph.output, tuple) else [graph.output]:
                 tensor.fill_(math.nan)  # it may still hold the eager call's result
             graphs[name] = graph
-    groups = {name: name if results[name].failed else results[name].kind for name in graphs}
-    for name, us in time_graphs(graphs, seconds, groups).items():
+    groups = {name: name if r.failed or r.kind == OURS else r.kind for name, r in results.items()}
+    times: dict[str, float] = {}
+    for eager in (False, True):  # apart, since an eager one empties the GPU's queue
+        alike = {name: graph for name, graph in graphs.items() if contenders[name].eager == eager}
+        times |= time_graphs(alike, seconds, groups)
+    for name, us in times.items():
         results[name].us, step = us, contenders[name].step
+        results[name].eager = contenders[name].eager
         if step.writes:
             step.erase_new_tokens()
             graphs[name].replay()
         _check(name, results[name], step, graphs[name].output, "the graph")
-    return {name: result for name, result in results.items() if name == OURS or not result.unsupported}
+    return {name: result for name, result in results.items() if not result.unsupported}
 
 
 def make_parser(description: str | None) -> argparse.ArgumentParser:
@@ -130,7 +136,7 @@ class Runner:
         workloads: Sequence[Workload],
         contenders: Callable[[Workload], dict[str, Contender]],
     ) -> None:
-        print(f"== {suite}: microseconds; x is the peer's time over ours", flush=True)
+        print(f"== {suite}: microseconds; x is the other's time over ours", flush=True)
         start = time.monotonic()
         for workload in workloads:
             if matching([workload.name], self.options.workloads):
@@ -142,13 +148,17 @@ class Runner:
         print(*lines, f"{suite} took {time.monotonic() - start:.0f} s", sep="\n", flush=True)
 
     def _run_row(self, suite: str, contenders: Mapping[str, Contender]) -> None:
-        step, options = contenders[OURS].step, self.options
-        floor_us = max(step.flops / options.tflops, step.bytes / options.tbps) / 1e6
-        row = Row(
-            suite, step.workload.name, step.workload.kv_dtype, floor_us, measure(contenders, options.seconds)
-        )
-        self.record.rows.append(row)
-        print(row.line(), flush=True)
+        """Contenders such as "ours+int4" are timed together, and each gets a row against the same rivals."""
+        options = self.options
+        results = measure(contenders, options.seconds)
+        rivals = {name: result for name, result in results.items() if result.kind != OURS}
+        for name in [name for name in results if name not in rivals]:
+            step = contenders[name].step
+            floor_us = max(step.flops / options.tflops, step.bytes / options.tbps) / 1e6
+            title = step.workload.name + name.removeprefix(OURS)
+            row = Row(suite, title, step.workload.kv_dtype, floor_us, {OURS: results[name]} | rivals)
+            self.record.rows.append(row)
+            print(row.line(), flush=True)
         self._save()
 
     def add_figure(self, name: str, value: float) -> None:

@@ -11,11 +11,12 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
+from benchmarks.formats import store
 from benchmarks.workloads import Workload
 
 CALLS = 32  # in each timed graph: a model's layers
 _COLD_BYTES = 300e6  # read between two visits to a cache: six times an H100's L2
-_CACHE_DTYPES = {"bf16": torch.bfloat16, "fp8": torch.float8_e4m3fn}
+SOFT_CAP = 5.0  # low enough that a result without it fails the check
 
 Output: TypeAlias = Tensor | tuple[Tensor, ...]  # several tensors hold consecutive rows
 
@@ -24,12 +25,14 @@ class Step:
     """Random q and shuffled pages. Call i of a graph reads `cache(i)`, one of several unlike copies."""
 
     writes = False  # whether a contender has to store the new tokens itself
+    adjustment: str | None = None  # see adjusted()
+    slopes: Tensor | None = None
+    tree: Tensor | None = None  # [sequences, drafts, drafts]: true hides a draft from a row
 
     def __init__(self, workload: Workload, device: str = "cuda") -> None:
         self.workload, self.device, self.page_size = workload, device, workload.page_size
         self.q_heads, self.kv_heads = workload.q_heads, workload.kv_heads
         self.head_dim, self.v_dim = workload.head_dim, workload.v_dim or workload.head_dim
-        self.kv_dtype = _CACHE_DTYPES[workload.kv_dtype]
         self._generator = torch.Generator(device).manual_seed(0)
         q_lens = [q for count, q, _ in workload.sequences for _ in range(count)]
         kv_lens = [kv for count, _, kv in workload.sequences for _ in range(count)]
@@ -37,16 +40,21 @@ class Step:
         self._describe(q_lens, kv_lens, torch.randperm(pages, generator=torch.Generator().manual_seed(0)))
 
         channels = self.head_dim + self.v_dim
-        kv_bytes = sum(kv_lens) * self.kv_heads * channels * self.kv_dtype.itemsize
+        bits = {"bf16": 16, "int4": 4}.get(workload.kv_dtype, 8)
+        scale_bytes = 4 * (workload.kv_dtype == "fp8_by_token")
+        kv_bytes = sum(kv_lens) * self.kv_heads * (channels * bits // 8 + scale_bytes)
         self.bytes = kv_bytes + 2 * sum(q_lens) * self.q_heads * channels
         pairs = sum(q * kv - q * (q - 1) // 2 for q, kv in zip(q_lens, kv_lens, strict=True))
         self.flops = 2 * pairs * self.q_heads * channels
         self.copies = min(CALLS, max(2, math.ceil(_COLD_BYTES / kv_bytes)))
         self.q = self.random(sum(q_lens), self.q_heads, self.head_dim)
-        self.keys, self.values = (
-            self.random(self.copies, pages, self.kv_heads, self.page_size, dim).to(self.kv_dtype)
+        shape = (self.copies, pages, self.kv_heads, self.page_size)
+        self.stored_k, self.stored_v = (
+            store(workload.kv_dtype, self.random(*shape, dim), self._generator)
             for dim in (self.head_dim, self.v_dim)
         )
+        self.keys, self.values = self.stored_k.codes, self.stored_v.codes
+        self.kv_dtype = self.keys.dtype
 
     def _describe(self, q_lens: list[int], kv_lens: list[int], page_ids: Tensor) -> None:
         pages = [-(-kv // self.page_size) for kv in kv_lens]
@@ -81,6 +89,20 @@ class Step:
         part._describe(self.q_lens[start:stop], self.kv_lens[start:stop], page_ids)
         part.q = self.q[sum(self.q_lens[:start]) : sum(self.q_lens[:stop])]
         return part
+
+    def adjusted(self, adjustment: str) -> "Step":
+        """The same tensors with a soft "cap", with "alibi", or with the new tokens as a binary "tree"."""
+        step = copy.copy(self)
+        step.__dict__.pop("reference", None)
+        step.adjustment = adjustment
+        if adjustment == "alibi":
+            step.slopes = 2 ** (-8 * torch.arange(1, self.q_heads + 1, device=self.device) / self.q_heads)
+        if adjustment == "tree":
+            sees = torch.eye(max(self.q_lens), dtype=torch.bool)
+            for draft in range(1, len(sees)):
+                sees[draft] |= sees[(draft - 1) // 2]
+            step.tree = (~sees).repeat(len(self.q_lens), 1, 1).to(self.device)
+        return step
 
     def last_tokens(self, cu_counts: Tensor) -> tuple[Tensor, Tensor]:
         """The sequence and position of each sequence's last tokens, given a running sum of their counts."""
@@ -119,13 +141,20 @@ class Step:
             tokens = self.ints(sorted({0, q_len - 1, *rng.sample(range(q_len), min(q_len, 30))})).long()
             pages = self.table[i, : self._pages[i]].long()
             k, v = (
-                cache[pages].float().transpose(0, 1).flatten(1, 2)[:, :kv_len]
-                for cache in self.cache(CALLS - 1)
+                stored.read((CALLS - 1) % self.copies, pages).transpose(0, 1).flatten(1, 2)[:, :kv_len]
+                for stored in (self.stored_k, self.stored_v)
             )
             rows.append(tokens + sum(self.q_lens[:i]))
             q = self.q[rows[-1]].float().unflatten(1, (self.kv_heads, -1))
             scores = torch.einsum("thgd,hnd->thgn", q, k) * self.head_dim**-0.5
-            hidden = torch.arange(kv_len, device=self.device) > (tokens + kv_len - q_len)[:, None]
+            ahead = torch.arange(kv_len, device=self.device) - (tokens + kv_len - q_len)[:, None]
+            hidden = ahead > 0
+            if self.adjustment == "cap":
+                scores = SOFT_CAP * (scores / SOFT_CAP).tanh()
+            if self.slopes is not None:
+                scores += self.slopes.view(self.kv_heads, -1, 1) * ahead[:, None, None]
+            if self.tree is not None:
+                hidden[:, -q_len:] |= self.tree[i, tokens, :q_len]
             weights = scores.masked_fill_(hidden[:, None, None], -math.inf).softmax(-1)
             results.append(torch.einsum("thgn,hnd->thgd", weights, v).flatten(1))
         return torch.cat(rows), torch.cat(results)

@@ -38,6 +38,18 @@ class Graph:
         self._graph.replay()
 
 
+class Eager(Graph):
+    """In place of a graph, for a function that waits for the GPU. Its time includes the host's delays."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self.output = run(0)
+
+    def replay(self) -> None:
+        for call in range(CALLS):
+            self.output = self._run(call)
+
+
 @functools.cache
 def _capture_stream() -> Any:
     return torch.cuda.Stream()

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 Sequences = Sequence[Sequence[int]]
+FORMATS = ("bf16", "fp8", "fp8_by_token", "int8", "int8_by_channel", "int4")
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,7 @@ class Workload:
     kv_heads: int = 8
     head_dim: int = 128
     v_dim: int | None = None  # head_dim by default
-    kv_dtype: str = "bf16"
+    kv_dtype: str = "bf16"  # one of FORMATS
     page_size: int = 64
 
 
@@ -35,6 +36,21 @@ HEADS = [
         for name in ("prefill_1x8k", "decode_64x4k")
     ),
     replace(MAIN["prefill_1x8k"], name="prefill_1x8k_d192_128", head_dim=192, v_dim=128),
+]
+QUANTISED = [  # the shapes that are timed in every format
+    MAIN[name]
+    for name in (
+        "decode_64x4k",
+        "decode_8x1k",
+        "prefill_1x8k",
+        "prefill_16x1k",
+        "prefill_chunk_2k_of_32k",
+        "mixed_512_chunk_64_decodes",
+    )
+]
+ADJUSTED = [  # with a soft cap and with ALiBi, or, for drafts, with a tree
+    *(MAIN[name] for name in ("prefill_1x8k", "decode_64x4k", "decode_spec4_64x4k")),
+    Workload("decode_spec16_16x4k", [(16, 16, 4096)]),
 ]
 
 

@@ -1,0 +1,61 @@
+"""The benchmarks' inputs, reference and tables, on the CPU. Their timing needs a GPU."""
+
+import shutil
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("torch")
+
+import fd_attention as fda
+from benchmarks import attention, previous, workloads
+from benchmarks.results import OURS, Result, Row, comparisons, summary
+from benchmarks.runner import OUR_ERROR_LIMIT
+from benchmarks.step import CALLS, Step
+from benchmarks.workloads import Workload
+
+MIXED = Workload("mixed", [(1, 70, 70), (2, 1, 200)], q_heads=4, kv_heads=2)
+DRAFTS = replace(MIXED, sequences=[(3, 6, 100)])
+
+
+@pytest.mark.parametrize(
+    ("suite", "workload", "count"),
+    [("formats", MIXED, 6), ("invariant", MIXED, 2), ("options", MIXED, 3), ("options", DRAFTS, 2)],
+)
+def test_each_contender_of_ours_matches_its_reference(suite, workload, count):
+    contenders = attention.contenders(suite, [], None, workload, "cpu")
+    errors = {name: c.step.error(c.prepare(c.step)(CALLS - 1)) for name, c in contenders.items()}
+    assert len(errors) == count and max(errors.values()) < OUR_ERROR_LIMIT, errors
+
+
+@pytest.mark.parametrize("adjustment", ["cap", "alibi", "tree"])
+def test_a_kernel_that_ignored_an_option_would_fail_the_check(adjustment):
+    step = Step(DRAFTS, "cpu")
+    plain = attention.ours(step)(CALLS - 1)
+    assert step.error(plain) < OUR_ERROR_LIMIT < step.adjusted(adjustment).error(plain)
+
+
+@pytest.mark.parametrize("name", workloads.FORMATS[1:])
+def test_a_quantised_cache_stands_for_the_bf16_one(name):
+    plain, quantised = Step(MIXED, "cpu"), Step(replace(MIXED, kv_dtype=name), "cpu")
+    want, got = (step.stored_k.read(1, step.page_ids.long()) for step in (plain, quantised))
+    assert 0 < (got - want).norm() / want.norm() < (0.15 if name == "int4" else 0.03)
+
+
+def test_another_checkout_loads_beside_this_one(tmp_path):
+    shutil.copytree(Path(fda.__file__).parent, tmp_path / "fd_attention")
+    other = previous.load(tmp_path)
+    assert Path(other.paged_attention.__code__.co_filename).is_relative_to(tmp_path)
+    assert sys.modules["fd_attention"] is fda and sys.modules["fd_attention.core.batch"].Batch is fda.Batch
+
+
+def test_a_baseline_of_our_own_is_no_peer():
+    def row(name, staged_us):
+        times = {OURS: 10, "paged": 20, "staged route": staged_us}
+        return Row("layer", name, "bf16", 1, {kind: Result(kind, us) for kind, us in times.items()})
+
+    rows = [row("a", 5), row("b", 80)]
+    assert [rows[0].ratio(kinds) for kinds in comparisons(rows).values()] == [2, 0.5]
+    assert "staged route: geometric mean 2.000 over 2 of 2 bf16 rows; lowest 0.500 on a" in summary(rows)[1]

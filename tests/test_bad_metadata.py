@@ -2,10 +2,16 @@
 
 import numpy as np
 import pytest
-from cases import Case, Step, assert_same_bits, batch_of
+import reference
+from cases import CALLER, Case, Step, assert_output, assert_same_bits, batch_of, random_offsets, random_trees
+from devices import BF16
 from runner import Runner, rope_table
 
 import fd_attention as fda
+from fd_attention.core import operations
+from fd_attention.core.batch import AdapterBatch
+from fd_attention.core.operands import Operands, Options
+from fd_attention.core.plan import Lengths, LengthsForm, Metadata
 
 LENGTHS = [(70, 1), (128, 1), (100, 28), (0, 20), (9, 2)]
 # The sequence, a phrase of its error, and the entry to spoil: (array, index, value).
@@ -124,6 +130,124 @@ def test_a_fault_is_kept_through_later_healthy_steps(gpu):
     runner.verify(runner.forward())
     with expected_error:
         runner.backend.init_attention_metadata(runner.new_meta())
+
+
+def assert_refused(device, case, t, seq, phrase, batch=None, launch=None):
+    """On the CPU nothing is written. On a GPU every other sequence is served."""
+    batch, launch = batch or batch_of(t), launch or case.launch
+    with pytest.raises(ValueError, match=f"sequence {seq} has bad metadata.*{phrase}"):
+        results = launch(t, batch)
+        assert device.is_gpu
+        case.step.refused.add(seq)
+        case.verify(device, t, results)
+        batch.check()
+    if not device.is_gpu:
+        case.step.refused.update(range(len(case.step.lengths)))
+        case.verify_caches(device, t)
+
+
+@pytest.mark.parametrize("format", ["fp8_by_token", "int4"])
+def test_a_refused_sequence_stores_no_code_and_no_scale(device, format):
+    case = Case(_step(), format=format)
+    case.step.block_tables[2, 0] = 20
+    assert_refused(device, case, case.upload(device), 2, "page id")
+
+
+def test_more_drafts_than_the_tree_has_rows(device):
+    step = Step([(70, 4), (0, 20), (9, 5), (64, 1)], drafts=5)
+    case = Case(step, tree=random_trees(step, 4))
+    assert_refused(device, case, case.upload(device), 2, "tree mask")
+
+
+@pytest.mark.parametrize("entries", [102, 103])
+def test_rows_past_the_end_of_the_offsets(device, entries):
+    case = Case(_step(), offsets=random_offsets(_step()))
+    t = case.upload(device)
+    t.offsets = device.tensor(case.options["offsets"].ravel()[:entries])
+    assert_refused(device, case, t, 4, "past the end of the mask offsets")
+
+
+def test_offsets_need_not_cover_padding(device):
+    case = Case(_step(), offsets=random_offsets(_step()))
+    t = case.upload(device)
+    t.offsets = device.tensor(case.options["offsets"][:52])
+    batch = batch_of(t)
+    case.verify(device, t, case.launch(t, batch))
+    batch.check()
+
+
+def test_with_offsets_no_page_may_have_expired(device):
+    step = Step([(9, 1), (199, 1)], page_size=16)
+    step.expire(40)
+    case = Case(step, window=40, offsets=random_offsets(step))
+    assert_refused(device, case, case.upload(device), 1, "page id")
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "phrase"),
+    [
+        ("slots", 20 * 64, "slot outside the cache"),
+        ("slots", 2**38 + 5, "slot outside the cache"),
+        ("slots", None, "past the end of .* the slots"),
+        ("positions", 129, "position outside"),
+        ("positions", -1, "position outside"),
+        ("positions", 2**32 + 5, "position outside"),
+        ("positions", None, "past the end of .* the positions"),
+    ],
+)
+def test_a_bad_slot_or_position(device, name, value, phrase):
+    """Of the step's last token; None leaves it out."""
+    case = Case(_step())
+    t, (_, positions, pages, offsets) = case.upload(device), case.step.new_tokens()
+    given = {"slots": pages * np.int64(64) + offsets, "positions": positions}
+    given[name] = np.array([*given[name][:-1], *[value] * (value is not None)], np.int64)
+    lengths = Lengths(
+        LengthsForm.BATCH, t.cu_seqlens_q, t.kv_lens, **{n: device.tensor(x) for n, x in given.items()}
+    )
+    no_turn = device.tensor(np.repeat(np.array([[1, 0]] * 129, np.float32), 64, 1))
+
+    def launch(t, batch):
+        operands, options = case.for_adapter(t, rope=no_turn, rope_form="joined")
+        out = operations.write_and_attend(CALLER, batch, operands._replace(q=t.q, k=t.k, v=t.v), options)
+        return out.reshape(case.q.shape), case.attend(t, batch_of_the_others(device, t))[1]
+
+    batch = AdapterBatch(CALLER, lengths, Metadata(t.block_tables), {})
+    assert_refused(device, case, t, 4, phrase, batch, launch)
+
+
+def batch_of_the_others(device, t):
+    """All but the last sequence."""
+    return fda.Batch(
+        *(device.tensor(device.numpy(x)[:-1]) for x in (t.cu_seqlens_q, t.kv_lens, t.block_tables))
+    )
+
+
+@pytest.mark.parametrize(
+    ("key_starts", "seq", "phrase"),
+    [
+        ([0, 30, 101], 1, "outside the rows of k and v"),
+        ([-1, 30, 100], 0, "outside the rows"),
+        ([0, 30, 29], 1, "length"),
+    ],
+    ids=["past_the_end", "before_the_start", "falling"],
+)
+def test_contiguous_keys_outside_their_rows(device, key_starts, seq, phrase):
+    step, rng = Step([(10, 20), (68, 2)]), np.random.default_rng(0)
+    q, k, v = (rng.standard_normal((rows, 2, 128)).astype(BF16) for rows in (22, 100, 100))
+    sums, starts = (device.tensor(np.array(x, np.int32)) for x in (step.cu_seqlens_q, key_starts))
+    batch = AdapterBatch(
+        CALLER, Lengths(LengthsForm.PACKED, sums, key_starts=starts, key_rows=100), Metadata(), {}
+    )
+    operands = Operands(device.tensor(q), key_cache=device.tensor(k), value_cache=device.tensor(v))
+    rows, keys, want = step.rows(1 - seq), slice(*key_starts[1 - seq :][:2]), reference.empty(22, 2, 128)
+    hidden = reference.hidden_keys(step.cached[1 - seq] + np.arange(len(q[rows])), np.arange(len(k[keys])))
+    for whole, part in zip(want, reference.attend(q[rows], k[keys], v[keys], hidden), strict=True):
+        whole[rows] = part
+
+    with pytest.raises(ValueError, match=f"sequence {seq} has bad metadata.*{phrase}"):
+        out, _ = operations.attend(CALLER, batch, operands, Options())
+        assert_output(device.numpy(out), want, step)
+        batch.check()
 
 
 def test_a_page_that_expired_for_a_window_is_refused_without_one(device):

@@ -5,8 +5,17 @@ On the CPU a replay is another call with the same Batch or ForwardMeta, which mu
 
 import numpy as np
 import pytest
-from cases import Case, Step, assert_same_bits, batch_of, random_sinks
-from runner import Runner, random_norm, rope_table
+from cases import (
+    Case,
+    Step,
+    alibi_slopes,
+    assert_same_bits,
+    batch_of,
+    random_offsets,
+    random_sinks,
+    random_trees,
+)
+from runner import Runner, random_cache, random_int32_input, random_norm, random_output, rope_table
 
 EMPTY = (0, 0)
 # The first step of each is captured, and the rest are replayed.
@@ -70,6 +79,52 @@ def test_one_forward_meta_replays_with_other_lengths(device, name):
         runner.meta = runner.new_meta()
         for got, eager in zip(replayed, runner.run(), strict=True):
             assert_same_bits(got, device.numpy(eager), "a replay beside an eager run")
+
+
+@pytest.mark.parametrize(
+    ("format", "invariant", "masks"),
+    [
+        ("fp8", False, ""),
+        ("fp8_by_token", True, ""),
+        ("plain", True, "tree"),
+        ("int8_by_channel", False, "offsets"),
+        ("int4", True, "tree offsets"),
+    ],
+)
+def test_formats_and_masks_replay_with_other_lengths(device, format, invariant, masks):
+    def case_of(step):
+        options = {"tree": random_trees(step), "offsets": random_offsets(step)}
+        options = {name: options[name] for name in masks.split()}
+        return Case(step, (4, 1), format=format, invariant=invariant, **options)
+
+    later = [[(900, 1), (2100, 40), (5, 2), (70, 4)], [EMPTY] * 4, [(4200, 3), EMPTY, (0, 9), (63, 1)]]
+    first, *others = map(case_of, _steps(48, [[(1, 4)] * 4, *later]))
+    tensors = first.upload(device)
+    batch = batch_of(tensors)
+    replay = device.capture(lambda: first.launch(tensors, batch))
+    for case in others:
+        case.load_into(device, tensors)
+        replayed = case.verify(device, tensors, replay())
+        batch.check()
+        assert_same_bits(replayed.out, device.numpy(case.launch(tensors)[0]), "a replay beside an eager run")
+
+
+@pytest.mark.parametrize(("format", "output"), [("block_wise_fp8", "fp8"), ("cache_int4_zp", "int8")])
+def test_a_forward_meta_replays_with_quantised_layers_and_other_masks(device, format, output):
+    heads, (first, *others) = (4, 1), _steps(*REPLAYS["drafts"])
+    cache = random_cache(format, 1, 128)
+    layers = [
+        cache | random_int32_input(heads, 128) | random_output(output, heads, 128),
+        cache | {"sliding_window": 100, "logits_soft_cap": 5.0, "alibi_slopes": alibi_slopes(4)},
+    ]
+    masks = {"tree": random_trees(first), "offsets": random_offsets(first)}
+    runner = Runner(device, first, layers, heads, rope=rope_table(5004, 16, slots=4), **masks)
+    runner.backend.init_attention_metadata(runner.meta)
+    replay = device.capture(runner.forward)
+    for step in others:
+        runner.load(step, attn_mask=random_trees(step), attn_mask_offsets=random_offsets(step).ravel())
+        runner.verify(replay())
+        runner.backend.init_attention_metadata(runner.new_meta())
 
 
 def test_the_stale_tail_of_cu_seqlens_q_is_ignored(device):

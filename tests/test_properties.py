@@ -1,10 +1,35 @@
-"""Random shapes, lengths and options, each drawn from its seed."""
+"""Random shapes, lengths and options of every kind together, each drawn from its seed."""
 
 import numpy as np
 import pytest
-from cases import GPU_KERNELS, Case, Step, random_sinks
+from cases import (
+    GPU_VARIANTS,
+    Case,
+    Step,
+    alibi_slopes,
+    assert_same_bits,
+    offsets_of,
+    random_offsets,
+    random_sinks,
+    random_trees,
+)
 from devices import BF16, FP16, FP32
-from runner import Runner, random_bias, random_norm, rope_table
+from quantisation import QUANTISED
+from runner import (
+    FORMATS,
+    Runner,
+    random_bias,
+    random_cache,
+    random_int32_input,
+    random_norm,
+    random_output,
+    rope_table,
+)
+
+import fd_attention as fda
+from fd_attention.runtime.libraries import Variant
+
+DRAFTS = 8
 
 
 class Draw:
@@ -35,60 +60,139 @@ class Draw:
             for _ in range(self.between(1, 8))
         ]
         tokens = sum(new for _, new in lengths) + self.of(0, 0, 1, 37)
-        return Step(lengths, self.of(16, 16, 32, 64, 64, 128, 256, 1024), tokens=tokens, seed=self.seed)
+        return Step(
+            lengths, self.of(16, 16, 32, 64, 64, 128, 256, 1024), tokens=tokens, seed=self.seed, drafts=DRAFTS
+        )
 
     def heads(self):
         kv_heads = self.between(1, 3)
         return kv_heads * self.of(1, 2, 3, 4, 5, 7, 8, 9, 16, 17), kv_heads
 
-    def sizes(self, device, equal=False):
-        """The dtype and both head sizes."""
+    def variant(self, device, equal=False):
+        """On a GPU the seeds take its kernels in turn, with any head sizes that these serve."""
         if device.is_gpu:
-            dtype, *limits = self.of(*(k for k in GPU_KERNELS if k[1] == k[2] or not equal))
-            dim, v_dim = (limit - 8 * self.of(0, self.between(0, 7)) for limit in limits)
+            kernels = [variant for variant in GPU_VARIANTS if variant.qk_dim == variant.v_dim or not equal]
+            variant = kernels[self.seed % len(kernels)]
         else:
-            dtype, dim = self.of(BF16, FP16, FP32), 8 * self.between(1, 32)
-            v_dim = self.of(dim, 8 * self.between(1, 32))
-        return dtype, dim, dim if equal else v_dim
+            format = self.of("plain", "plain", *QUANTISED)
+            variant = Variant(
+                self.of(BF16, FP16, FP32).name, 256, 256, format, self.chance(0.3), self.chance(0.6)
+            )
+        unit = {"plain": 8, "int4": 32}.get(variant.format, 16)
+        spare = (64 if device.is_gpu else 256) // unit - 1
+        dim, v_dim = (limit - unit * self.between(0, spare) for limit in variant[1:3])
+        if device.is_gpu and self.chance(0.5):
+            return variant
+        return variant._replace(qk_dim=dim, v_dim=dim if equal else v_dim)
 
-    def window(self, causal):
-        return 1 + self.length(600) if causal and self.chance(0.4) else None
+    def adjustments(self, variant, step, heads):
+        """Any of the four, and at least one if the variant has them."""
+        if not variant.adjusts:
+            return {}
+        block = self.between(1, 100)
+        options = {
+            "soft_cap": self.of(1.0, 5.0, 50.0),
+            "alibi_slopes": alibi_slopes(heads[0], self.of(FP32, np.dtype(variant.dtype))),
+            "tree": random_trees(step, DRAFTS + self.of(0, 3)),
+            "offsets": self.of(
+                random_offsets(step), offsets_of(step, lambda i, _: (0, (i // block + 1) * block))
+            ),
+        }
+        certain = self.of(*options)
+        return {name: value for name, value in options.items() if name == certain or self.chance(0.4)}
+
+    def window(self, allowed):
+        return 1 + self.length(600) if allowed and self.chance(0.4) else None
 
 
-@pytest.mark.parametrize("seed", range(48))
+def shown(options):
+    return {
+        name: f"{x.dtype}{list(x.shape)}" if isinstance(x, np.ndarray) else x for name, x in options.items()
+    }
+
+
+def assert_a_decode_agrees(device, draw, case, tensors, result):
+    """Attends one of the step's tokens again, alone."""
+    step, row = case.step, draw.between(0, case.step.cu_seqlens_q[-1] - 1)
+    seq = np.searchsorted(step.cu_seqlens_q, row, "right") - 1
+    length = step.cached[seq] + row - step.cu_seqlens_q[seq] + 1
+    batch = fda.Batch(
+        *(device.tensor(np.array(x, np.int32)) for x in ([0, 1], [length], step.block_tables[[seq]]))
+    )
+    tensors.q = device.tensor(case.q[[row]])
+    for name, got in zip(("out", "lse"), case.attend(tensors, batch), strict=True):
+        assert_same_bits(device.numpy(got), getattr(result, name)[[row]], f"{name} of {step.locate_row(row)}")
+
+
+@pytest.mark.parametrize("seed", range(3 * len(GPU_VARIANTS)))
 def test_the_core(device, seed):
     draw = Draw(seed)
-    step, heads, causal = draw.step(), draw.heads(), draw.chance(0.8)
-    dtype, dim, v_dim = draw.sizes(device)
-    options = {
+    step, heads, causal, variant = draw.step(), draw.heads(), draw.chance(0.8), draw.variant(device)
+    dtype, dim = np.dtype(variant.dtype), variant.qk_dim
+    options = draw.adjustments(variant, step, heads)
+    options |= {
         "causal": causal,
-        "window": draw.window(causal),
+        "window": draw.window(causal or "offsets" in options),
         "scale": draw.of(None, None, 0.3 / dim**0.5, 2 / dim**0.5),
         "sinks": draw.of(None, None, random_sinks(heads[0], FP32), random_sinks(heads[0], dtype)),
+        "invariant": variant.invariant,
+        "format": variant.format,
+        "scale_dtype": draw.of(dtype, FP32),
     }
-    step.expire(options["window"])
-    print(step, heads, dtype, dim, v_dim, options)
-    Case(step, heads, dim, v_dim, dtype, **options).check(device)
+    if variant.format == "fp8":
+        options |= draw.of({}, {"stock": True}, {"scales": (0.02, 0.3)})
+    if "offsets" not in options:
+        step.expire(options["window"])
+    elif options["window"]:
+        options["sink_keys"] = draw.of(0, 1 + draw.length(100))
+    print(step, heads, variant, shown(options))
+    case = Case(step, heads, dim, variant.v_dim, dtype, **options)
+    result = case.check(device)
+
+    if variant.invariant and causal and step.live() and options.keys().isdisjoint(["tree", "offsets"]):
+        tensors = case.upload(device)
+        case.launch(tensors)
+        assert_a_decode_agrees(device, draw, case, tensors, result)
 
 
-@pytest.mark.parametrize("seed", range(100, 132))
+@pytest.mark.parametrize("seed", range(100, 164))
 def test_the_backend(device, seed):
     draw = Draw(seed)
-    step, heads, causal = draw.step(), draw.heads(), draw.chance(0.8)
-    dtype, dim, _ = draw.sizes(device, equal=True)
+    step, heads, causal, variant = (
+        draw.step(),
+        draw.heads(),
+        draw.chance(0.8),
+        draw.variant(device, equal=True),
+    )
+    dtype, dim = np.dtype(variant.dtype), variant.qk_dim
+    format = next(name for name, ours in FORMATS.items() if ours == variant.format)
+    adjustments = draw.adjustments(variant, step, heads)
     neox, positions = draw.chance(0.5), step.kv_lens.max() + draw.between(0, 1)
     pairs, repeat = draw.of((dim // 2, 1), (dim // 2, 1 + neox), (draw.between(1, dim // 2), 1))
     layers = [
         {
             "use_neox_rotary_style": neox,
-            "sliding_window": draw.window(causal) or 0,
+            "sliding_window": draw.window(causal or "offsets" in adjustments) or 0,
             "qkv_bias": draw.of(None, random_bias(heads, dim, dtype)),
             "sinks": draw.of(None, random_sinks(heads[0], dtype)),
+            "alibi_slopes": adjustments.get("alibi_slopes"),
+            "logits_soft_cap": adjustments.get("soft_cap"),
+            "qk_norm_before_rope": draw.chance(0.2),
             **draw.of({}, random_norm(dim)),
+            **draw.of({}, {}, random_int32_input(heads, dim)),
+            **draw.of({}, {}, {}, *(random_output(kind, heads, dim, dtype) for kind in ("int8", "fp8"))),
+            **random_cache(format, heads[1], dim, dtype),
         }
         for _ in range(draw.between(1, 2))
     ]
-    table = rope_table(positions, pairs, repeat) if draw.chance(0.9) else None
-    print(step, heads, dtype, dim, f"{causal=} {pairs=} {repeat=}")
-    print([{name: np.shape(x) or x for name, x in layer.items()} for layer in layers])
-    Runner(device, step, layers, heads, dim, dtype, causal, table).check()
+    slots = len(step.lengths) + draw.between(0, 1) if draw.chance(0.25) else None
+    table = rope_table(positions, pairs, repeat, slots) if draw.chance(0.9) else None
+    masks = {name: adjustments.get(name) for name in ("tree", "offsets")}
+    fields = {"rope_already_applied": draw.chance(0.15), "is_dummy_or_profile_run": draw.chance(0.15)}
+    print(step, heads, variant, shown({"causal": causal, "rope": table} | masks | fields))
+    print(*map(shown, layers), sep="\n")
+    runner = Runner(
+        device, step, layers, heads, dim, dtype, causal, table, invariant=variant.invariant, **masks
+    )
+    runner.meta = runner.new_meta(**fields)
+    runner.check()

@@ -2,11 +2,12 @@
 
 import numpy as np
 import pytest
-from cases import Case, assert_same_bits, batch_of
+from cases import CALLER, Case, Step, assert_same_bits, batch_of, random_offsets, random_trees
 from devices import BF16, FP16, FP32
-from runner import Runner, make_config, rope_table
+from quantisation import FP8
 
 import fd_attention as fda
+from fd_attention.core import operations
 
 LENGTHS = [(70, 1), (0, 5)]  # 6 tokens, 6 pages, a table 4 wide
 INT32 = np.dtype("int32")
@@ -39,15 +40,21 @@ def made(device, changes):
     return {name: value(device) if callable(value) else value for name, value in changes.items()}
 
 
-def assert_core_refuses(device, function, changes, error, message):
-    case = Case(LENGTHS)
+def assert_untouched(device, case, t):
+    for name, array in case.arrays().items():
+        assert_same_bits(device.numpy(getattr(t, name)), array, name)
+
+
+def assert_core_refuses(device, function, changes, error, message, format="plain"):
+    case = Case(LENGTHS, format=format)
     t = case.upload(device)
     inputs = {"k": t.k, "v": t.v} if function is fda.write_cache else {"q": t.q}
     arguments = {**inputs, "key_cache": t.key_cache, "value_cache": t.value_cache, "batch": batch_of(t)}
+    if format != "plain":
+        arguments |= {"k_scale": t.k_scale, "v_scale": t.v_scale}
     with pytest.raises(error, match=f"{function.__name__}: .*{message}"):
         function(**arguments | made(device, changes))
-    assert_same_bits(device.numpy(t.key_cache), case.key_cache)
-    assert_same_bits(device.numpy(t.value_cache), case.value_cache)
+    assert_untouched(device, case, t)
 
 
 SHARED = [
@@ -118,17 +125,142 @@ def test_write_cache_refuses(device, changes, error, message):
         ({"scale": -1.0}, ValueError, "scale is -1"),
         ({"scale": float("nan")}, ValueError, "scale is nan"),
         ({"scale": "1"}, TypeError, "scale must be a number"),
-        ({"alibi_slopes": zeros(8, dtype=FP32)}, ValueError, "alibi_slopes is not supported"),
-        ({"soft_cap": 30.0}, ValueError, "soft_cap is not supported"),
-        ({"invariant": True}, ValueError, "invariant is not supported"),
+        ({"alibi_slopes": zeros(2, dtype=FP32)}, ValueError, "alibi_slopes has shape"),
+        ({"alibi_slopes": zeros(2, 8, dtype=FP32)}, ValueError, "alibi_slopes has shape"),
+        ({"alibi_slopes": zeros(8, dtype=FP16)}, TypeError, "alibi_slopes has dtype float16"),
+        ({"alibi_slopes": [0.5] * 8}, TypeError, "alibi_slopes must be a Paddle or torch tensor"),
+        ({"soft_cap": 0}, ValueError, "soft_cap is 0"),
+        ({"soft_cap": -30.0}, ValueError, "soft_cap is -30"),
+        ({"soft_cap": float("inf")}, ValueError, "soft_cap is inf"),
+        ({"soft_cap": True}, TypeError, "soft_cap must be a number"),
     ]
 )
 def test_paged_attention_refuses(device, changes, error, message):
     assert_core_refuses(device, fda.paged_attention, changes, error, message)
 
 
+either_function = pytest.mark.parametrize("function", [fda.write_cache, fda.paged_attention])
+
+
+@either_function
 @table(
     [
+        ({"value_cache": zeros(6, 2, 64, 128)}, TypeError, "value_cache has dtype bfloat16"),
+        (caches(6, 2, 64, 128, dtype=np.uint8), TypeError, "key_cache has dtype uint8"),
+        (
+            caches(6, 2, 64, 136, dtype=FP8, view=lambda x: x[:, :, :, :128]),
+            ValueError,
+            "key_cache .*16-byte",
+        ),
+        (
+            {"value_cache": zeros(6, 2, 64, 72, dtype=FP8)},
+            ValueError,
+            "value_cache has (shape|a head_dim of 72, but fp8 needs a multiple of 16)",
+        ),
+        ({"k_scale": 0}, ValueError, "k_scale is 0"),
+        ({"v_scale": -1.0}, ValueError, "v_scale is -1"),
+        ({"k_scale": float("nan")}, ValueError, "k_scale is nan"),
+        ({"k_scale": [0.5, 0.5]}, TypeError, "k_scale must be a"),
+        ({"k_scale": zeros(8)}, ValueError, "k_scale has shape .* each KV head"),
+        ({"v_scale": zeros(2, 128)}, ValueError, "v_scale has shape .* each KV head"),
+        ({"v_scale": zeros(2, dtype=FP16)}, TypeError, "v_scale has dtype float16"),
+        ({"k_scale": zeros(4, view=lambda x: x[::2])}, ValueError, "k_scale has stride 2"),
+        ({"k_scale": zeros(6, 2, 64)}, ValueError, "k_scale and v_scale must both be"),
+    ]
+)
+def test_an_fp8_cache_refuses(device, function, changes, error, message):
+    assert_core_refuses(device, function, changes, error, message, "fp8")
+
+
+@either_function
+@table(
+    [
+        ({"v_scale": None}, ValueError, "k_scale and v_scale must both be"),
+        ({"k_scale": 0.5}, ValueError, "k_scale and v_scale must both be"),
+        ({"v_scale": zeros(5, 2, 64)}, ValueError, "v_scale has shape"),
+        ({"v_scale": zeros(6, 64, 2)}, ValueError, "v_scale has shape"),
+        ({"k_scale": zeros(6, 2, 64, dtype=FP8)}, TypeError, "k_scale has dtype float8"),
+        ({"k_scale": zeros(6, 2, 64, view=repeat_first_axis)}, ValueError, "k_scale has overlapping"),
+        (
+            {"k_scale": zeros(6, 2, 72, view=lambda x: x[:, :, 1:65])},
+            ValueError,
+            "k_scale starts 2 bytes past",
+        ),
+    ]
+)
+def test_scales_by_token_refuse(device, function, changes, error, message):
+    assert_core_refuses(device, function, changes, error, message, "fp8_by_token")
+
+
+@table(
+    [
+        (
+            {"key_cache": zeros(6, 2, 64, 128, dtype=np.uint8)},
+            ValueError,
+            "key_cache .* two channels to a byte",
+        ),
+        ({"key_cache": zeros(6, 2, 64, 64, dtype=FP8)}, TypeError, "key_cache has dtype float8"),
+        ({"k_zero": None}, TypeError, "k_zero must be a tensor"),
+        ({"v_write": None}, TypeError, "v_write must be a tensor"),
+        ({"v_scale": zeros(2)}, ValueError, "v_scale has shape .* 256 entries"),
+        ({"v_zero": zeros(256, dtype=INT32)}, TypeError, "v_zero has dtype int32"),
+        (
+            {"encoding": "int8", **caches(6, 2, 64, 128, dtype=np.uint8)},
+            ValueError,
+            "k_zero is not supported",
+        ),
+        ({"sink_keys": 4, "window": 8}, ValueError, "sink_keys needs both a window and mask offsets"),
+        ({"sink_keys": -1}, ValueError, "sink_keys is -1"),
+        ({"output": ("int8", 1.0, -448, 448)}, ValueError, "the output's bounds.* not a range of int8"),
+        ({"output": ("float8_e4m3fn", 1.0, 5, -5)}, ValueError, "the output's bounds"),
+    ]
+)
+def test_an_adapters_int4_layer_refuses(device, changes, error, message):
+    case = Case(LENGTHS, format="int4")
+    t, changes = case.upload(device), made(device, changes)
+    operands, options = (
+        x._replace(**{name: changes[name] for name in x._fields if name in changes})
+        for x in case.for_adapter(t)
+    )
+    with pytest.raises(error, match=f"adapter: {message}"):
+        operations.write_and_attend(CALLER, batch_of(t), operands._replace(q=t.q, k=t.k, v=t.v), options)
+    assert_untouched(device, case, t)
+
+
+@pytest.mark.parametrize(
+    ("format", "dim", "unit"), [("int8", 72, 16), ("fp8_by_token", 8, 16), ("int4", 80, 32)]
+)
+def test_a_quantised_head_must_fill_whole_chunks(device, format, dim, unit):
+    case = Case(LENGTHS, dim=dim, format=format)
+    t = case.upload(device)
+    with pytest.raises(ValueError, match=f"head_dim of {dim}, but {format} needs a multiple of {unit}"):
+        case.launch(t)
+    assert_untouched(device, case, t)
+
+
+@table(
+    [
+        ({"tree": zeros(2, 4, 4, dtype=np.uint8)}, TypeError, "tree has dtype uint8"),
+        ({"tree": zeros(2, 4, 5, dtype=bool)}, ValueError, "tree has shape"),
+        ({"tree": zeros(4, 4, dtype=bool)}, ValueError, "tree has shape"),
+        ({"tree": zeros(1, 4, 4, dtype=bool)}, ValueError, "tree has 1 slots"),
+        ({"tree": zeros(2, 8, 8, dtype=bool, view=lambda x: x[:, :4, :4])}, ValueError, "tree has stride"),
+        ({"prompt": None}, TypeError, "prompt must be a tensor"),
+        ({"offsets": zeros(12, dtype=np.int64)}, TypeError, "offsets has dtype int64"),
+        ({"offsets": zeros(6, 4, dtype=INT32, view=lambda x: x[:, :2])}, ValueError, "offsets has stride"),
+    ]
+)
+def test_an_adapters_masks_refuse(device, changes, error, message):
+    step = Step(LENGTHS)
+    t = Case(step, tree=random_trees(step), offsets=random_offsets(step)).upload(device)
+    vars(t).update(made(device, changes))
+    with pytest.raises(error, match=f"adapter: {message}"):
+        batch_of(t)
+
+
+@table(
+    [
+        ({"alibi_slopes": on_host(8)}, ValueError, "alibi_slopes is on cpu"),
         ({"q": on_host(6, 8, 128)}, ValueError, "q is on cpu, but the batch is on cuda"),
         ({"value_cache": on_host(6, 2, 64, 128)}, ValueError, "value_cache is on cpu"),
         ({"sinks": on_host(8)}, ValueError, "sinks is on cpu"),
@@ -188,128 +320,6 @@ def test_unknown_or_ambiguous_kernels_are_refused(device, monkeypatch, names):
     monkeypatch.setenv("FDA_KERNELS", names)
     with pytest.raises(ValueError, match=f"FDA_KERNELS='{names}'"):
         batch_of(Case(LENGTHS).upload(device))
-
-
-@table(
-    [
-        ({"qkv": None}, TypeError, "qkv must be a tensor"),
-        ({"qkv": zeros(6, 1024)}, ValueError, "qkv has shape"),
-        ({"qkv": zeros(6, 1536, dtype=INT32)}, TypeError, "qkv has dtype int32"),
-        ({"qkv": zeros(6, 1536, dtype=FP16)}, TypeError, "key_cache has dtype bfloat16"),
-        ({"qkv": zeros(6, 1544, view=lambda x: x[:, 1:1537])}, ValueError, "qkv starts 2 bytes past"),
-        ({"compressed_kv": zeros(6, 512)}, ValueError, "compressed_kv is not supported"),
-        ({"k_pe": zeros(6, 64)}, ValueError, "k_pe is not supported"),
-        ({"layer.layer_id": 1}, ValueError, "layer_id is 1"),
-        ({"layer.layer_id": -1}, ValueError, "layer_id is -1"),
-        ({"layer.qkv_bias": zeros(1024)}, ValueError, "qkv_bias has shape"),
-        ({"layer.qkv_bias": zeros(1536, dtype=FP32)}, TypeError, "qkv_bias has dtype float32"),
-        ({"layer.q_norm_weight": zeros(128)}, TypeError, "q_norm_weight has dtype bfloat16"),
-        ({"layer.k_norm_weight": zeros(256, dtype=FP32)}, ValueError, "k_norm_weight has shape"),
-        (
-            {"layer.k_norm_weight": zeros(128, dtype=FP32), "layer.rms_norm_eps": 0},
-            ValueError,
-            "rms_norm_eps",
-        ),
-        ({"layer.sinks": zeros(2)}, ValueError, "sinks has shape"),
-        ({"layer.sliding_window": -4}, ValueError, "window is -4"),
-        ({"layer.qkv_scale": zeros(1536, dtype=FP32)}, ValueError, "qkv_scale is not supported"),
-        ({"layer.out_scale": 0.5}, ValueError, "out_scale is not supported"),
-        ({"layer.cache_quant_type_str": "cache_fp8"}, ValueError, "cache_quant_type_str='cache_fp8'"),
-        ({"meta.forward_mode": 2}, ValueError, "forward_mode 2"),
-        ({"meta.attn_mask": zeros(2, 5, 5, dtype=bool)}, ValueError, "attn_mask is not supported"),
-        (
-            {"meta.attn_mask_offsets": zeros(12, dtype=INT32)},
-            ValueError,
-            "attn_mask_offsets is not supported",
-        ),
-        ({"meta.rope_3d_delta": zeros(2, dtype=INT32)}, ValueError, "rope_3d_delta is not supported"),
-        ({"meta.rotary_embs": zeros(2, 1, 80, 1, 64)}, TypeError, "rotary_embs has dtype bfloat16"),
-        ({"meta.rotary_embs": zeros(2, 2, 1, 80, 1, 64, dtype=FP32)}, ValueError, "rotary_embs has shape"),
-        (
-            {"meta.rotary_embs": zeros(2, 1, 80, 1, 128, dtype=FP32)},
-            ValueError,
-            "rotary_embs has 128 columns",
-        ),
-        ({"meta.seq_lens_decoder": None}, TypeError, "seq_lens_decoder must be a tensor"),
-        ({"meta.seq_lens_decoder": zeros(1, dtype=INT32)}, ValueError, "seq_lens_decoder has 1 slots"),
-        ({"meta.seq_lens_this_time": zeros(2, dtype=np.int64)}, TypeError, "seq_lens_this_time has dtype"),
-        (
-            {"meta.seq_lens_decoder": zeros(2, 2, dtype=INT32, view=lambda x: x[:, :1])},
-            ValueError,
-            "seq_lens_decoder has stride 2",
-        ),
-        ({"meta.block_tables": zeros(1, 4, dtype=INT32)}, ValueError, "block_tables has 1 slots"),
-        ({"meta.max_len_tensor_cpu": on_host(5, dtype=INT32)}, ValueError, "max_len_tensor_cpu .* 6 entries"),
-        (
-            {"meta.caches": lambda device: [zeros(6, 2, 32, 128)(device)] * 2},
-            ValueError,
-            "key_cache has shape",
-        ),
-        ({"meta.caches": None}, TypeError, "caches must be a list"),
-    ]
-)
-def test_forward_refuses(device, changes, error, message):
-    runner = Runner(device, LENGTHS)
-    arguments = dict.fromkeys(["q", "k", "v", "compressed_kv", "k_pe"])
-    arguments |= {"qkv": runner.tensors["qkv0"], "layer": runner.layers[0], "forward_meta": runner.meta}
-    owners = {"": arguments, "layer": vars(runner.layers[0]), "meta": vars(runner.meta)}
-    for path, value in made(device, changes).items():
-        owner, _, name = path.rpartition(".")
-        owners[owner][name] = value
-
-    runner.backend.init_attention_metadata(runner.meta)
-    with pytest.raises(error, match=f"FlashAttentionBackend: .*{message}"):
-        runner.backend.forward(**arguments)
-    runner.assert_untouched()
-
-
-def test_a_non_causal_model_refuses_a_window(device):
-    runner = Runner(device, LENGTHS, [{"sliding_window": 4}], causal=False)
-    with pytest.raises(ValueError, match="needs causal=True"):
-        runner.run()
-    runner.assert_untouched()
-
-
-def test_a_rope_table_on_the_host_is_refused(gpu):
-    runner = Runner(gpu, LENGTHS)
-    runner.meta.rotary_embs = gpu.tensor(rope_table(80, 64), host=True)
-    with pytest.raises(ValueError, match="rotary_embs is on cpu"):
-        runner.run()
-    runner.assert_untouched()
-
-
-@pytest.mark.parametrize(
-    ("config", "heads", "message"),
-    [
-        (make_config(), (10, 4), "num_heads=10 .* kv_num_heads=4"),
-        (make_config(), (8, 0), "kv_num_heads=0"),
-        (make_config(head_dim=100), (8, 2), "head_dim of 100"),
-        (make_config(page_size=48), (8, 2), "page_size of 48"),
-    ],
-)
-def test_the_constructor_refuses_shapes(config, heads, message):
-    with pytest.raises(ValueError, match=message):
-        fda.FlashAttentionBackend(config, heads[1], heads[0], 128)
-
-
-@pytest.mark.parametrize(
-    "option", ["pd_disaggregation_mode", "enable_rope_3d_runtime", "FD_DETERMINISTIC_MODE", "USE_TBO"]
-)
-def test_the_constructor_refuses_options(monkeypatch, option):
-    config = make_config()
-    if option.isupper():
-        monkeypatch.setenv(option, "1")
-    elif option == "pd_disaggregation_mode":
-        config.parallel_config.pd_disaggregation_mode = "per_chunk"
-    else:
-        config.enable_rope_3d_runtime = True
-    with pytest.raises(NotImplementedError, match=option):
-        fda.FlashAttentionBackend(config, 2, 8, 128)
-
-
-def test_quantised_cache_shapes_are_refused():
-    with pytest.raises(NotImplementedError, match="kv_cache_quant_type='int4_zp'"):
-        fda.FlashAttentionBackend(make_config(), 2, 8, 128).get_kv_cache_shape(4, "int4_zp")
 
 
 @table(

@@ -37,15 +37,48 @@ def zeros(like: Tensor, shape: Sequence[int], dtype: str) -> Tensor:
     return framework.zeros(shape, dtype=getattr(framework, dtype), device=device)
 
 
-def from_numpy(like: Tensor, array: Any) -> Tensor:
-    """A copy of the array, in `like`'s framework and on its device."""
+def arange(like: Tensor, count: int) -> Tensor:
     framework, device = _framework(like)
-    return framework.tensor(array, device=device)
+    return framework.arange(count, dtype=framework.int32, device=device)
+
+
+def from_numpy(like: Tensor, array: Any, host: bool = False) -> Tensor:
+    """A copy of the array, in `like`'s framework, and on its device or else the host."""
+    framework, device = _framework(like)
+    return framework.tensor(array, device="cpu" if host else device)
+
+
+# These two copy between dense matrices of one dtype, as integers: Paddle has few kernels for narrow floats.
+def copy_columns(target: Tensor, source: Tensor, count: int) -> None:
+    uint8, size = _framework(target)[0].uint8, count * target.element_size()
+    target.view(uint8)[:, :size] = source.view(uint8)[:, :size]
+
+
+def copy_rows(target: Tensor, source: Tensor, chosen: Tensor) -> None:
+    """`chosen` is bool [rows]. A row's size is a multiple of 4 bytes."""
+    framework, _ = _framework(target)
+    words = target.view(framework.int32)
+    words[:] = framework.where(chosen[:, None], source.view(framework.int32), words)
+
+
+def is_paddle(tensor: Tensor) -> bool:
+    return _framework_name(tensor.__class__) == "paddle"
+
+
+def _cuda(framework: Any) -> Any:
+    return framework.device.cuda if framework.__name__ == "paddle" else framework.cuda
 
 
 def gpu_arch(like: Tensor, device_number: int) -> int:
     """The compute capability as one number: 90 for an H100."""
-    framework, _ = _framework(like)
-    cuda = framework.device.cuda if framework.__name__ == "paddle" else framework.cuda
-    major, minor = cuda.get_device_capability(device_number)
+    major, minor = _cuda(_framework(like)[0]).get_device_capability(device_number)
     return int(major * 10 + minor)
+
+
+def current_gpu_arch() -> int:
+    """That of the current GPU of Paddle, or else of torch, whichever is imported. 0 if there is none."""
+    for name in ("paddle", "torch"):
+        if name in sys.modules and _cuda(sys.modules[name]).device_count():
+            major, minor = _cuda(sys.modules[name]).get_device_capability()
+            return int(major * 10 + minor)
+    return 0

@@ -157,6 +157,7 @@ def test_set_max_lengths_picks_the_slots_and_leaves_the_others_unwritten_and_zer
 def test_a_step_with_no_tokens(device, lengths):
     runner = Runner(device, lengths)
     assert list(append(runner).shape) == [0, 1024]
+    assert list(append(runner, sliding_window=4, head_wise_full_hidden=128).shape) == [0, 1024]
     shapes = [
         list(x.shape) for x in bind(ops.gqa_rope_write_cache, runner, cu_seqlens_k=runner.step.cu_seqlens_q)()
     ]

@@ -51,7 +51,8 @@ def from_numpy(like: Tensor, array: Any, host: bool = False) -> Tensor:
 # These two copy between dense matrices of one dtype, as integers: Paddle has few kernels for narrow floats.
 def copy_columns(target: Tensor, source: Tensor, count: int) -> None:
     uint8, size = _framework(target)[0].uint8, count * target.element_size()
-    target.view(uint8)[:, :size] = source.view(uint8)[:, :size]
+    if target.shape[0]:  # Paddle cannot view an empty matrix
+        target.view(uint8)[:, :size] = source.view(uint8)[:, :size]
 
 
 def copy_rows(target: Tensor, source: Tensor, chosen: Tensor) -> None:

@@ -14,6 +14,7 @@ from cases import (
     Case,
     Step,
     alibi_slopes,
+    assert_output,
     assert_same_bits,
     batch_of,
     bits,
@@ -308,12 +309,19 @@ def test_fp8_drafts_with_a_window_and_wide_heads(device):
 
 
 @pytest.mark.parametrize("lead", [12, 18])
-def test_a_long_sum_after_a_dominant_key(device, lead):
-    """The other keys weigh about as much as that one, or so little that each is below float16's least."""
-    new = 128 if device.is_gpu else 20
-    case = Case([(2**17 - new, new)], (1, 1), dim=64, dtype=FP16, format="fp8", scales=(1.0, 0.25))
+def test_a_long_sum_after_a_dominant_key(device, monkeypatch, lead):
+    """Key 5 leads by this much. The others together weigh as much, or each is below float16's least."""
+    new, dim = (128, 128) if device.is_gpu else (20, 16)
+    case = Case([(1280 - new, new)], (1, 1), dim, format="fp8", scales=(1.0, 0.25), scale=0.125)
+    short, case.step = case.step.pages[0], Step([(2**17 - new, new)])
+    pages = [0, *np.resize(short[1:18], 2045), *short[18:20]]  # the middle repeats
+    case.step.pages = case.step.block_tables = np.array([pages], np.int32)
     case.q[..., 0], case.key_cache[..., 0], case.key_cache[0, 0, 5] = lead / 8, 0, 0
     case.key_cache[0, 0, 5, 0] = 64
     case.value_cache[..., ::2] = 16  # a mean, so that what a sum loses adds up
     case.value_cache[0, 0, 5] = 1
-    case.check(device)
+    t = case.upload(device)
+    want = case.verify(device, t, case.launch(t)).want
+
+    monkeypatch.setenv("FDA_MAX_SMS", "1")  # no split, which would give the later keys a maximum of their own
+    assert_output(device.numpy(case.launch(t)[0]), want, case.step)

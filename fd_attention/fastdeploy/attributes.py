@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 # Every attribute that the backend reads of a layer.
@@ -25,12 +26,14 @@ def reader(layer: Any) -> Reader:
     if not _has_only_dictionaries(layer.__class__):
         return functools.partial(getattr, layer)
     found = layer.__dict__
-    if found["_parameters"] or found["_buffers"]:
+    if found.get("_parameters") or found.get("_buffers"):
         found = {**found["_buffers"], **found["_parameters"], **found}
     return found.get  # type: ignore[no-any-return]
 
 
 @functools.cache
 def _has_only_dictionaries(cls: type) -> bool:
+    if cls is SimpleNamespace:
+        return True
     module = getattr(getattr(cls, "__getattr__", None), "__module__", None)
     return module in _FRAMEWORK_MODULES and not any(hasattr(cls, name) for name in _NAMES.split())

@@ -11,7 +11,7 @@ from fd_attention.core import operations
 from fd_attention.core.checks import refuse_options
 from fd_attention.core.layout import check_head_and_page
 from fd_attention.core.operands import Caller, Operands, Options
-from fd_attention.fastdeploy import attributes
+from fd_attention.fastdeploy import attributes, staged
 from fd_attention.fastdeploy.allocation import CacheAllocation
 from fd_attention.fastdeploy.host import with_host_base
 from fd_attention.fastdeploy.layer import BY_TOKEN, CONFIG_ENCODINGS, encoding_of, translate
@@ -33,7 +33,7 @@ class FlashAttentionMetadata:
 
     _batch: SlotBatch | None = None
     _layer_id: int = -1
-    _staged: Any = None
+    _staged: staged.StagedStep | None = None
     _has_max_lengths: bool = False
 
 
@@ -74,7 +74,7 @@ class FlashAttentionBackend(CacheAllocation):
         self.causal = bool(getattr(model, "causal", True))
         check_head_and_page(f"{CALL}: fd_config", self.head_dim, self.block_size)
         self._sizes = (num_heads, kv_num_heads, self.head_dim)
-        self._compute_type = _COMPUTE_TYPES.get(getattr(model, "dtype", ""), "bf16")
+        self._compute_type = _COMPUTE_TYPES.get(_dtype(model), "bf16")
         self._rope_3d = _has_rope_3d(fd_config)
         self._invariant = settings.switch("FD_DETERMINISTIC_MODE")
         self._route = route or os.environ.get("FDA_ROUTE") or None
@@ -82,7 +82,8 @@ class FlashAttentionBackend(CacheAllocation):
             name = "route" if route else "FDA_ROUTE"
             raise ValueError(f"{CALL}: {name} is {self._route!r}, but must be {' or '.join(_ROUTES)}")
         self._exchange = None if settings.switch("FDA_ALL_INSTANCES") else _page_exchange(fd_config)
-        self._encoding(_setting(fd_config, "quant_config", "kv_cache_quant_type"))
+        if isinstance(quant_type := _setting(fd_config, "quant_config", "kv_cache_quant_type"), str):
+            self._encoding(quant_type)
         _refuse_unimplemented(fd_config)
         refuse_options(
             CALL,
@@ -91,7 +92,7 @@ class FlashAttentionBackend(CacheAllocation):
         self.attention_metadata: FlashAttentionMetadata | None = None
         # By micro-batch: their slots are numbered apart, and one thread must not take the other's fault.
         self._flags: dict[int | None, dict[Device, FaultFlag]] = collections.defaultdict(dict)
-        self._announced = False
+        self._announces = settings.switch("FDA_ENABLE")  # a script that builds one needs no telling
 
     def get_attention_meta(self) -> FlashAttentionMetadata | None:
         """The metadata of the latest init_attention_metadata()."""
@@ -152,11 +153,11 @@ class FlashAttentionBackend(CacheAllocation):
         caller, operands, options = self._translate(qkv, layer_id, attributes.reader(layer), forward_meta)
         # FastDeploy warms up and captures with one ForwardMeta, and calls init_attention_metadata() only
         # before the first of those runs. So a layer_id that fails to increase starts a new step too.
-        step = getattr(forward_meta, "fd_attention_metadata", None)
+        step: Any = getattr(forward_meta, "fd_attention_metadata", None)
         if not (step and step._batch and layer_id > step._layer_id and step._batch.describes(forward_meta)):
             if getattr(forward_meta, "seq_lens_this_time", None) is None and _has_no_rows(qkv):
                 return self._no_rows(qkv, options)  # an empty micro-batch comes with no lengths or table
-            step = forward_meta.fd_attention_metadata = self._start_step(qkv, forward_meta)
+            step = forward_meta.fd_attention_metadata = self._start_step(forward_meta)
         step._layer_id = layer_id
         if step._staged and (self._route or not step._staged.refusal(caller, operands, options)):
             return step._staged.forward(caller, operands, options)
@@ -174,19 +175,17 @@ class FlashAttentionBackend(CacheAllocation):
         """The same as forward_mixed()."""
         return self.forward_mixed(q, k, v, qkv, None, None, layer, forward_meta)
 
-    def _start_step(self, qkv: Tensor, forward_meta: Any) -> FlashAttentionMetadata:
+    def _start_step(self, forward_meta: Any) -> FlashAttentionMetadata:
         flags = self._flags[getattr(forward_meta, "tbo_microbatch_id", None)]
-        batch, staged = SlotBatch(forward_meta, flags), None
-        if self._route == "staged":
-            from fd_attention.fastdeploy.staged import StagedStep
-
-            staged = StagedStep(forward_meta, flags)
-        if not self._announced:
-            self._announced = True
-            route = self._route or ("staged where a layer's options allow" if staged else "fused")
-            invariant = "on" if self._invariant else "off"
-            _log.info("%s runs %s; route: %s; invariant mode: %s", CALL, batch.kernels_name, route, invariant)
-        return FlashAttentionMetadata(batch, _staged=staged)
+        batch, route = SlotBatch(forward_meta, flags), self._route
+        if route is None and not self._invariant and staged.prefers_staged(forward_meta.seq_lens_this_time):
+            route = "staged where a layer's options allow"
+        if self._announces:
+            self._announces = False
+            modes = (route or "fused", "on" if self._invariant else "off")
+            _log.info("%s runs %s; route: %s; invariant mode: %s", CALL, batch.kernels_name, *modes)
+        stages = None if route in (None, "fused") else staged.StagedStep(forward_meta, flags)
+        return FlashAttentionMetadata(batch, _staged=stages)
 
     def _translate(
         self, qkv: Tensor, layer_id: int, get: attributes.Reader, forward_meta: Any
@@ -284,7 +283,7 @@ def _page_exchange(fd_config: Any) -> str | None:
         ("scheduler_config", "splitwise_role", "mixed"),
         ("cache_config", "kvcache_storage_backend", ""),
     ):
-        if (value := _setting(fd_config, section, name)) not in (None, off):
+        if isinstance(value := _setting(fd_config, section, name), str) and value != off:
             return f"{name}={value!r}"
     return None
 
@@ -297,8 +296,9 @@ def _refuse_unimplemented(fd_config: Any) -> None:
         refuse_options(CALL, **{f"model_config.{name}": isinstance(value, numbers.Real) and float(value) > 0})
 
 
-def _dtype(tensor: Tensor) -> str:
-    return str(getattr(tensor, "dtype", None)).rpartition(".")[2]
+def _dtype(owner: Any) -> str:
+    """The name of a tensor's or a config's dtype, without its framework's."""
+    return str(getattr(owner, "dtype", None)).rpartition(".")[2]
 
 
 def _has_no_rows(qkv: Tensor) -> bool:

@@ -8,17 +8,15 @@ ATTENTION = "fastdeploy.model_executor.layers.attention"
 
 
 def host_module(name: str) -> ModuleType | None:
-    """A module of FastDeploy's, or None if that is not installed. A broken installation raises."""
+    """A module of FastDeploy's, or None if it does not import."""
     try:
         return importlib.import_module(name)
-    except ModuleNotFoundError as error:
-        if not f"{name}.".startswith(f"{error.name}."):
-            raise
+    except ImportError:
         return None
 
 
 def with_host_base(backend: type) -> type:
-    """The class, or where FastDeploy is installed a subclass that is also its AttentionBackend."""
+    """The class, or where FastDeploy imports a subclass that is also its AttentionBackend."""
     module = host_module(f"{ATTENTION}.base_attention_backend")
     if module is None or issubclass(backend, module.AttentionBackend):
         return backend

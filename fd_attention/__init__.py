@@ -1,13 +1,20 @@
 """Paged attention for LLM inference on PaddlePaddle. Importing it loads no framework and probes no device."""
 
+from typing import Any
+
+from fd_attention import ops
 from fd_attention.core.attention import paged_attention
 from fd_attention.core.batch import Batch
 from fd_attention.core.scratch import scratch_bytes
 from fd_attention.core.write import write_cache
 from fd_attention.fastdeploy.backend import FlashAttentionBackend, FlashAttentionMetadata
+from fd_attention.fastdeploy.flash import flash_attn_func, init_flash_attn_version
+from fd_attention.fastdeploy.page_order import pages_from_stock_order, pages_to_stock_order
+from fd_attention.layers.context import forward_context
 from fd_attention.serving.pages import OutOfPagesError, PagedSequence, PagePool
 from fd_attention.serving.step import Step
 
+# PagedAttention is public too, but a star import of it would load Paddle.
 __all__ = [
     "Batch",
     "FlashAttentionBackend",
@@ -16,7 +23,25 @@ __all__ = [
     "PagePool",
     "PagedSequence",
     "Step",
+    "flash_attn_func",
+    "forward_context",
+    "init_flash_attn_version",
+    "ops",
     "paged_attention",
+    "pages_from_stock_order",
+    "pages_to_stock_order",
     "scratch_bytes",
     "write_cache",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name != "PagedAttention":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    try:
+        from fd_attention.layers.nn import PagedAttention
+    except ModuleNotFoundError as error:
+        if error.name != "paddle":
+            raise
+        raise AttributeError(f"{__name__}.{name} is a Paddle layer, and Paddle is not installed") from error
+    return PagedAttention

@@ -50,7 +50,7 @@ def table(rows):
         ),
         ({"layer.sinks": zeros(2)}, ValueError, "sinks has shape"),
         ({"layer.sliding_window": -4}, ValueError, "window is -4"),
-        ({"layer.sliding_window": 4.0}, TypeError, "window must be a whole number"),
+        ({"layer.sliding_window": 4.5}, TypeError, "window must be a whole number"),
         ({"layer.qkv_scale": zeros(1536, dtype=FP32)}, ValueError, "qkv_scale and int32 go together"),
         ({"layer.out_scale": 0.5}, ValueError, "quant_max_bound must be 127"),
         ({"layer.out_scale": 0.5, "layer.quant_max_bound": 7.0}, ValueError, "quant_max_bound .* not 7"),

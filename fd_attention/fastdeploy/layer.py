@@ -102,12 +102,12 @@ def translate(
                 )
     if output is None or output[0] == FP8:
         linear_shift = linear_smooth = None
-    operands = Operands(
+    operands = Operands._make((
         qkv, None, None, key_cache, value_cache,
         k_dequant_scale, v_dequant_scale, k_quant_scale, v_quant_scale, cache_k_zp, cache_v_zp,
         qkv_scale, qkv_bias, rotary_embs, q_norm_weight, k_norm_weight,
         sinks, alibi_slopes, linear_shift, linear_smooth,
-    )  # fmt: skip
+    ))  # fmt: skip
     return caller, operands, options
 
 
@@ -127,7 +127,7 @@ def _by_token_caller(caller: Caller) -> Caller:
     return Caller(caller.call, **caller.names | moved)
 
 
-@functools.lru_cache(maxsize=256, typed=True)
+@functools.lru_cache(maxsize=256)
 def _options(
     caller: Caller,
     sizes: tuple[int, int, int],

@@ -24,9 +24,9 @@ class Cache:
     write: np.ndarray | None = None  # multiplies what is written; without it, fp8 divides by the scale
     zero: np.ndarray | None = None
 
-    def _by_head(self, name, default=1):
+    def _by_head(self, name):
         """As float32 that broadcasts over [..., kv_heads, dim]."""
-        x = np.asarray(default if getattr(self, name) is None else getattr(self, name), np.float32)
+        x = np.asarray(1 if getattr(self, name) is None else getattr(self, name), np.float32)
         return x.reshape(self.data.shape[1], -1) if x.ndim else x
 
     def numbers(self, data=None):
@@ -35,7 +35,7 @@ class Cache:
         if self.format == "plain":
             return data
         if self.format.startswith("fp8"):
-            return FP8_VALUES[data.view(np.uint8)]
+            return FP8_VALUES.take(data.view(np.uint8))
         if self.format == "int4":
             return np.stack([data & 15, data >> 4], -1).reshape(*data.shape[:-1], 2 * data.shape[-1]) - 8.0
         return data - 128.0
@@ -44,11 +44,13 @@ class Cache:
         """[pages, kv_heads, page_size, dim]: exactly what the cache stands for."""
         if self.format == "plain":
             return self.data
+        values, by_token = self.numbers(), self.format == "fp8_by_token"
+        if self.zero is not None:
+            values -= self._by_head("zero")[:, None].astype(np.float64)
+        scale = self.scale[..., None] if by_token else np.atleast_2d(self._by_head("scale"))[:, None]
         with np.errstate(invalid="ignore"):  # in unused slots
-            if self.format == "fp8_by_token":
-                return self.numbers() * self.scale.astype(np.float64)[..., None]
-            numbers = self.numbers().swapaxes(1, 2)
-            return ((numbers - self._by_head("zero", 0)) * self._by_head("scale")).swapaxes(1, 2)
+            values *= scale.astype(np.float64)
+        return values
 
     def token_scales(self, x):
         return (abs(x.astype(np.float32)).max(-1) / np.float32(448)).astype(self.scale.dtype)

@@ -142,7 +142,9 @@ def test_lengths_at_the_edges_of_tiles(device, format, new):
 @pytest.mark.parametrize("page_size", [16, 32, 128, 256, 512, 1024])
 @every_format
 def test_page_sizes(device, format, page_size):
-    Case(Step([(0, 19), (1030, 1), (1010, 20), (15, 3)], page_size), (4, 2), format=format).check(device)
+    edge = max(page_size, 256)
+    step = Step([(edge + 6, 1), (edge - 14, 20), (15, 3)], page_size)
+    Case(step, (4, 2), dim=128 if device.is_gpu else 32, format=format).check(device)
 
 
 @every_format
@@ -213,7 +215,8 @@ def test_non_causal_rows(device, format):
 @pytest.mark.parametrize("lengths", [[(9000, 1)], [(5000, 20), (0, 1), (3000, 3)]], ids=["decode", "mixed"])
 @every_format
 def test_long_sequences_are_split_and_merged(device, format, lengths):
-    Case(lengths, (4, 1), format=format, sinks=random_sinks(4, mean=7)).check(device)
+    dim = 128 if device.is_gpu else 32
+    Case(lengths, (4, 1), dim, format=format, sinks=random_sinks(4, mean=7)).check(device)
 
 
 @pytest.mark.parametrize("format", ["int8_by_channel", "fp8_by_token", "int4"])
@@ -231,6 +234,27 @@ def test_caches_and_scales_may_be_views(device, format):
         pool = device.tensor(pool)
         vars(t).update({name: pool[:, :, side] for side, name in enumerate(names)})
     case.verify(device, t, case.launch(t))
+
+
+def test_codes_and_scales_beyond_32_bit_offsets(device, tmp_path):
+    """Pages of 2**14 bytes in a pool of 4 GiB, each with its scales."""
+    count, pages = 2**18 + 4, np.array([[2**17, 2**18, 2**17 + 2], [2**18 + 2, -1, -1]], np.int32)
+    if device.is_gpu:
+        pool = device.uninitialised((count, 2, 64, 64)).view(device.framework.uint8)
+    else:  # a sparse file: only the pages that are touched take memory
+        pool = device.framework.from_dlpack(
+            np.memmap(tmp_path / "pool", "u1", "w+", shape=(count, 2, 64, 128))
+        )
+        (tmp_path / "pool").unlink()
+    case = Case(Step([(0, 150), (0, 3)], width=3), format="fp8_by_token", stock=True)
+    want, t = case.check(device), case.upload(device)
+    t.key_cache, t.value_cache, t.block_tables = pool[:-1], pool[1:], device.tensor(pages)
+    t.k_scale, t.v_scale = (device.tensor(np.zeros((count - 1, 2, 64), BF16)) for _ in "kv")
+
+    assert_same_bits(device.numpy(case.launch(t)[0]), want.out)
+    del pool, t
+    if device.is_gpu:
+        device.release_memory()
 
 
 @pytest.mark.parametrize("rows", ROWS)

@@ -23,7 +23,7 @@ from cases import (
 from devices import FP16, FP32
 
 LENGTH = 6160
-SPANS = [(0, 200), (2036, 2060), (4088, 4104), (6136, LENGTH)]  # a GPU's segments begin every 2,048 keys
+SPANS = [(0, 200), (2036, 2060), (4088, 4104), (6136, LENGTH)]  # around the ends of segments
 _POSITIONS = np.arange(LENGTH, dtype=np.int32)
 _DOCUMENTS = np.stack([_POSITIONS // 150 * 7, _POSITIONS + 1 - _POSITIONS % 3], 1)
 _ADJUSTS = {"soft_cap": 8.0, "alibi_slopes": alibi_slopes(4) / 256}
@@ -43,6 +43,7 @@ CPU_LAYERS = {
     "float32_int8": {"dtype": FP32, "format": "int8_by_channel", "dim": 32, "window": 2100, **_ADJUSTS},
     "fp8": {"format": "fp8", "heads": (2, 1), "dim": 48},
 }
+NON_CAUSAL = {"non_causal": {"causal": False}}
 
 
 def decodes(*positions):
@@ -64,7 +65,7 @@ every_layer = pytest.mark.parametrize("layer", LAYERS)
 
 @functools.cache
 def _whole(layer, page_size):
-    options = {"heads": (4, 1)} | (LAYERS | CPU_LAYERS)[layer]
+    options = {"heads": (4, 1)} | (LAYERS | CPU_LAYERS | NON_CAUSAL)[layer]
     return Case(Step([(0, LENGTH)], page_size), invariant=True, **options)
 
 
@@ -199,6 +200,13 @@ def test_a_decode_does_not_depend_on_its_neighbours(device, layer):
     for positions in [(899, 999, 119, 499), (899, 40, 119, 499), (*range(1000, 1060), 499, 119, 999, 899)]:
         got = text.attend(decodes(*positions))
         assert_agree([x[np.isin(positions, first[0])] for x in got], first, decodes(*positions))
+
+
+def test_a_non_causal_row_depends_only_on_its_sequences_length(device):
+    text = Text(device, "non_causal")
+    chunk = text.attend([(LENGTH - 40, LENGTH)])
+    for pieces in (decodes(LENGTH - 1), [(LENGTH - new, LENGTH) for new in (3, 1, 17)]):
+        assert_agree(text.attend(pieces), chunk, pieces)
 
 
 @pytest.mark.parametrize("layer", ["plain", "adjusts", "fp8_by_token", "int8_256"])

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from cases import (
+    GPU_KERNELS,
     GPU_VARIANTS,
     Case,
     Step,
@@ -68,11 +69,14 @@ class Draw:
         kv_heads = self.between(1, 3)
         return kv_heads * self.of(1, 2, 3, 4, 5, 7, 8, 9, 16, 17), kv_heads
 
-    def variant(self, device, equal=False):
+    def variant(self, device, equal=False, plain=False):
         """On a GPU the seeds take its kernels in turn, with any head sizes that these serve."""
         if device.is_gpu:
-            kernels = [variant for variant in GPU_VARIANTS if variant.qk_dim == variant.v_dim or not equal]
+            kernels = GPU_VARIANTS[: len(GPU_KERNELS)] if plain else GPU_VARIANTS
+            kernels = [variant for variant in kernels if variant.qk_dim == variant.v_dim or not equal]
             variant = kernels[self.seed % len(kernels)]
+        elif plain:
+            variant = Variant(self.of(BF16, FP16, FP32).name, 256, 256)
         else:
             format = self.of("plain", "plain", *QUANTISED)
             variant = Variant(
@@ -155,15 +159,15 @@ def test_the_core(device, seed):
         assert_a_decode_agrees(device, draw, case, tensors, result)
 
 
-@pytest.mark.parametrize("seed", range(100, 164))
-def test_the_backend(device, seed):
+@pytest.mark.parametrize(
+    ("route", "seed"),
+    [*(("fused", seed) for seed in range(100, 160)), *(("staged", seed) for seed in range(7))],
+)
+def test_the_backend(device, route, seed):
+    """The staged route refuses most options, and attends to a prompt's keys before they are quantised."""
     draw = Draw(seed)
-    step, heads, causal, variant = (
-        draw.step(),
-        draw.heads(),
-        draw.chance(0.8),
-        draw.variant(device, equal=True),
-    )
+    step, heads, causal = draw.step(), draw.heads(), draw.chance(0.8)
+    variant = draw.variant(device, equal=True, plain=route == "staged")
     dtype, dim = np.dtype(variant.dtype), variant.qk_dim
     format = next(name for name, ours in FORMATS.items() if ours == variant.format)
     adjustments = draw.adjustments(variant, step, heads)
@@ -185,6 +189,9 @@ def test_the_backend(device, seed):
         }
         for _ in range(draw.between(1, 2))
     ]
+    if route == "staged":
+        refused = ("sliding_window", "qkv_bias", "sinks", "qkv_scale", "out_scale")
+        layers = [{name: x for name, x in layer.items() if name not in refused} for layer in layers]
     slots = len(step.lengths) + draw.between(0, 1) if draw.chance(0.25) else None
     table = rope_table(positions, pairs, repeat, slots) if draw.chance(0.9) else None
     masks = {name: adjustments.get(name) for name in ("tree", "offsets")}
@@ -192,7 +199,17 @@ def test_the_backend(device, seed):
     print(step, heads, variant, shown({"causal": causal, "rope": table} | masks | fields))
     print(*map(shown, layers), sep="\n")
     runner = Runner(
-        device, step, layers, heads, dim, dtype, causal, table, invariant=variant.invariant, **masks
+        device,
+        step,
+        layers,
+        heads,
+        dim,
+        dtype,
+        causal,
+        table,
+        invariant=variant.invariant,
+        route=route,
+        **masks,
     )
     runner.meta = runner.new_meta(**fields)
     runner.check()

@@ -1,0 +1,1 @@
+"""Attention as the layers of other serving systems have it. Only nn.py imports Paddle."""

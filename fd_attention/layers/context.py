@@ -1,0 +1,76 @@
+"""The step that a model is running, for layers that are handed neither its metadata nor their caches."""
+
+import contextlib
+import contextvars
+import threading
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from fd_attention.core.batch import AdapterBatch
+from fd_attention.core.operands import Caller
+from fd_attention.core.plan import Lengths, Metadata
+from fd_attention.runtime.faults import FaultFlag
+from fd_attention.runtime.specs import Device
+
+
+class ForwardContext(NamedTuple):
+    attn_metadata: Any
+    kv_caches: Mapping[str, Any]
+    # By the identity of a thread and of the tensors, which the batch keeps alive.
+    batches: dict[tuple[int, ...], AdapterBatch]
+
+
+class _Thread(threading.local):
+    """Flags outlive a step, since the GPU sets them late. No thread is told of another's bad metadata."""
+
+    def __init__(self) -> None:
+        self.flags: dict[Device, FaultFlag] = {}
+        self.layer_num = -1
+
+    def start_step(self, call: str) -> None:
+        self.layer_num = -1
+        for flag in self.flags.values():
+            flag.raise_if_set(f"{call}, in an earlier step")
+
+
+_thread = _Thread()
+current = contextvars.ContextVar[ForwardContext | None]("forward_context", default=None)
+
+
+@contextlib.contextmanager
+def forward_context(attn_metadata: Any, kv_caches: Mapping[str, Any] | None = None) -> Iterator[None]:
+    """One step: within the block, this thread's layers find their metadata and caches here, and share plans.
+
+    Change the metadata's tensors between blocks, not within one. Entering raises ValueError, once, if the GPU
+    has refused a sequence of an earlier step or replay of this thread's.
+
+    Args:
+        attn_metadata: as in PagedAttention.forward(). None makes the step a dummy run.
+        kv_caches: each layer's `kv_cache`, under the key f"layer_{layer_num}".
+    """
+    if not isinstance(kv_caches, Mapping | None):
+        raise TypeError(
+            "forward_context: kv_caches must map names such as 'layer_0' to caches, "
+            f"but is a {type(kv_caches).__name__}"
+        )
+    _thread.start_step("forward_context")
+    token = current.set(ForwardContext(attn_metadata, kv_caches or {}, {}))
+    try:
+        yield
+    finally:
+        current.reset(token)
+
+
+def batch_for(caller: Caller, layer_num: int, lengths: Lengths, metadata: Metadata) -> AdapterBatch:
+    """Outside a context nothing says that the tensors are unchanged, so every call gets a new batch.
+
+    Inside one, a layer_num that fails to increase means that the model is being run again.
+    """
+    context = current.get()
+    batches = context.batches if context else {}
+    if layer_num <= _thread.layer_num:
+        batches.clear()
+        _thread.start_step(caller.call)
+    _thread.layer_num = layer_num
+    key = (threading.get_ident(), *map(id, lengths), *map(id, metadata))
+    return batches.get(key) or batches.setdefault(key, AdapterBatch(caller, lengths, metadata, _thread.flags))

@@ -1,0 +1,62 @@
+"""Views and checks of a layer's tensors before the core sees them, in calls that both frameworks have."""
+
+import math
+
+from fd_attention.runtime import frameworks
+from fd_attention.runtime.frameworks import Tensor
+
+
+def _shape_of(call: str, name: str, tensor: Tensor) -> list[int]:
+    try:
+        frameworks.check_tensor(tensor)
+    except TypeError:
+        raise TypeError(
+            f"{call}: {name} must be a Paddle or torch tensor, not {type(tensor).__name__}"
+        ) from None
+    return list(tensor.shape)
+
+
+def check_shape(call: str, name: str, tensor: Tensor, *wanted: int | str) -> None:
+    """A word stands for any size."""
+    shape = _shape_of(call, name, tensor)
+    if len(shape) != len(wanted) or any(
+        isinstance(want, int) and got != want for got, want in zip(shape, wanted, strict=True)
+    ):
+        raise ValueError(f"{call}: {name} has shape {shape}, but must be [{', '.join(map(str, wanted))}]")
+
+
+def by_head(call: str, name: str, tensor: Tensor, heads: int, dim: int) -> Tensor:
+    """[tokens, heads, dim], from rows of heads * dim or of [heads, dim] behind any axes."""
+    shape = _shape_of(call, name, tensor)
+    if shape[1:] == [heads, dim]:
+        return tensor
+    if shape[-1:] != [heads * dim] and shape[-2:] != [heads, dim]:
+        raise ValueError(
+            f"{call}: {name} has shape {shape}, not [tokens, {heads * dim}] or [tokens, {heads}, {dim}]"
+        )
+    return tensor.reshape([math.prod(shape) // (heads * dim), heads, dim])
+
+
+def _span(tensor: Tensor) -> tuple[int, int]:
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()
+
+
+def check_apart(call: str, output: Tensor, *inputs: Tensor | None) -> None:
+    """The write leaves the finished q in `output` while it still reads the inputs."""
+    if 0 in _shape_of(call, "output", output):
+        return
+    begin, end = _span(output)
+    if any(first < end and begin < last for first, last in (_span(x) for x in inputs if x is not None)):
+        raise ValueError(f"{call}: output lies in the memory of the inputs; give it a tensor of its own")
+
+
+def zeros(call: str, q: Tensor, heads: int, dim: int, output: Tensor | None) -> Tensor:
+    """A dummy run's result."""
+    if output is None:
+        return frameworks.zeros(q, (q.shape[0], heads * dim), str(q.dtype).rpartition(".")[2])
+    check_shape(
+        call, "output", output, q.shape[0], *((heads, dim) if len(output.shape) == 3 else [heads * dim])
+    )
+    output[...] = 0
+    return output

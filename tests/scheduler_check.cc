@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "cuda/scheduler.h"
+#include "rules/team.h"
 
 using namespace fda;
 
@@ -18,25 +19,11 @@ static int seed;
 #define REQUIRE(condition) \
   if (!(condition)) std::printf("seed %d, line %d: %s\n", seed, __LINE__, #condition), std::exit(1)
 
-struct Loop {
+struct Loop : LoopTeam {
   bool publishes(Kind) const { return true; }
-  template <class F>
-  void each(int n, F f) {
-    for (int i = 0; i < n; ++i) f(i);
-  }
   template <class F>
   void publish(int n, F f) {
     each(n, f);
-  }
-  template <class Value, class Store>
-  auto scan(int n, Value value, Store store) {
-    decltype(value(0)) total = {};
-    for (int i = 0; i < n; ++i) {
-      const auto own = value(i);
-      store(i, total, own);
-      total = total + own;
-    }
-    return total;
   }
 };
 
@@ -65,7 +52,22 @@ Step random_step() {
         {step.shape.tokens, q_len, q_len ? q_len + int(alike ? longest : random() % longest) : 0});
     step.shape.tokens += q_len;
   }
+  step.shape.invariant = seed % 3 == 2;
   return step;
+}
+
+// Checks that an item of invariant mode is one segment, and widens it to those that its worker runs next.
+void join_segments(Item& item) {
+  const Item first = item;
+  REQUIRE(item.pieces == 1 ? item.piece == 0 : item.next < 0);
+  while (true) {
+    REQUIRE(item.keys.size() > 0 && count_segments(item.keys) == 1);
+    REQUIRE((item.next < 0 && item.piece + 1 >= item.pieces) || item.keys.end % kSegmentKeys == 0);
+    if (item.next < 0) break;
+    item.keep_segment(item.keys.end, item.next);
+    REQUIRE(item.piece > 0);
+  }
+  item.keys.begin = first.keys.begin, item.piece = first.piece;
 }
 
 // Every item that the workers reach.
@@ -74,15 +76,17 @@ std::vector<Item> reached_items(const Step& step) {
   const Schedule schedule(plan.data(), step.shape, step.tiling);
   Loop team;
   const auto memory = std::make_unique<SchedulerMemory>();
-  Scheduler<Loop>(team, *memory, schedule.lists, step.sequences.data(), step.shape, step.mask, step.tiling,
-                  schedule)
-      .run();
+  Scheduler<Loop> scheduler(team, *memory, schedule.lists, step.sequences.data(), step.shape, step.mask,
+                            step.tiling, schedule);
+  scheduler.decide();
+  scheduler.publish();
 
   std::vector<Item> items;
   const auto follow = [&](int index) {
     for (; index >= 0; index = items.back().next) {
       REQUIRE(static_cast<void*>(schedule.items + index + 1) <= schedule.lists);
       items.push_back(schedule.items[index]);
+      if (step.shape.invariant) join_segments(items.back());
     }
   };
   for (int worker = 0; worker < step.tiling.workers; ++worker) {
@@ -104,9 +108,11 @@ size_t check(const Step& step) {
     const int row = (item.first_token - step.sequences.at(item.seq).q_start) * group + item.first_head;
     REQUIRE((units[{item.seq, item.kv_head, row}].emplace(item.piece, item).second));
     if (item.pieces == 1) continue;
-    REQUIRE(slots.emplace(item.kind, item.slot_of(item.piece)).second);
-    REQUIRE(item.slot_of(item.piece) < (item.kind == kWide ? Schedule::max_wide_pieces(step.tiling)
-                                                           : 2 * Schedule::max_shares(step.tiling)));
+    const int slot = step.shape.invariant ? item.first_slot + item.piece : item.slot_of(item.piece);
+    const int narrow_slots =
+        Schedule::max_narrow_cuts(step.shape, step.tiling) * (step.shape.invariant ? 1 : 2);
+    REQUIRE(slots.emplace(item.kind, slot).second);
+    REQUIRE(slot >= 0 && slot < (item.kind == kWide ? Schedule::max_wide_pieces(step.tiling) : narrow_slots));
   }
   size_t expected = 0;
   for (int seq = 0; seq < step.shape.num_seqs; ++seq) {
@@ -135,7 +141,10 @@ size_t check(const Step& step) {
 }
 
 int main() {
-  int split_steps = 0;
-  for (seed = 0; seed < 600; ++seed) split_steps += check(random_step()) > 0;
-  REQUIRE(split_steps > 120);
+  int split_steps[2] = {};
+  for (seed = 0; seed < 900; ++seed) {
+    const Step step = random_step();
+    split_steps[step.shape.invariant] += check(step) > 0;
+  }
+  REQUIRE(split_steps[false] > 120 && split_steps[true] > 20);
 }

@@ -1,6 +1,4 @@
 // What the attention kernels of all architectures share: their parameters, their rows, and drawing work.
-// A library holds one kernel, for the FDA_ELEMENT, FDA_QK_DIM and FDA_V_DIM that it was compiled with. The
-// two sizes are multiples of 64; smaller heads are padded with zeros as they are loaded.
 #pragma once
 
 #include <algorithm>
@@ -8,15 +6,11 @@
 #include <mutex>
 
 #include "cuda/launch.cuh"
-#include "cuda/ptx.cuh"
 #include "cuda/schedule.h"
+#include "cuda/variant.cuh"
 #include "rules/softmax.h"
 
 namespace fda {
-
-using Element = FDA_ELEMENT;
-constexpr int kQkDim = FDA_QK_DIM, kVDim = FDA_V_DIM;
-constexpr int kNarrowRows = kQkDim + kVDim <= 256 ? 16 : 8;  // their Q and O must fit the registers
 
 struct Params : AttendArgs {
   Schedule schedule;
@@ -34,7 +28,7 @@ struct Params : AttendArgs {
 
 // What one SM of an architecture sustains, for the scheduler's estimates.
 struct SmRates {
-  float flop_per_clock, bytes_per_clock;
+  float flop_per_clock, narrow_values_per_clock;
 };
 
 // `prepare` readies the kernel on the current device and returns how many CTAs of it fit an SM.
@@ -57,24 +51,19 @@ Tiling make_tiling(const Launch& launch, int tile_rows, int tile_keys, SmRates r
   }
   const Device& device = devices[launch.device];
   const int sms = launch.max_sms ? std::min(launch.max_sms, device.sms) : device.sms;
-  const float tile_bytes = tile_keys * (kQkDim + kVDim) * sizeof(Element), tile_flop = tile_bytes * tile_rows;
+  const float tile_values = tile_keys * (kQkDim + kVDim);
   const float clocks_per_ns = device.clocks_per_ns / device.ctas_per_sm;
   return {std::min(sms * device.ctas_per_sm, kMaxShares),
           kNarrowRows,
           tile_rows,
           tile_keys,
           kVDim,
-          tile_flop / rates.flop_per_clock / clocks_per_ns,
-          tile_bytes / rates.bytes_per_clock / clocks_per_ns,
-          tile_bytes / device.bytes_per_ns};
+          2 * tile_values * tile_rows / rates.flop_per_clock / clocks_per_ns,
+          tile_values / rates.narrow_values_per_clock / clocks_per_ns,
+          tile_values * kCacheBits / 8 / device.bytes_per_ns};
 }
 
 FDA_DEVICE Range uniform(Range range) { return {uniform(range.begin), uniform(range.end)}; }
-
-template <int kTileKeys>
-FDA_DEVICE Range tiles_of(Range keys) {
-  return {int(unsigned(keys.begin) / kTileKeys), int(unsigned(keys.end + kTileKeys - 1) / kTileKeys)};
-}
 
 // Where a row of an item is in q and out.
 struct Row {
@@ -109,19 +98,34 @@ class RowChunks {
 };
 
 // Rows past the item's end see what its last row sees.
-FDA_DEVICE Range keys_of_row(const Params& p, const Item& item, int row) {
-  const int position = item.first_position + tokens_before(p, item.first_head, min(row, item.rows - 1));
-  return visible_keys(p.mask, position, item.kv_len);
+FDA_DEVICE int position_of(const Params& p, const Item& item, int row) {
+  return item.first_position + tokens_before(p, item.first_head, min(row, item.rows - 1));
 }
+FDA_DEVICE Range plain_keys_of(const Params& p, const Item& item, int row) {
+  return visible_keys(p.mask, position_of(p, item, row), item.kv_len);
+}
+FDA_DEVICE RowMask mask_of(const Params& p, const Item& item, int row) {
+  const Sequence s = plan_sequences(p.plan)[item.seq];
+  return {p.mask, item.seq, s, position_of(p, item, row) - s.first_position()};
+}
+
+// ALiBi, for a row's exponents.
+class RowBias {
+ public:
+  // The row's keys are counted from `first_key`.
+  FDA_DEVICE RowBias(const Params& p, const Item& item, int row, int first_key)
+      : slope_(kLog2E * load_float<Element>(p.slopes, row_of(p, item, min(row, item.rows - 1)).head)),
+        distance_(first_key - position_of(p, item, row)) {}
+
+  FDA_DEVICE float add_to(float exponent, int key) const { return fmaf(slope_, distance_ + key, exponent); }
+
+ private:
+  const float slope_, distance_;
+};
 
 // Returns the factor that turns a row's accumulators into its output; a `leader` also stores its log-sum-exp.
 FDA_DEVICE float finish_row(const Params& p, Row row, RowState state, bool leader) {
-  float sink = -INFINITY;
-  if (p.sinks) {
-    sink = p.sinks_are_float32 ? static_cast<const float*>(p.sinks)[row.head]
-                               : float(static_cast<const Element*>(p.sinks)[row.head]);
-  }
-  const Finish result = finish(state, sink);
+  const Finish result = finish(state, load_float<Element>(p.sinks, row.head, -INFINITY));
   if (p.lse && leader) p.lse[row.token * p.shape.q_heads + row.head] = result.lse;
   return result.factor;
 }
@@ -156,7 +160,7 @@ FDA_DEVICE void clear_dead_rows(const Params& p) {
   const int lane = lane_id();
   for (int first = blockIdx.x; first < p.shape.tokens; first += 32 * gridDim.x) {
     const int mine = first + lane * gridDim.x;
-    for (unsigned dead = __ballot_sync(~0u, mine < p.shape.tokens && slots[mine].page < 0); dead;
+    for (unsigned dead = __ballot_sync(~0u, mine < p.shape.tokens && slots[mine].seq < 0); dead;
          dead &= dead - 1) {
       const int token = first + (__ffs(dead) - 1) * gridDim.x;
 #pragma unroll 1

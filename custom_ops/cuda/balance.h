@@ -22,6 +22,12 @@ constexpr float kMinShareTiles = 8;  // on average, in a mixed step
 // In a mixed step, wide units are split until they end within this share of its least time, if that helps.
 constexpr float kWideFinishShare = 0.6f;
 
+// Nor does splitting pay in such a step if no wide unit is longer than this share of it: narrow work fills
+// in.
+constexpr float kShortWideShare = 0.25f;
+// In invariant mode, narrow units longer than this share of a step are split into their segments.
+constexpr float kLongNarrowShare = 0.1f;
+
 // Workers that it takes to saturate memory, with a margin.
 FDA_INLINE float saturating_workers(const Tiling& t) {
   return 1.1f * fast_divide(t.narrow_tile_ns, t.memory_tile_ns);
@@ -73,20 +79,20 @@ FDA_INLINE Sharing share_beside_wide(const Tiling& t, Load load) {
 // whole. Equal shares would balance better, but the row tiles of a head would then read their keys out of
 // step, and each from memory rather than L2.
 struct Splitting {
-  int units, pieces;
-  float speed;  // 1 / the estimated finish, so that the zero value loses to any
+  int units, pieces;  // in invariant mode each is split into its segments, and `pieces` counts them all
+  float speed;        // 1 / the estimated finish, so that the zero value loses to any
 
   FDA_INLINE Splitting operator+(const Splitting& b) const { return b.speed > speed ? b : *this; }
 };
 
 // The first units of the wide queue together.
 struct Front {
-  int units, shortest, longest;
+  int units, shortest, longest, segments;
   float tiles;
 
   FDA_INLINE Front operator+(const Front& b) const {
     return {units + b.units, !units || (b.units && b.shortest < shortest) ? b.shortest : shortest,
-            most(longest, b.longest), tiles + b.tiles};
+            most(longest, b.longest), segments + b.segments, tiles + b.tiles};
   }
 };
 
@@ -94,7 +100,7 @@ struct Front {
 // Of the first m * workers + 1 whole units some worker takes m + 1, which is what splitting can avoid.
 template <class Shortest>
 FDA_INLINE Splitting best_splitting(const Tiling& t, Load load, int workers, Front front, float soon_enough,
-                                    Shortest shortest_up_to) {
+                                    bool invariant, Shortest shortest_up_to) {
   const float per_worker = fast_divide(1, workers);
   const auto waves = [&](int items) { return floorf((items - 0.5f) * per_worker) + 1; };
   float whole = waves(load.units - front.units) * (shortest_up_to(load.units - 1) + kWideItemTiles);
@@ -102,19 +108,31 @@ FDA_INLINE Splitting best_splitting(const Tiling& t, Load load, int workers, Fro
     whole = most(whole, (m + 1) * (shortest_up_to(front.units + m * workers) + kWideItemTiles));
   }
   if (front.units == 0)
-    return {0, 1, fast_divide(1, most(most(whole, load.tiles * per_worker), soon_enough))};
+    return {0, 0, fast_divide(1, most(most(whole, load.tiles * per_worker), soon_enough))};
+
+  // With `all` pieces in all, of which the longest unit has `each`.
+  const auto finish_with = [&](int all, float each, float longest, float mean) {
+    const float split =
+        most(longest + kWidePieceTiles, waves(all) * (mean + kWidePieceTiles)) + kWideMergeTiles * each;
+    const float even =
+        (load.tiles + all * (kWidePieceTiles + kWideMergeTiles) - front.units * kWideItemTiles) * per_worker;
+    return most(most(split + whole, even), soon_enough);
+  };
+  if (invariant) {
+    const int segment_tiles = kSegmentKeys / t.tile_keys;
+    const float finish =
+        finish_with(front.segments, fast_divide(front.longest, segment_tiles),
+                    least(front.longest, segment_tiles), fast_divide(front.tiles, front.segments));
+    return {front.units, front.segments,
+            front.segments <= Schedule::max_wide_pieces(t) ? fast_divide(1, finish) : 0};
+  }
 
   int best_pieces = 0;
   float best_finish = INFINITY;
   const float mean = fast_divide(front.tiles, front.units);
   const auto consider = [&](int pieces) {
-    const float part = 1.f / pieces, merge = kWideMergeTiles * pieces;
-    const float split = most(front.longest * part + kWidePieceTiles,
-                             waves(pieces * front.units) * (mean * part + kWidePieceTiles)) +
-                        merge;
-    const float even =
-        (load.tiles + front.units * (pieces * kWidePieceTiles + merge - kWideItemTiles)) * per_worker;
-    const float finish = most(most(split + whole, even), soon_enough);
+    const float part = 1.f / pieces;
+    const float finish = finish_with(pieces * front.units, pieces, front.longest * part, mean * part);
     const bool fits = pieces <= front.shortest && pieces * front.units <= Schedule::max_wide_pieces(t);
     if (fits && finish < best_finish) best_pieces = pieces, best_finish = finish;
   };

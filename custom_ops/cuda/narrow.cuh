@@ -25,8 +25,9 @@ class NarrowWarp {
  public:
   // Reads Q from a tile of kQRows rows.
   template <int kQRows>
-  FDA_DEVICE void start(uint32_t q_tile, int warp) {
+  FDA_DEVICE void start(const Params& p, const Item& item, uint32_t q_tile, int warp) {
     const int lane = lane_id();
+    factor_ = score_factor(p, item);
     first_key_ = warp % kSlices * 16;
     first_channel_ = kChannels < kVDim ? warp / kSlices * kChannels : 0;
 #pragma unroll
@@ -59,21 +60,39 @@ class NarrowWarp {
   }
 
   // The warp's keys in this tile start at `first_key`, and those below `first_new` do not count.
-  FDA_DEVICE void weigh(const Params& p, const Item& item, Range shared, int first_key, int first_new = 0) {
+  FDA_DEVICE void weigh(const Params& p, const Item& item, Range shared, const TokenScales<kTileKeys>& scales,
+                        int first_key, int first_new = 0) {
     const int lane = lane_id();
+    const auto row_at = [&](int i) { return i / 4 * 8 + lane % 4 * 2 + i % 2; };
+    const auto key_at = [&](int i) { return lane / 4 + i / 2 % 2 * 8; };
+#pragma unroll
+    for (int i = 0; i < 4 * kBlocks * kByToken; ++i)
+      scores_[i / 4][i % 4] *= scales.k[first_key_ + key_at(i)];
+    if constexpr (kAdjusts) {
+#pragma unroll
+      for (float (&block)[4] : scores_) scale_and_cap(p, factor_, block);
+#pragma unroll
+      for (int i = 0; i < 4 * kBlocks; ++i) {
+        float& score = scores_[i / 4][i % 4];
+        if (p.slopes.data)
+          score = RowBias(p, item, row_at(i), first_key + lane / 4).add_to(score, i / 2 % 2 * 8);
+      }
+    }
     if (first_key < max(shared.begin, first_new) || first_key + 16 > shared.end) {
 #pragma unroll
       for (int i = 0; i < 4 * kBlocks; ++i) {
-        const Range keys = keys_of_row(p, item, i / 4 * 8 + lane % 4 * 2 + i % 2);
-        const int key = first_key + lane / 4 + i / 2 % 2 * 8;
-        if (!keys.contains(key) || key < first_new) scores_[i / 4][i % 4] = -INFINITY;
+        const int key = first_key + key_at(i);
+        const bool seen = kAdjusts ? mask_of(p, item, row_at(i)).sees(key)
+                                   : plain_keys_of(p, item, row_at(i)).contains(key);
+        if (!seen || key < first_new) scores_[i / 4][i % 4] = -INFINITY;
       }
     }
+    const float factor = factor_after_adjusting(kQuantised ? factor_ : p.scale_log2);
 #pragma unroll
     for (int b = 0; b < kBlocks; ++b) {
       float (&s)[4] = scores_[b];
       RowState(&rows)[2] = rows_[b];
-      float peak[2] = {fmaxf(s[0], s[2]) * p.scale_log2, fmaxf(s[1], s[3]) * p.scale_log2};
+      float peak[2] = {fmaxf(s[0], s[2]) * factor, fmaxf(s[1], s[3]) * factor};
       if (__any_sync(~0u, peak[0] > rows[0].max + kMaxLag || peak[1] > rows[1].max + kMaxLag)) {
 #pragma unroll
         for (int r = 0; r < 2; ++r) {
@@ -87,11 +106,12 @@ class NarrowWarp {
       }
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        s[i] = fast_exp2(fmaf(s[i], p.scale_log2, -exponent_base(rows[i % 2].max)));
+        s[i] = fast_exp2(fmaf(s[i], factor, -exponent_base(rows[i % 2].max)));
         rows[i % 2].sum += s[i];
+        if (kByToken) s[i] *= scales.v[first_key_ + key_at(i)];
       }
-      weights_[b][0] = transpose_matrix(pack<Element>(s[0], s[1]));
-      weights_[b][1] = transpose_matrix(pack<Element>(s[2], s[3]));
+      weights_[b][0] = transpose_matrix(pack<Weight>(s[0], s[1]));
+      weights_[b][1] = transpose_matrix(pack<Weight>(s[2], s[3]));
     }
   }
 
@@ -107,7 +127,7 @@ class NarrowWarp {
 #pragma unroll
         for (int j = 0; j < 4; ++j) v[j] &= j < 2 ? keep_low : keep_high;
 #pragma unroll
-        for (int b = 0; b < kBlocks; ++b) mma<Element>(out_[b] + 4 * i, v, weights_[b]);
+        for (int b = 0; b < kBlocks; ++b) mma<Weight>(out_[b] + 4 * i, v, weights_[b]);
       }
     };
     const auto keep = [&](int key) {
@@ -170,20 +190,21 @@ class NarrowWarp {
         values[2 * i + 1] += pair.y * carry;
       }
     }
-    if (!merge_pieces<kNarrow, kNarrowRows, 8>(p, item, row, values, state)) return;
+    if (!merge_pieces<kNarrow, kNarrowRows, 8>(p, item, row, false, values, state)) return;
     const Row at = row_of(p, item, row);
-    const float factor = finish_row(p, at, state[0], lane == 0);
+    const float factor = finish_row(p, at, state[0], lane == 0) * head_scale(p.value_cache, item);
     uint32_t* target = reinterpret_cast<uint32_t*>(p.out.at<Element>(at.token, at.head));
 #pragma unroll
     for (int i = 0; i < kVDim / 64; ++i) {
       if (64 * i + 2 * lane < p.shape.v_dim)
-        target[32 * i + lane] = pack<Element>(values[2 * i] * factor, values[2 * i + 1] * factor);
+        target[32 * i + lane] =
+            pack_output(p, item, 64 * i + 2 * lane, {values[2 * i], values[2 * i + 1]}, factor);
     }
   }
 
   int first_key_, first_channel_;
   uint32_t q_[kBlocks][kQkDim / 8], weights_[kBlocks][2];
-  float scores_[kBlocks][4], out_[kBlocks][kChannels / 4];
+  float factor_, scores_[kBlocks][4], out_[kBlocks][kChannels / 4];
   RowState rows_[kBlocks][2];
 };
 

@@ -1,8 +1,8 @@
 // Plans a step on the device in two launches: one checks the sequences, a CTA each, and one schedules them.
-#include <cstring>
-
 #include "cuda/launch.cuh"
 #include "cuda/scheduler.h"
+#include "cuda/team.cuh"
+#include "rules/reach.h"
 
 namespace fda {
 namespace {
@@ -14,8 +14,10 @@ constexpr int kSharedListSize = 1280;  // longer lists live in the plan, which l
 
 // The last CTA has no sequence: it takes the rows that no sequence owns.
 __global__ void __launch_bounds__(kResolveThreads)
-    resolve_kernel(const PlanArgs args, unsigned* counters, int num_counters) {
+    resolve_kernel(const __grid_constant__ PlanArgs args, unsigned* counters, int num_counters) {
   __shared__ int64_t warp_starts[kResolveThreads / 32];
+  __shared__ CtaTeam<kResolveThreads>::Memory team_memory;
+  CtaTeam<kResolveThreads> team(team_memory);
   const int seq = blockIdx.x, thread = threadIdx.x;
   wait_for_earlier();
   allow_later();
@@ -23,33 +25,21 @@ __global__ void __launch_bounds__(kResolveThreads)
     counters[i] = 0;
 
   int64_t start = 0;
-  for (int i = thread; i <= seq; i += kResolveThreads)
-    start = fold_rows(args.lengths, start, row_term(args.lengths, i));
-  for (int step = 16; step; step /= 2)
-    start = fold_rows(args.lengths, start, __shfl_xor_sync(~0u, start, step));
+  for (int i = thread; i <= seq; i += kResolveThreads) start = fold_rows(args, start, row_term(args, i));
+  for (int step = 16; step; step /= 2) start = fold_rows(args, start, __shfl_xor_sync(~0u, start, step));
   if (thread % 32 == 0) warp_starts[thread / 32] = start;
   __syncthreads();
   start = 0;
-  for (int64_t warp_start : warp_starts) start = fold_rows(args.lengths, start, warp_start);
+  for (int64_t warp_start : warp_starts) start = fold_rows(args, start, warp_start);
 
   Resolved resolved = {{}, {int(least<int64_t>(start, args.shape.tokens)), args.shape.tokens}, Fault::kNone};
-  if (seq < args.shape.num_seqs) resolved = resolve(args, seq, start);
-  Sequence& sequence = resolved.sequence;
-  if (sequence.q_len > 0) {
-    const Range needed = needed_entries(args, sequence);
-    bool bad = false;
-#pragma unroll 4
-    for (int i = thread; i < needed.end; i += kResolveThreads)
-      bad |= entry_is_bad(args, needed, i, args.table.row(seq)[i]);
-    if (__syncthreads_or(bad)) {
-      resolved.fault = Fault::kPageId;
-      sequence.q_len = sequence.kv_len = 0;
-    }
+  if (seq < args.shape.num_seqs) {
+    resolved = resolve(args, seq, start);
+    check_entries(args, seq, resolved, [&](int n, auto holds) { return team.any(n, holds); });
+    if (thread == 0) plan_sequences(args.plan)[seq] = resolved.sequence;
+    if (thread == 0 && resolved.fault != Fault::kNone) report(args.fault, resolved.fault, seq);
   }
-  if (thread == 0 && seq < args.shape.num_seqs) {
-    plan_sequences(args.plan)[seq] = sequence;
-    if (resolved.fault != Fault::kNone) report(args.fault, resolved.fault, seq);
-  }
+  const Sequence& sequence = resolved.sequence;
   TokenSlot* slots = plan_slots(args.plan, args.shape);
   for (int first = (seq ? resolved.rows.begin : 0) + thread; first < resolved.rows.end;
        first += kSlotsInFlight * kResolveThreads) {
@@ -63,19 +53,13 @@ __global__ void __launch_bounds__(kResolveThreads)
       if (first + i * kResolveThreads < resolved.rows.end) slots[first + i * kResolveThreads] = found[i];
     }
   }
+  if (args.mask.reach && sequence.q_len > 0) find_reach(team, args.mask, seq, sequence);
 }
 
-// The Team of scheduler.h, as a CTA.
-struct Cta {
-  static constexpr int kWarps = kScheduleThreads / 32;
-  uint4 (&warp_sums)[kWarps][2];
+// One of the teams that scheduler.h asks for.
+struct ScheduleTeam : CtaTeam<kScheduleThreads> {
+  using CtaTeam::CtaTeam;
   unsigned next_warp = 0;
-
-  template <class F>
-  __device__ void each(int n, F f) {
-    for (int i = threadIdx.x; i < n; i += kScheduleThreads) f(i);
-    __syncthreads();
-  }
 
   __device__ bool publishes(Kind kind) const { return gridDim.x == 1 || blockIdx.x % 2 == kind; }
 
@@ -87,64 +71,55 @@ struct Cta {
     for (int i = warp * 32 + threadIdx.x % 32; i < n; i += warps * 32) f(i);
     next_warp += ceil_div(n, 32);
   }
-
-  // The value of a lane, or zero if `lane` is negative.
-  template <class T>
-  __device__ static T lane_value(T value, int lane) {
-    int words[sizeof(T) / 4];
-    memcpy(words, &value, sizeof value);
-    for (int& word : words) word = __shfl_sync(~0u, word, lane);
-    memcpy(&value, words, sizeof value);
-    return lane < 0 ? T{} : value;
-  }
-  template <int kLanes, class T>
-  __device__ static T warp_scan(T value) {
-    for (int step = 1; step < kLanes; step *= 2)
-      value = lane_value(value, int(threadIdx.x % 32) - step) + value;
-    return value;
-  }
-
-  template <class Value, class Store>
-  __device__ auto scan(int n, Value value, Store store) {
-    using T = decltype(value(0));
-    static_assert(sizeof(T) <= sizeof warp_sums[0]);
-    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-    T total = {};
-    for (int i = threadIdx.x; i - int(threadIdx.x) < n; i += kScheduleThreads) {
-      const bool has_work = i - lane < n;
-      const T own = i < n ? value(i) : T{};
-      const T through_own = has_work ? warp_scan<32>(own) : own;
-      if (lane == 31) *reinterpret_cast<T*>(warp_sums[warp]) = through_own;
-      __syncthreads();
-      const T through_warp = warp_scan<kWarps>(*reinterpret_cast<T*>(warp_sums[lane % kWarps]));
-      if (has_work) {
-        const T before = total + lane_value(through_warp, warp - 1) + lane_value(through_own, lane - 1);
-        if (i < n) store(i, before, own);
-      }
-      total = total + lane_value(through_warp, kWarps - 1);
-      __syncthreads();
-    }
-    return total;
-  }
 };
 
 struct ScheduleShared {
   SchedulerMemory memory;
+  Sequence sequences[kSharedListSize];
   ListEntry lists[kSharedListSize];
-  uint4 warp_sums[Cta::kWarps][2];
+  ScheduleTeam::Memory team;
 };
 
+// A sequence's lengths as they will be if it passes the checks, and harmless if it does not.
+__device__ Sequence presumed(const PlanArgs& args, int seq) {
+  const Claim claim = claim_of(args, seq);
+  const bool live = claim.q_len > 0 && claim.q_len <= least<int64_t>(args.shape.tokens, claim.kv_len) &&
+                    claim.kv_len <= kMaxKvLen && is_selected(args.lengths, seq);
+  return live ? Sequence{0, int(claim.q_len), int(claim.kv_len)} : Sequence{};
+}
+
+// It decides while the sequences are still being checked, and again in the rare step where one is refused.
+// Without kShared, the lists and everything else that it reads are in the plan, so it waits first.
+template <bool kShared>
 __global__ void __launch_bounds__(kScheduleThreads)
-    schedule_kernel(const Sequence* sequences, const Shape shape, const Mask mask,
-                    const __grid_constant__ Tiling tiling, const __grid_constant__ Schedule schedule) {
+    schedule_kernel(const __grid_constant__ PlanArgs args, const __grid_constant__ Tiling tiling,
+                    const __grid_constant__ Schedule schedule) {
   extern __shared__ uint4 shared_bytes[];
   auto& shared = *reinterpret_cast<ScheduleShared*>(shared_bytes);
-  Cta team = {shared.warp_sums};
-  ListEntry* lists = shape.num_seqs < kSharedListSize ? shared.lists : schedule.lists;
-  Scheduler<Cta> scheduler(team, shared.memory, lists, sequences, shape, mask, tiling, schedule);
-  wait_for_earlier();
-  allow_later();
-  scheduler.run();
+  ScheduleTeam team(shared.team);
+  const Sequence* checked = plan_sequences(args.plan);
+  Scheduler<ScheduleTeam> scheduler(team, shared.memory, kShared ? shared.lists : schedule.lists,
+                                    kShared ? shared.sequences : checked, args.shape, args.mask, tiling,
+                                    schedule);
+  bool decided = false;
+#pragma unroll 1
+  for (bool presumes = kShared && !args.mask.reach;; presumes = false) {
+    if (presumes) {
+      team.each(args.shape.num_seqs, [&](int seq) { shared.sequences[seq] = presumed(args, seq); });
+    } else {
+      wait_for_earlier();
+      allow_later();
+      const bool differs = team.any(kShared ? args.shape.num_seqs : 0, [&](int seq) {
+        const Sequence before = shared.sequences[seq], after = shared.sequences[seq] = checked[seq];
+        return before.q_len != after.q_len || before.kv_len != after.kv_len;
+      });
+      if (decided && !differs) break;
+    }
+    scheduler.decide();
+    decided = true;
+    if (!presumes) break;
+  }
+  scheduler.publish();
 }
 
 Tiling tiling_for(const PlanArgs& args) {
@@ -177,9 +152,10 @@ FDA_EXPORT const char* fda_plan(const PlanArgs* args) {
     const Tiling tiling = tiling_for(*args);
     const Schedule schedule(args->plan, args->shape, tiling);
     resolve(schedule.counters[kWide], schedule.num_counters);
-    allow_shared_bytes(schedule_kernel, sizeof(ScheduleShared));
-    launch("scheduling the batch", schedule_kernel, num_seqs < kSharedListSize ? kScheduleTeams : 1,
-           kScheduleThreads, sizeof(ScheduleShared), args->launch.stream, plan_sequences(args->plan),
-           args->shape, args->mask, tiling, schedule);
+    const bool few = num_seqs < kSharedListSize;
+    const auto kernel = few ? schedule_kernel<true> : schedule_kernel<false>;
+    allow_shared_bytes(kernel, sizeof(ScheduleShared));
+    launch("scheduling the batch", kernel, few ? kScheduleTeams : 1, kScheduleThreads, sizeof(ScheduleShared),
+           args->launch.stream, *args, tiling, schedule);
   });
 }

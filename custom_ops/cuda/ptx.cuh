@@ -63,6 +63,13 @@ FDA_DEVICE void copy_async(uint32_t to, const void* from, bool live) {
                "r"(live ? 16 : 0)
                : "memory");
 }
+// The same for 4 or 8 bytes.
+template <int kBytes>
+FDA_DEVICE void copy_few_async(uint32_t to, const void* from, bool live) {
+  asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], %3, %2;" ::"r"(to), "l"(from),
+               "r"(live ? kBytes : 0), "n"(kBytes)
+               : "memory");
+}
 FDA_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int kPending>
 FDA_DEVICE void wait_for_copies() {

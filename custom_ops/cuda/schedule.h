@@ -18,6 +18,18 @@ constexpr int kWarpRows = 16;    // rows of a wide item in one warp's accumulato
 constexpr int kMergeFanIn = 16;  // pieces that one warp merges at a time
 constexpr int kMaxShares = 511;  // and the most workers that a kernel may have
 
+// In invariant mode a result is defined as the left fold of its *segments*: the keys between two multiples of
+// this, each begun afresh (cuda/fold.cuh). A piece is then exactly one segment. Shorter ones would give a
+// lone decode more SMs, and cost prefill more folds.
+constexpr int kSegmentKeys = 2048;
+
+FDA_INLINE int count_segments(Range keys) {
+  return unsigned(keys.end - 1) / kSegmentKeys - unsigned(keys.begin) / kSegmentKeys + 1;
+}
+
+// The key tiles, of 2^log2, that cover some keys.
+FDA_INLINE Range tiles_of(Range keys, int log2) { return {keys.begin >> log2, ((keys.end - 1) >> log2) + 1}; }
+
 // An attention kernel and its device, as the scheduler sees them.
 struct Tiling {
   int workers;  // CTAs, all resident at once
@@ -40,6 +52,15 @@ struct alignas(16) Item {
   int piece, pieces;
   int first_slot;  // with slot_of(), where the pieces keep their partial results
   int next;        // the share's next item, or -1
+
+  // In invariant mode there are no shares, and one worker runs the segments of an unsplit unit in turn.
+  // `next` is then the end of the unit's keys, or -1 in its last segment, and `piece` is 0 in its first
+  // alone.
+  FDA_INLINE void keep_segment(int begin, int unit_end) {
+    piece = begin > keys.begin;
+    keys = {begin, least(unit_end, (begin & -kSegmentKeys) + kSegmentKeys)};
+    next = keys.end < unit_end ? unit_end : -1;
+  }
 
   // A share has two slots: one for the piece that it starts with, and one for a later piece 0.
   FDA_INLINE int slot_of(int piece_index) const {
@@ -67,6 +88,8 @@ FDA_INLINE constexpr int part_pairs(Kind kind, int v_dim) {
 struct alignas(8) ListEntry {
   int64_t narrow_start;  // cost of the narrow sequences before it, for one head
   int narrow_seq;
+  int narrow_slot,
+      narrow_ticket;  // its first of each for one head, in invariant mode; the slot is -1 if unsplit
   int wide_seq, wide_length, wide_units;  // in the batch's order
   int sorted_seq, first_unit;             // longest first
 };
@@ -77,12 +100,18 @@ struct Schedule {
   Item* items;
   ListEntry* lists;
   float* partials[2];  // [slot][part]
+  float* totals;       // [worker][part], in invariant mode: the fold of an unsplit unit so far
   int num_counters;
   int64_t plan_bytes;
 
   FDA_INLINE static int max_wide_pieces(const Tiling& tiling) { return 4 * tiling.workers; }
   FDA_INLINE static int max_shares(const Tiling& tiling) {
     return 3 * tiling.workers < kMaxShares ? 3 * tiling.workers : kMaxShares;
+  }
+
+  // Narrow tickets besides one for each unit: shares, or in invariant mode pieces.
+  FDA_INLINE static int max_narrow_cuts(const Shape& shape, const Tiling& tiling) {
+    return shape.invariant ? least(32 * tiling.workers, 4096) : max_shares(tiling);
   }
 
   // Sizes depend on capacities alone, so a graph can replay with any lengths.
@@ -93,7 +122,9 @@ struct Schedule {
       plan_bytes += align_up(count * sizeof *pointer, 256);
     };
     const int wide_parts = max_wide_pieces(tiling) * (tiling.tile_rows / kWarpRows);
-    const int narrow_parts = 2 * max_shares(tiling) * tiling.narrow_rows;
+    // In invariant mode a narrow item runs as a wide one, and is one part of that kind.
+    const int narrow_parts = max_narrow_cuts(shape, tiling) * (shape.invariant ? 1 : 2 * tiling.narrow_rows);
+    const auto floats = [&](int64_t parts, Kind kind) { return parts * part_pairs(kind, tiling.v_dim) * 64; };
     const int64_t units =
         int64_t(shape.tokens) * shape.q_heads / tiling.tile_rows +
         int64_t(shape.kv_heads) * (shape.num_seqs < shape.tokens ? shape.num_seqs : shape.tokens);
@@ -101,10 +132,11 @@ struct Schedule {
     take(queues, 2);
     take(counters[kWide], num_counters);
     counters[kNarrow] = counters[kWide] + wide_parts;
-    take(items, tiling.workers + max_wide_pieces(tiling) + max_shares(tiling) + units);
+    take(items, tiling.workers + max_wide_pieces(tiling) + max_narrow_cuts(shape, tiling) + units);
     take(lists, shape.num_seqs + 1);
-    take(partials[kWide], int64_t(wide_parts) * part_pairs(kWide, tiling.v_dim) * 64);
-    take(partials[kNarrow], int64_t(narrow_parts) * part_pairs(kNarrow, tiling.v_dim) * 64);
+    take(partials[kWide], floats(wide_parts, kWide));
+    take(partials[kNarrow], floats(narrow_parts, shape.invariant ? kWide : kNarrow));
+    take(totals, floats(shape.invariant ? tiling.workers * (tiling.tile_rows / kWarpRows) : 0, kWide));
   }
 };
 

@@ -1,18 +1,16 @@
 // Turns a step's checked sequences into the queues of schedule.h.
 //
-// It is written for a Team, so that the same code runs as a CTA and, in tests, as a loop on the CPU:
-//   each(n, f)              f(i) for every i below n, then a barrier
-//   scan(n, value, store)   store(i, sum of the values before i, value(i)), then a barrier; returns the sum
-//   publishes(kind)         whether this team is one of those that write that kind's queue
-//   publish(n, f)           f(i) for every i, spread over those teams; nothing reads what it writes
-// Every member of a team computes the same scalars between these steps.
+// Several teams (rules/team.h) may run it side by side. Besides each() and scan(), a team has:
+//   publishes(kind)   whether it is one of those that write that kind's queue
+//   publish(n, f)     f(i) for every i, spread over those teams; nothing reads what it writes
 #pragma once
 
 #include "cuda/balance.h"
 
 namespace fda {
 
-constexpr int kMaxFront = 511;  // wide units that may be split
+constexpr int kMaxFront = 511;           // wide units that may be split
+constexpr int kSectionBytes = 16 << 20;  // an H100 keeps shared lines in both halves of its 50 MB
 
 // A place in the narrow queue, ordered as a number: the unit, and the tile within it.
 using Cut = int64_t;
@@ -30,93 +28,99 @@ template <class Team>
 class Scheduler {
  public:
   FDA_INLINE Scheduler(Team& team, SchedulerMemory& memory, ListEntry* lists, const Sequence* sequences,
-                       const Shape& shape, Mask mask, const Tiling& tiling, const Schedule& schedule)
+                       const Shape& shape, const Mask& mask, const Tiling& tiling, const Schedule& schedule)
       : team_(team),
         memory_(memory),
         lists_(lists),
+        shape_(shape),
         tiling_(tiling),
         schedule_(schedule),
-        num_seqs_(shape.num_seqs) {
-    const int keys_log2 = tiling.tile_keys == 128 ? 7 : 6;
-    constexpr int kSectionBytes = 16 << 20;  // an H100 keeps shared lines in both halves of its 50 MB
-    units_ = {sequences,
-              lists,
-              mask,
-              shape.kv_heads,
-              shape.group_size(),
-              tiling.workers,
-              tiling.tile_rows,
-              keys_log2,
-              (kSectionBytes >> keys_log2) / ((shape.qk_dim + shape.v_dim) * 2)};
-  }
+        units_{sequences,
+               lists,
+               mask,
+               shape.kv_heads,
+               shape.group_size(),
+               tiling.workers,
+               tiling.tile_rows,
+               tiling.tile_keys == 128 ? 7 : 6,
+               kSectionBytes / (tiling.tile_keys * (shape.qk_dim + shape.v_dim) * 2)} {}
 
-  FDA_INLINE void run() {
+  // Reads only the sequences' lengths, and writes only the team's own memory.
+  FDA_INLINE void decide() {
     const Totals totals = list_sequences();
     const int heads = units_.kv_heads;
-    const Load wide = {totals.row_tiles * heads, totals.wide_tiles * heads};
-    const Load narrow = {totals.narrow_seqs * heads, float(totals.narrow_cost) * heads / kTileCost};
-    const int on_wide = wide_workers(tiling_, wide, narrow);
+    wide_ = {totals.row_tiles * heads, totals.wide_tiles * heads};
+    narrow_ = {totals.narrow_seqs * heads, float(totals.narrow_cost) * heads / kTileCost};
+    on_wide_ = wide_workers(tiling_, wide_, narrow_);
+    const float least_ns = step_ns(tiling_, wide_, narrow_);
+    if (team_.publishes(kNarrow) && shape_.invariant) {
+      narrow_cuts_ = split_narrow(kLongNarrowShare * fast_divide(least_ns, tiling_.narrow_tile_ns));
+    } else if (team_.publishes(kNarrow)) {
+      const Sharing sharing = !narrow_.units ? Sharing{}
+                              : wide_.units  ? share_beside_wide(tiling_, narrow_)
+                                             : share_alone(tiling_, narrow_, totals.longest_narrow);
+      narrow_cuts_ = cut(sharing, narrow_.units, totals.narrow_cost * heads);
+    }
+    splitting_ = {};
+    if (team_.publishes(kWide) && wide_.units) {
+      sort_wide_sequences();
+      const float step_tiles = narrow_.units ? fast_divide(least_ns, tiling_.wide_tile_ns) : 0;
+      if (totals.longest_wide > kShortWideShare * step_tiles)
+        splitting_ = choose_splitting(kWideFinishShare * step_tiles);
+    }
+  }
+
+  FDA_INLINE void publish() {
     if (team_.publishes(kNarrow)) {
-      const Sharing sharing = !narrow.units ? Sharing{}
-                              : wide.units  ? share_beside_wide(tiling_, narrow)
-                                            : share_alone(tiling_, narrow, totals.longest_narrow);
-      const int shares = cut(sharing, narrow.units, totals.narrow_cost * heads);
-      publish_narrow(open(kNarrow, tiling_.workers, shares ? shares : narrow.units, tiling_.workers - on_wide,
-                          !wide.units),
-                     narrow.units, shares);
+      const Places places = open(kNarrow, tiling_.workers, narrow_cuts_ ? narrow_cuts_ : narrow_.units,
+                                 tiling_.workers - on_wide_, !wide_.units);
+      shape_.invariant ? publish_narrow_segments(places)
+                       : publish_narrow(places, narrow_.units, narrow_cuts_);
     }
     if (team_.publishes(kWide)) {
-      Splitting splitting = {0, 1};
-      if (wide.units) {
-        sort_wide_sequences();
-        const float soon_enough =
-            narrow.units
-                ? kWideFinishShare * fast_divide(step_ns(tiling_, wide, narrow), tiling_.wide_tile_ns)
-                : 0;
-        splitting = choose_splitting(wide, on_wide, soon_enough);
-      }
-      const int tickets = wide.units + splitting.units * (splitting.pieces - 1);
-      publish_wide(open(kWide, tiling_.workers + Schedule::max_shares(tiling_) + narrow.units, tickets,
-                        on_wide, !narrow.units),
-                   splitting);
+      const int pieces = splitting_.pieces * (shape_.invariant ? 1 : splitting_.units);
+      const int region = tiling_.workers + Schedule::max_narrow_cuts(shape_, tiling_) + narrow_.units;
+      publish_wide(open(kWide, region, wide_.units - splitting_.units + pieces, on_wide_, !narrow_.units),
+                   pieces);
     }
   }
 
  private:
   struct Totals {
     int64_t narrow_cost;  // of one head, as are row_tiles and wide_tiles
-    int narrow_seqs, longest_narrow, wide_seqs, row_tiles;
+    int narrow_seqs, longest_narrow, wide_seqs, row_tiles, longest_wide;
     float wide_tiles;
 
     FDA_INLINE Totals operator+(const Totals& b) const {
       return {
           narrow_cost + b.narrow_cost, narrow_seqs + b.narrow_seqs, most(longest_narrow, b.longest_narrow),
-          wide_seqs + b.wide_seqs,     row_tiles + b.row_tiles,     wide_tiles + b.wide_tiles};
+          wide_seqs + b.wide_seqs,     row_tiles + b.row_tiles,     most(longest_wide, b.longest_wide),
+          wide_tiles + b.wide_tiles};
     }
   };
 
   FDA_INLINE Totals list_sequences() {
     const auto measure = [&](int seq) -> Totals {
-      const Sequence s = seq < num_seqs_ ? units_.sequences[seq] : Sequence{};
+      const Sequence s = seq < shape_.num_seqs ? units_.sequences[seq] : Sequence{};
       const int last = s.q_len - 1;
       if (s.q_len == 0) return {};
       if (s.q_len * units_.group_size <= tiling_.narrow_rows) {
         const int tiles = units_.tiles_seen(s, 0, last);
         return {cost_of(tiles), 1, tiles};
       }
-      const float mean_tiles = 0.5f * (units_.tiles_seen(s, 0, 0) + units_.tiles_seen(s, last, last));
-      return {0, 0, 0, 1, units_.row_tiles(s), units_.row_tiles(s) * (mean_tiles + kWideItemTiles)};
+      const int longest = units_.tiles_seen(s, last, last);
+      const float mean_tiles = 0.5f * (units_.tiles_seen(s, 0, 0) + longest);
+      return {0, 0, 0, 1, units_.row_tiles(s), longest, units_.row_tiles(s) * (mean_tiles + kWideItemTiles)};
     };
     const Totals totals =
-        team_.scan(num_seqs_ + 1, measure, [&](int seq, const Totals& before, const Totals& own) {
-          if (own.narrow_seqs || seq == num_seqs_) {
+        team_.scan(shape_.num_seqs + 1, measure, [&](int seq, const Totals& before, const Totals& own) {
+          if (own.narrow_seqs || seq == shape_.num_seqs) {
             lists_[before.narrow_seqs].narrow_seq = seq;
             lists_[before.narrow_seqs].narrow_start = before.narrow_cost;
           } else if (own.wide_seqs) {
-            const Sequence s = units_.sequences[seq];
             ListEntry& entry = lists_[before.wide_seqs];
             entry.wide_seq = seq;
-            entry.wide_length = units_.tiles_seen(s, s.q_len - 1, s.q_len - 1);
+            entry.wide_length = own.longest_wide;
             entry.wide_units = own.row_tiles * units_.kv_heads;
           }
         });
@@ -162,11 +166,12 @@ class Scheduler {
   }
 
   // Tries every number of split units.
-  FDA_INLINE Splitting choose_splitting(Load load, int workers, float soon_enough) {
-    const int known = least(load.units, kMaxFront);
+  FDA_INLINE Splitting choose_splitting(float soon_enough) {
+    const int known = least(wide_.units, kMaxFront);
     const auto measure = [&](int i) -> Front {
-      const int tiles = units_.tiles_of(units_.wide(i < known ? i : load.units - 1).keys).size();
-      return {1, tiles, tiles, float(tiles)};
+      const Range keys = units_.wide(i < known ? i : wide_.units - 1).keys;
+      const int tiles = units_.count_tiles(keys);
+      return {1, tiles, tiles, count_segments(keys), float(tiles)};
     };
     team_.scan(known + 1, measure, [&](int i, Front before, Front own) {
       memory_.fronts[i] = before;
@@ -176,24 +181,62 @@ class Scheduler {
     return team_.scan(
         known + 1,
         [&](int units) {
-          return best_splitting(tiling_, load, workers, memory_.fronts[units], soon_enough, shortest_up_to);
+          return best_splitting(tiling_, wide_, on_wide_, memory_.fronts[units], soon_enough,
+                                shape_.invariant, shortest_up_to);
         },
         [](int, Splitting, Splitting) {});
   }
 
   // The split units' first pieces come first, so that those who read the same keys run together.
-  FDA_INLINE void publish_wide(Places places, Splitting splitting) {
-    const int split_tickets = splitting.units * splitting.pieces;
+  FDA_INLINE void publish_wide(Places places, int pieces) {
+    const Front* fronts = memory_.fronts;
     team_.publish(places.tickets, [&](int ticket) {
-      const bool is_piece = ticket < split_tickets;
-      const int piece = is_piece ? ticket / splitting.units : splitting.pieces - 1,
-                unit = ticket - piece * splitting.units;
+      int unit = ticket - pieces + splitting_.units, piece = 0;
+      if (ticket < pieces && shape_.invariant) {
+        unit = last_where(splitting_.units, [&](int i) { return fronts[i].segments <= ticket; });
+        piece = ticket - fronts[unit].segments;
+      } else if (ticket < pieces) {
+        piece = ticket / splitting_.units, unit = ticket - piece * splitting_.units;
+      }
       Item item = units_.wide(unit);
-      if (is_piece) {
-        const int tiles = units_.tiles_of(item.keys).size();
-        item.piece = piece, item.pieces = splitting.pieces, item.first_slot = unit * splitting.pieces;
+      if (shape_.invariant) {
+        Units::keep_piece(item, piece, ticket < pieces ? ticket - piece : -1);
+      } else if (ticket < pieces) {
+        const int tiles = units_.count_tiles(item.keys);
+        item.piece = piece, item.pieces = splitting_.pieces, item.first_slot = unit * splitting_.pieces;
         units_.keep_tiles(item, tiles * piece / item.pieces, tiles * (piece + 1) / item.pieces);
       }
+      schedule_.items[places.of(ticket)] = item;
+    });
+  }
+
+  // Invariant mode: splits the narrow sequences of over `tiles`, while slots last. Returns the tickets.
+  FDA_INLINE int split_narrow(float tiles) {
+    const auto pieces_of = [&](int i) -> int64_t {
+      const Sequence s = units_.sequences[lists_[i].narrow_seq];
+      const Range keys = keys_of_any(units_.mask, s, 0, s.q_len - 1);
+      const bool is_long = units_.count_tiles(keys) > tiles && keys.size() > kSegmentKeys;
+      return is_long ? count_segments(keys) : 0;
+    };
+    const int slots = Schedule::max_narrow_cuts(shape_, tiling_) / units_.kv_heads;
+    team_.scan(units_.narrow_seqs, pieces_of, [&](int i, int64_t before, int64_t own) {
+      lists_[i].narrow_slot = own && before + own <= slots ? int(before) : -1;
+    });
+    const auto tickets_of = [&](int i) { return lists_[i].narrow_slot < 0 ? 1 : int(pieces_of(i)); };
+    const auto keep = [&](int i, int before, int) { lists_[i].narrow_ticket = before; };
+    return team_.scan(units_.narrow_seqs, tickets_of, keep) * units_.kv_heads;
+  }
+
+  FDA_INLINE void publish_narrow_segments(Places places) {
+    const int heads = units_.kv_heads;
+    team_.publish(places.tickets, [&](int ticket) {
+      const int i =
+          last_where(units_.narrow_seqs, [&](int j) { return lists_[j].narrow_ticket * heads <= ticket; });
+      const int within = ticket - lists_[i].narrow_ticket * heads, head = within % heads,
+                slot = lists_[i].narrow_slot;
+      Item item = units_.narrow(i * heads + head);
+      Units::keep_piece(item, within / heads,
+                        slot < 0 ? -1 : slot * heads + head * count_segments(item.keys));
       schedule_.items[places.of(ticket)] = item;
     });
   }
@@ -240,16 +283,13 @@ class Scheduler {
       Item item = units_.narrow(unit);
       if (shares) {
         const Cut start = cut_at(unit, 0), end = cut_at(unit + 1, 0);
-        int first_share = 0, last_share = 0;  // last_where() twice, side by side
-        for (int left = shares; left > 1; left -= left / 2) {
-          first_share += cuts[first_share + left / 2] <= start ? left / 2 : 0;
-          last_share += cuts[last_share + left / 2] < end ? left / 2 : 0;
-        }
+        const int first_share = last_where(shares, [&](int share) { return cuts[share] <= start; });
+        const int last_share = last_where(shares, [&](int share) { return cuts[share] < end; });
         item.first_slot = 2 * first_share;
         item.pieces = last_share + 1 - first_share;
         item.piece = i < shares ? i - first_share : 0;
         const Cut from = most(start, cuts[first_share + item.piece]), to = cuts[first_share + item.piece + 1];
-        units_.keep_tiles(item, cut_tile(from), to < end ? cut_tile(to) : units_.tiles_of(item.keys).size());
+        units_.keep_tiles(item, cut_tile(from), to < end ? cut_tile(to) : units_.count_tiles(item.keys));
         if (to > end) item.next = places.of(shares + unit + 1);
       }
       schedule_.items[places.of(i)] = item;
@@ -259,10 +299,15 @@ class Scheduler {
   Team& team_;
   SchedulerMemory& memory_;
   ListEntry* lists_;
+  const Shape& shape_;
   const Tiling& tiling_;
   const Schedule& schedule_;
-  const int num_seqs_;
   Units units_;
+  // What decide() leaves for publish().
+  Load wide_, narrow_;
+  int on_wide_;
+  int narrow_cuts_;  // shares, or tickets in invariant mode; 0 for a ticket to each unit
+  Splitting splitting_;
 };
 
 }  // namespace fda

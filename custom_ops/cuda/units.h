@@ -10,15 +10,6 @@ constexpr int kTileCost = 4, kItemCost = 2;
 
 FDA_INLINE int64_t cost_of(int tiles) { return int64_t(tiles) * kTileCost + kItemCost; }
 
-template <class T>
-FDA_INLINE T least(T a, T b) {
-  return b < a ? b : a;
-}
-template <class T>
-FDA_INLINE T most(T a, T b) {
-  return a < b ? b : a;
-}
-
 // The last i in [0, count) for which holds(i), given that holds(0) and that it never holds again once false.
 template <class Predicate>
 FDA_INLINE int last_where(int count, Predicate holds) {
@@ -30,19 +21,16 @@ FDA_INLINE int last_where(int count, Predicate holds) {
 struct Units {
   const Sequence* sequences;
   const ListEntry* lists;
-  Mask mask;
+  const Mask& mask;
   int kv_heads, group_size;
   int workers, tile_rows, tile_keys_log2;
   int section_tiles;  // key tiles that stay in L2 while every worker reads them
   int narrow_seqs, wide_seqs;
 
-  FDA_INLINE Range tiles_of(Range keys) const {
-    return {keys.begin >> tile_keys_log2, ((keys.end - 1) >> tile_keys_log2) + 1};
-  }
+  FDA_INLINE int count_tiles(Range keys) const { return tiles_of(keys, tile_keys_log2).size(); }
   // Key tiles that the tokens from `first` to `last` of a sequence visit.
   FDA_INLINE int tiles_seen(const Sequence& s, int first, int last) const {
-    return tiles_of(keys_of_any(mask, s.first_position() + first, s.first_position() + last, s.kv_len))
-        .size();
+    return count_tiles(keys_of_any(mask, s, first, last));
   }
   FDA_INLINE int row_tiles(const Sequence& s) const {
     return (s.q_len * group_size + tile_rows - 1) >> (tile_rows == 128 ? 7 : 6);
@@ -51,19 +39,17 @@ struct Units {
   FDA_INLINE Item item(Kind kind, int seq, int kv_head, int first_row) const {
     const Sequence s = sequences[seq];
     const int rows = least(tile_rows, s.q_len * group_size - first_row);
-    const int token = first_row / group_size;
-    const int first = s.first_position() + token,
-              last = s.first_position() + (first_row + rows - 1) / group_size;
+    const int first = first_row / group_size, last = (first_row + rows - 1) / group_size;
     return {rows,
             kind,
             seq,
             kv_head,
-            s.q_start + token,
-            first_row - token * group_size,
-            first,
+            s.q_start + first,
+            first_row - first * group_size,
+            s.first_position() + first,
             s.kv_len,
-            keys_of_any(mask, first, last, s.kv_len),
-            keys_of_all(mask, first, last, s.kv_len),
+            keys_of_any(mask, s, first, last),
+            keys_of_all(mask, seq, s, first, last),
             0,
             1,
             0,
@@ -94,9 +80,17 @@ struct Units {
 
   // Narrows an item to its key tiles from `begin` up to `end`, counted from its first.
   FDA_INLINE void keep_tiles(Item& item, int begin, int end) const {
-    const int first = tiles_of(item.keys).begin;
+    const int first = tiles_of(item.keys, tile_keys_log2).begin;
     item.keys = {most(item.keys.begin, (first + begin) << tile_keys_log2),
                  least(item.keys.end, (first + end) << tile_keys_log2)};
+  }
+
+  // In invariant mode: makes a unit into one piece, or with a negative `first_slot` readies it to run whole.
+  FDA_INLINE static void keep_piece(Item& item, int piece, int first_slot) {
+    const Range keys = item.keys;
+    item.keep_segment(most(keys.begin, (keys.begin & -kSegmentKeys) + piece * kSegmentKeys), keys.end);
+    if (first_slot < 0) return;
+    item.piece = piece, item.pieces = count_segments(keys), item.first_slot = first_slot, item.next = -1;
   }
 };
 

@@ -2,20 +2,69 @@
 // value i of a lane is row lane / 4 + 8 * (i / 2 % 2), column 8 * (i / 4) + 2 * (lane % 4) + i % 2.
 #pragma once
 
-#include "cuda/merge.cuh"
+#include "cuda/fold.cuh"
+#include "cuda/scales.cuh"
 
 namespace fda {
 
-// A row keeps its maximum until a score exceeds it by this much, in base 2. Weights then reach 256, which
-// 16-bit P holds as precisely as 1, and after the first tiles the output is almost never rescaled.
-constexpr float kMaxLag = 8.f;
+// A row's `max` is set this far below its largest exponent, which keeps small fp16 weights from underflow. It
+// stays until an exponent exceeds it by kMaxLag, so after the first tiles the output is almost never
+// rescaled. A weight times its token's scale, which is at most 65504 / 448 in an fp16 model, must not
+// overflow.
+constexpr float kHeadroom = !kIsHalf<Weight> ? 0 : 6;
+constexpr float kMaxLag = kIsHalf<Weight> && kByToken ? 8 : kHeadroom + 8;
 
 // Returns the factor for the row's output so far.
 FDA_DEVICE float follow_peak(RowState& row, float peak) {
-  const float max = peak > row.max + kMaxLag ? peak : row.max;
+  const float max = peak > row.max + kMaxLag ? peak - kHeadroom : row.max;
   const float carry = carry_factor(row.max, max);
-  row = {max, row.sum * carry};
+  row = {max, __fmul_rn(row.sum, carry)};
   return carry;
+}
+
+// With kAdjusts, adjusted scores are exponents already.
+FDA_DEVICE float factor_after_adjusting(float score_factor) { return kAdjusts ? 1.f : score_factor; }
+
+// Scales scores to exponents and caps them.
+template <int kScores>
+FDA_DEVICE void scale_and_cap(const Params& p, float factor, float (&scores)[kScores]) {
+#pragma unroll
+  for (int i = 0; i < kScores; ++i) scores[i] = __fmul_rn(scores[i], factor);
+  if (p.soft_cap == 0) return;
+#pragma unroll
+  for (int i = 0; i < kScores; ++i) scores[i] = soft_capped(scores[i], p.soft_cap * kLog2E);
+}
+
+// Multiplies each column by its entry.
+template <int kScores>
+FDA_DEVICE void scale_columns(const float* scales, float (&scores)[kScores]) {
+  const float2* pairs = reinterpret_cast<const float2*>(scales) + lane_id() % 4;
+#pragma unroll
+  for (int i = 0; i < kScores; i += 4) {
+    const float2 pair = pairs[i];
+#pragma unroll
+    for (int j = 0; j < 4; ++j) scores[i + j] = __fmul_rn(scores[i + j], j % 2 ? pair.y : pair.x);
+  }
+}
+
+// All that happens to scores before the mask. `first_row` is the warp's.
+template <int kScores>
+FDA_DEVICE void adjust_scores(const Params& p, const Item& item, float factor, const float* k_scales,
+                              int first_row, int first_key, float (&scores)[kScores]) {
+  if constexpr (kByToken) scale_columns(k_scales, scores);
+  if constexpr (kAdjusts) {
+    scale_and_cap(p, factor, scores);
+    if (!p.slopes.data) return;
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const RowBias bias(p, item, first_row + lane_id() / 4 + 8 * r, first_key + lane_id() % 4 * 2);
+#pragma unroll
+      for (int column = 0; column < kScores / 2; ++column) {
+        float& score = scores[column / 2 * 4 + 2 * r + column % 2];
+        score = bias.add_to(score, column / 2 * 8 + column % 2);
+      }
+    }
+  }
 }
 
 // Replaces the scores of the keys that a row does not see, which may be NaN. `first_row` is the warp's.
@@ -32,8 +81,22 @@ FDA_DEVICE void mask_scores(const Params& p, const Item& item, Range shared, int
   };
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
-    const Range keys = keys_of_row(p, item, first_row + lane / 4 + 8 * r);
-    const uint32_t seen = columns_below(keys.end) & ~columns_below(keys.begin);
+    const int row = first_row + lane / 4 + 8 * r;
+    const auto columns_of = [&](Range keys) { return columns_below(keys.end) & ~columns_below(keys.begin); };
+    uint32_t seen;
+    if (kAdjusts && !p.mask.is_plain()) {
+      const RowMask mask = mask_of(p, item, row);
+      seen = columns_of(mask.keys);
+      if (mask.may_hide_below(first_key + 2 * kScores)) {
+#pragma unroll 2
+        for (int column = 0; column < kScores / 2; ++column) {
+          const int key = first_key + lane % 4 * 2 + column / 2 * 8 + column % 2;
+          if (seen >> column & 1 && mask.hides(key)) seen ^= 1u << column;
+        }
+      }
+    } else {
+      seen = columns_of(plain_keys_of(p, item, row));
+    }
 #pragma unroll
     for (int column = 0; column < kScores / 2; ++column) {
       float& score = scores[column / 2 * 4 + 2 * r + column % 2];
@@ -80,7 +143,7 @@ struct WideSoftmax {
     float peak[2];
     find_peaks(scores, scale_log2, peak);
 #pragma unroll
-    for (int r = 0; r < 2; ++r) rows[r] = {over_columns(peak[r]), 0};
+    for (int r = 0; r < 2; ++r) rows[r] = {over_columns(peak[r]) - kHeadroom, 0};
   }
 
   template <int kScores>
@@ -89,7 +152,7 @@ struct WideSoftmax {
 #pragma unroll
     for (int i = 4; i < kScores; ++i) peaks[i % 4] = fmaxf(peaks[i % 4], scores[i]);
 #pragma unroll
-    for (int r = 0; r < 2; ++r) peak[r] = fmaxf(peaks[2 * r], peaks[2 * r + 1]) * scale_log2;
+    for (int r = 0; r < 2; ++r) peak[r] = __fmul_rn(fmaxf(peaks[2 * r], peaks[2 * r + 1]), scale_log2);
   }
 
   FDA_DEVICE static float over_columns(float peak) {
@@ -119,9 +182,10 @@ struct WideSoftmax {
 
 // Weights as A operands: registers 4k to 4k + 3 hold keys 16k to 16k + 15.
 template <int kScores, int kPairs>
-FDA_DEVICE void pack_weights(const float (&weights)[kScores], uint32_t (&packed)[kPairs]) {
+FDA_DEVICE void pack_weights(float (&weights)[kScores], const float* v_scales, uint32_t (&packed)[kPairs]) {
+  if constexpr (kByToken) scale_columns(v_scales, weights);
 #pragma unroll
-  for (int i = 0; i < kScores / 2; ++i) packed[i] = pack<Element>(weights[2 * i], weights[2 * i + 1]);
+  for (int i = 0; i < kScores / 2; ++i) packed[i] = pack<Weight>(weights[2 * i], weights[2 * i + 1]);
 }
 
 FDA_DEVICE void sum_over_columns(RowState (&rows)[2]) {
@@ -138,13 +202,17 @@ FDA_DEVICE void store_rows(const Params& p, const Item& item, int first_row, con
                            const RowState (&rows)[2], uint32_t staging) {
   const int lane = lane_id();
   float factor[2] = {finish_factor(rows[0]), finish_factor(rows[1])};
-  if (p.sinks || p.lse) {
+  if (p.sinks.data || p.lse) {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       const int row = first_row + lane / 4 + 8 * r;
       factor[r] =
           finish_row(p, row_of(p, item, min(row, item.rows - 1)), rows[r], row < item.rows && lane % 4 == 0);
     }
+  }
+  if (kQuantised) {
+    const float scale = head_scale(p.value_cache, item);
+    factor[0] = __fmul_rn(factor[0], scale), factor[1] = __fmul_rn(factor[1], scale);
   }
   const RowChunks row_chunks(p, item, p.out);
   uint4* base = static_cast<uint4*>(p.out.data) + lane % 8;
@@ -158,8 +226,10 @@ FDA_DEVICE void store_rows(const Params& p, const Item& item, int first_row, con
       const float* values = out + first / 2 + 8 * block;
       uint32_t pairs[4];
 #pragma unroll
-      for (int i = 0; i < 4; ++i)
-        pairs[i] = pack<Element>(values[2 * i] * factor[i % 2], values[2 * i + 1] * factor[i % 2]);
+      for (int i = 0; i < 4; ++i) {
+        const int channel = first + 16 * block + i / 2 * 8 + lane % 4 * 2;
+        pairs[i] = pack_output(p, item, channel, {values[2 * i], values[2 * i + 1]}, factor[i % 2]);
+      }
       store_block(staging, lane, 2 * block, pairs);
     }
     __syncwarp();
@@ -178,15 +248,32 @@ FDA_DEVICE void store_rows(const Params& p, const Item& item, int first_row, con
   }
 }
 
-// Ends a warp's rows of an item, whole or a piece.
+// Ends a warp's rows of an item that is no piece, once their sums are whole.
+template <int kTileRows, int kStagedColumns>
+FDA_DEVICE void finish_unsplit(const Params& p, const Item& item, int first_row, float (&out)[kVDim / 2],
+                               RowState (&rows)[2], uint32_t staging) {
+  if (kInvariant && (first_row >= item.rows ||
+                     !fold_segment<kTileRows / kWarpRows>(p, item, first_row / kWarpRows, out, rows)))
+    return;
+  store_rows<kStagedColumns>(p, item, first_row, out, rows, staging);
+}
+
+// Ends a warp's rows of any item. A merge may use kMergeBatch times as many registers as `out` has.
 template <int kTileRows, int kStagedColumns, int kMergeBatch>
-FDA_DEVICE void finish_wide(const Params& p, const Item& item, int first_row, float (&out)[kVDim / 2],
-                            RowState (&rows)[2], uint32_t staging) {
+FDA_DEVICE void finish_wide(const Params& p, const Item& item, int first_row, bool idle,
+                            float (&out)[kVDim / 2], RowState (&rows)[2], uint32_t staging) {
+  constexpr int kParts = kTileRows / kWarpRows;
   if (first_row >= item.rows) return;
   sum_over_columns(rows);
-  if (merge_pieces<kWide, kTileRows / kWarpRows, kMergeBatch>(p, item, first_row / kWarpRows, out, rows)) {
-    store_rows<kStagedColumns>(p, item, first_row, out, rows, staging);
-  }
+  const int part = first_row / kWarpRows;
+  bool whole;
+  if constexpr (!kInvariant)
+    whole = merge_pieces<kWide, kParts, kMergeBatch>(p, item, part, idle, out, rows);
+  else if (item.pieces > 1)
+    whole = fold_pieces<kParts, 2 * kMergeBatch - 1>(p, item, part, idle, out, rows);
+  else
+    whole = fold_segment<kParts>(p, item, part, out, rows);
+  if (whole) store_rows<kStagedColumns>(p, item, first_row, out, rows, staging);
 }
 
 }  // namespace fda

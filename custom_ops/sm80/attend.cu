@@ -3,96 +3,11 @@
 // Narrow: each warp owns 16 keys of a tile (cuda/narrow.cuh), and the ring grows over Q's buffer.
 // Budget: at head size 128, Q 32 + ring 3 x 16 KB, so two CTAs share an A100's SM.
 // Sync:   K and V tiles alternate in one ring. One barrier a tile publishes it and frees the one before.
-// Cache rows that no query sees are never read: the copies write zeros in their place.
-#include "cuda/narrow.cuh"
+#include "cuda/entry.cuh"
+#include "sm80/stream.cuh"
 
 namespace fda {
 namespace {
-
-constexpr int kWarps = 4, kThreads = 32 * kWarps, kTileKeys = 16 * kWarps;
-constexpr int kRowBlocks = kVDim <= 128 && kQkDim <= 128 ? 2 : 1, kTileRows = kWarps * kRowBlocks * kWarpRows;
-constexpr int kQBytes = kTileRows * kQkDim * 2, kSlotBytes = kTileKeys * std::max(kQkDim, kVDim) * 2;
-constexpr int kWideSlots = std::clamp((80 * 1024 - kQBytes) / kSlotBytes, 2, 6);
-constexpr int kTileBytes = kQBytes + kWideSlots * kSlotBytes, kNarrowSlots = kTileBytes / kSlotBytes;
-using Sums = NarrowSums<kWarps, 8>;
-
-struct Shared {
-  union {
-    char tiles[kTileBytes];
-    Sums sums;
-  };
-  Item item;
-  Tickets tickets;
-};
-static_assert(sizeof(Shared) <= 99 * 1024);
-
-FDA_DEVICE int warp_id() { return uniform(threadIdx.x / 32); }
-
-// Streams an item's K and V tiles, alternately, through kSlots slots.
-template <int kSlots>
-class TileStream {
- public:
-  FDA_DEVICE TileStream(const Params& p, const Item& item, uint32_t ring)
-      : p_(p),
-        keys_(uniform(item.keys)),
-        item_(item),
-        ring_(ring),
-        key_((keys_.begin & -kTileKeys) + 16 * warp_id()) {
-    read_page();
-#pragma unroll
-    for (int slot = 0; slot < kSlots - 1; ++slot) slot % 2 ? copy<false>(slot) : copy<true>(slot);
-  }
-
-  // Waits for the next tile, which is K and V in turn, and returns its address.
-  template <bool kIsK>
-  FDA_DEVICE uint32_t next() {
-    wait_for_copies<kSlots - 2>();
-    __syncthreads();
-    copy<kIsK == (kSlots % 2 == 1)>(slot_);
-    slot_ = slot_ + 1 == kSlots ? 0 : slot_ + 1;
-    return ring_ + slot_ * kSlotBytes;
-  }
-
- private:
-  // A warp copies 16 keys of each tile, which lie in one page.
-  FDA_DEVICE void read_page() {
-    page_ = key_ < keys_.end && key_ + 16 > keys_.begin
-                ? p_.table.row(item_.seq)[key_ >> p_.shape.page_size_log2]
-                : 0;
-  }
-
-  template <bool kIsK>
-  FDA_DEVICE void copy(int slot) {
-    const Pages& cache = kIsK ? p_.key_cache : p_.value_cache;
-    if ((key_ & -kTileKeys) < keys_.end) {
-      const int lane = lane_id(), key = key_ + lane / 8,
-                columns_left = (kIsK ? p_.shape.qk_dim : p_.shape.v_dim) - lane % 8 * 8;
-      const uint32_t offset = tile_offset<kTileKeys>(key % unsigned(kTileKeys), lane % 8);
-      const Element* from =
-          cache.at<Element>(page_, item_.kv_head, key & (p_.shape.page_size() - 1)) + lane % 8 * 8;
-#pragma unroll
-      for (int row = 0; row < 16; row += 4, from += 4 * cache.token_stride) {
-        const uint32_t to = ring_ + slot * kSlotBytes + (offset ^ (row % 8 * 16)) + row * 128;
-#pragma unroll
-        for (int column = 0; column < (kIsK ? kQkDim : kVDim); column += 64) {
-          copy_async(to + column * 2 * kTileKeys, from + column,
-                     keys_.contains(key + row) && column < columns_left);
-        }
-      }
-    }
-    commit_copies();
-    if (!kIsK) {
-      key_ += kTileKeys;
-      read_page();
-    }
-  }
-
-  const Params& p_;
-  const Range keys_;
-  const Item& item_;  // in shared memory, which spares two addresses their registers
-  const uint32_t ring_;
-  int key_, page_, slot_ = kSlots - 1;
-};
 
 template <int kBlocks>
 FDA_DEVICE void run_narrow(const Params& p, Shared& shared) {
@@ -100,16 +15,16 @@ FDA_DEVICE void run_narrow(const Params& p, Shared& shared) {
   const uint32_t ring = shared_address(shared.tiles), q_tile = ring + (kNarrowSlots - 1) * kSlotBytes;
   if (warp_id() == 0) copy_q<kNarrowRows>(p, item, q_tile, {0, kNarrowRows});
   commit_copies();
-  TileStream<kNarrowSlots> stream(p, item, ring);
+  TileStream<kNarrowSlots> stream(p, shared, ring);
   wait_for_copies<kNarrowSlots - 1>();
   __syncthreads();
   NarrowWarp<kBlocks, kTileKeys, kWarps> warp;
-  warp.template start<kNarrowRows>(q_tile, warp_id());
-  const Range tiles = tiles_of<kTileKeys>(uniform(item.keys)), seen_by_all = uniform(item.shared);
+  warp.template start<kNarrowRows>(p, item, q_tile, warp_id());
+  const Range tiles = tiles_of(uniform(item.keys), kTileKeysLog2), seen_by_all = uniform(item.shared);
 #pragma unroll 1
   for (int tile = tiles.begin; tile < tiles.end; ++tile) {
     warp.score(stream.template next<true>());
-    warp.weigh(p, item, seen_by_all, tile * kTileKeys + warp.first_key());
+    warp.weigh(p, item, seen_by_all, stream.scales(), tile * kTileKeys + warp.first_key());
     warp.accumulate(stream.template next<false>(), {0, INT_MAX}, 0);
   }
   warp.finish(p, item, warp_id(), shared.sums, [] { __syncthreads(); });
@@ -120,9 +35,10 @@ FDA_DEVICE void run_wide(const Params& p, Shared& shared) {
   const int first_row = warp_id() * kRowBlocks * kWarpRows;
   const uint32_t q_tile = shared_address(shared.tiles);
   copy_q<kTileRows>(p, item, q_tile, {first_row, first_row + kRowBlocks * kWarpRows});
-  TileStream<kWideSlots> stream(p, item, q_tile + kQBytes);
+  TileStream<kWideSlots> stream(p, shared, q_tile + kQBytes);
   float out[kRowBlocks][kVDim / 2] = {};
   WideSoftmax softmax[kRowBlocks];
+  const float factor = score_factor(p, item), exponent_factor = factor_after_adjusting(factor);
 
   const Range keys = uniform(item.keys), seen_by_all = uniform(item.shared);
 #pragma unroll 1
@@ -150,13 +66,14 @@ FDA_DEVICE void run_wide(const Params& p, Shared& shared) {
     uint32_t weights[kRowBlocks][kTileKeys / 4];
 #pragma unroll
     for (int b = 0; b < kRowBlocks; ++b) {
+      adjust_scores(p, item, factor, stream.scales().k, first_row + b * kWarpRows, key, scores[b]);
       mask_scores(p, item, seen_by_all, first_row + b * kWarpRows, key, scores[b]);
-      if (softmax[b].follow(scores[b], p.scale_log2)) softmax[b].rescale(out[b]);
+      if (softmax[b].follow(scores[b], exponent_factor)) softmax[b].rescale(out[b]);
     }
 #pragma unroll
     for (int b = 0; b < kRowBlocks; ++b) {
-      softmax[b].weigh<0, kTileKeys / 2>(scores[b], p.scale_log2);
-      pack_weights(scores[b], weights[b]);
+      softmax[b].weigh<0, kTileKeys / 2>(scores[b], exponent_factor);
+      pack_weights(scores[b], stream.scales().v, weights[b]);
     }
     lane = lane_id();
     const uint32_t v_at = stream.next<false>() + tile_offset<kTileKeys>(lane % 16, lane / 16);
@@ -168,13 +85,13 @@ FDA_DEVICE void run_wide(const Params& p, Shared& shared) {
         load_matrices_transposed(v, tile_advance<kTileKeys>(v_at, 2 * n) + i * 16 * 128);
 #pragma unroll
         for (int j = 0; j < 2 * kRowBlocks; ++j)
-          mma<Element>(out[j / 2] + 8 * n + j % 2 * 4, weights[j / 2] + 4 * i, v + j % 2 * 2);
+          mma<Weight>(out[j / 2] + 8 * n + j % 2 * 4, weights[j / 2] + 4 * i, v + j % 2 * 2);
       }
     }
   }
 #pragma unroll
   for (int b = 0; b < kRowBlocks; ++b) {  // staged over the warp's own rows of Q
-    finish_wide<kTileRows, 64, 1>(p, item, first_row + b * kWarpRows, out[b], softmax[b].rows,
+    finish_wide<kTileRows, 64, 1>(p, item, first_row + b * kWarpRows, false, out[b], softmax[b].rows,
                                   q_tile + first_row * 128);
   }
 }
@@ -196,20 +113,22 @@ __global__ void __launch_bounds__(kThreads) attend_kernel(const __grid_constant_
   if (warp_id() == 1) clear_dead_rows(p);
   __syncthreads();
   while (uniform(shared.item.rows)) {
-    if (uniform(shared.item.kind) == kWide)
+    if (kInvariant || uniform(shared.item.kind) == kWide)
       run_wide(p, shared);
     else if (kNarrowRows == 8 || uniform(shared.item.rows) <= 8)
       run_narrow<1>(p, shared);
     else
       run_narrow<2>(p, shared);
     __syncthreads();
-    if (threadIdx.x == 0) take(shared.item.next);
+    Item& item = shared.item;
+    if (threadIdx.x == 0)
+      kInvariant&& item.next >= 0 ? item.keep_segment(item.keys.end, item.next) : take(item.next);
     __syncthreads();
   }
 }
 
 Tiling tiling_for(const Launch& launch) {
-  constexpr SmRates kRates = {1600, 24};
+  constexpr SmRates kRates = {1600, kInvariant ? 6 : 12};
   return make_tiling(launch, kTileRows, kTileKeys, kRates, [] {
     allow_shared_bytes(attend_kernel, sizeof(Shared));
     int ctas;
@@ -219,21 +138,9 @@ Tiling tiling_for(const Launch& launch) {
   });
 }
 
+void launch_attention(const Params& p, const Tiling& tiling) {
+  launch("attending", attend_kernel, tiling.workers, kThreads, sizeof(Shared), p.launch.stream, p);
+}
+
 }  // namespace
 }  // namespace fda
-
-using namespace fda;
-
-FDA_EXPORT const char* fda_tiling(const Launch* launch, Tiling* tiling) {
-  return guarded([&] { *tiling = tiling_for(*launch); });
-}
-
-FDA_EXPORT const char* fda_attend(const AttendArgs* args) {
-  return guarded([&] {
-    if (args->shape.tokens == 0) return;  // nor has a write run, to settle the plan
-    DeviceGuard guard(args->launch.device);
-    const Tiling tiling = tiling_for(args->launch);
-    launch("attending", attend_kernel, tiling.workers, kThreads, sizeof(Shared), args->launch.stream,
-           Params(*args, tiling));
-  });
-}

@@ -1,53 +1,67 @@
 // Paged attention for sm_90a: prefill and decode in one persistent launch, one CTA on each SM.
 // Items:  from the plan (cuda/schedule.h). Wide ones run on wgmma, 64 rows to a warpgroup; narrow ones on
 //         mma.sync, 16 keys to a warp. Both read the same rings, which never drain between items.
-// Roles:  warpgroup 0 produces (producer.cuh); 1 and 2 consume (consumer.cuh).
+// Roles:  warpgroup 0 produces (producer.cuh); 1 and 2 consume (consumer.cuh); 3 widens codes (widener.cuh).
 // Budget: at head size 128, Q 32 + K 3 x 32 + V 2 x 32 + sums 34 KB; Q 32 + S 64 + P 32 + O 64 registers.
 // Sync:   each ring in shared.cuh has a `full` barrier from its producer warp and an `empty` one from every
 //         warp that reads it. ticket_wanted goes from the K loader to the warp that draws.
 // Cache rows that no query sees may hold NaN: their scores are replaced and their V rows zeroed.
+#include "cuda/entry.cuh"
 #include "sm90/consumer.cuh"
 #include "sm90/producer.cuh"
+#include "sm90/widener.cuh"
 
 namespace fda {
 namespace {
-
-constexpr int kProducerRegisters = 40, kConsumerRegisters = 232;
 
 __global__ void __launch_bounds__(kThreads, 1)
     attend_kernel(const __grid_constant__ Params p, const __grid_constant__ CUtensorMap key_map,
                   const __grid_constant__ CUtensorMap value_map) {
   extern __shared__ __align__(1024) char shared_bytes[];
   Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
+  CodeBuffers& codes = shared.codes();
   const int warp = uniform(threadIdx.x / 32);
   if (threadIdx.x == 0) {
-    shared.item_ring.init(kConsumerWarps + 3);
+    shared.item_ring.init(kConsumerWarps + 3 + 2 * kWidenerWarps * kQuantised);
     shared.q_ring.init(kConsumerWarps);
-    shared.k_ring.init(kConsumerWarps);
-    shared.v_ring.init(kConsumerWarps);
+    shared.k_ring.init(kConsumerWarps, kQuantised ? kWidenerWarps : 1);
+    shared.v_ring.init(kConsumerWarps, kQuantised ? kWidenerWarps : 1);
+    if (kQuantised) codes.k_ring.init(kWidenerWarps), codes.v_ring.init(kWidenerWarps);
     shared.ticket_wanted.init(1);
     fence_async();
   }
   __syncthreads();
 
+  const auto k_tiles = buffers(shared.k_ring, shared.k);
+  const auto v_tiles = buffers(shared.v_ring, shared.v);
+  const auto k_codes = buffers(codes.k_ring, codes.k);
+  const auto v_codes = buffers(codes.v_ring, codes.v);
   if (warp < 4) {
     shrink_registers<kProducerRegisters>();
     if (warp == 0)
       draw_items(p, shared);
     else if (warp == 1)
-      load_tiles<true>(p, key_map, shared, shared.k_ring, shared.k);
+      kQuantised ? load_tiles<true>(p, key_map, shared, k_codes)
+                 : load_tiles<true>(p, key_map, shared, k_tiles);
     else if (warp == 2)
-      load_tiles<false>(p, value_map, shared, shared.v_ring, shared.v);
+      kQuantised ? load_tiles<false>(p, value_map, shared, v_codes)
+                 : load_tiles<false>(p, value_map, shared, v_tiles);
     else
       load_queries(p, shared);
-  } else {
+  } else if (!kQuantised || warp < 4 + kConsumerWarps) {
     grow_registers<kConsumerRegisters>();
     Consumer(p, shared, warp - 4).run();
+  } else if constexpr (kQuantised) {
+    shrink_registers<kWidenerRegisters>();
+    if (warp % 4 < kWidenerWarps)
+      widen_tiles<true>(p, shared, k_tiles, k_codes, warp % kWidenerWarps);
+    else
+      widen_tiles<false>(p, shared, v_tiles, v_codes, warp % kWidenerWarps);
   }
 }
 
-// One map over a whole pool, as (channel, offset in page, head, page).
-CUtensorMap map_pages(const Pages& pages, const Shape& shape, int dim) {
+// One map over a whole pool, as (channel, offset in page, head, page). Codes come in whole rows of bytes.
+CUtensorMap map_pages(const Pages& pages, const Shape& shape, int dim, int padded_dim) {
   static const auto encode = [] {
     void* function = nullptr;
     check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault),
@@ -56,45 +70,41 @@ CUtensorMap map_pages(const Pages& pages, const Shape& shape, int dim) {
       throw std::runtime_error("the CUDA driver has no cuTensorMapEncodeTiled; it must support CUDA 12");
     return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
   }();
-  const cuuint64_t sizes[] = {cuuint64_t(dim), cuuint64_t(shape.page_size()), cuuint64_t(shape.kv_heads),
-                              cuuint64_t(shape.num_pages)};
-  const cuuint64_t strides[] = {pages.token_stride * sizeof(Element), pages.head_stride * sizeof(Element),
-                                pages.page_stride * sizeof(Element)};
-  const cuuint32_t box[] = {64, 1u << box_keys_log2(shape), 1, 1}, steps[] = {1, 1, 1, 1};
+  constexpr int kItemBytes = kQuantised ? 1 : 2, kChannelsPerItem = 8 * kItemBytes / kCacheBits;
+  const bool paged = !shape.contiguous();
+  const cuuint64_t sizes[] = {cuuint64_t(dim / kChannelsPerItem),
+                              cuuint64_t(paged ? shape.page_size() : shape.num_pages),
+                              cuuint64_t(shape.kv_heads), cuuint64_t(paged ? shape.num_pages : 1)};
+  const cuuint64_t strides[] = {cuuint64_t(pages.token_stride * kItemBytes),
+                                cuuint64_t(pages.head_stride * kItemBytes),
+                                cuuint64_t(pages.page_stride * kItemBytes)};
+  const cuuint32_t box[] = {cuuint32_t(kQuantised ? padded_dim / kChannelsPerItem : 64),
+                            1u << box_keys_log2(shape), 1, 1},
+                   steps[] = {1, 1, 1, 1};
   CUtensorMap map;
-  const CUresult status = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, pages.data, sizes, strides, box,
-                                 steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                                 CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult status =
+      encode(&map, kQuantised ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, pages.data,
+             sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+             kQuantised ? CU_TENSOR_MAP_SWIZZLE_NONE : CU_TENSOR_MAP_SWIZZLE_128B,
+             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS)
     throw std::runtime_error("describing the cache to TMA: CUresult " + std::to_string(status));
   return map;
 }
 
 Tiling tiling_for(const Launch& launch) {
-  constexpr SmRates kH100 = {2700, 45};
+  constexpr SmRates kH100 = {kQuantised ? 2400 : 2700, kInvariant ? 18 : kQuantised ? 20 : 22.5};
   return make_tiling(launch, kTileRows, kTileKeys, kH100, [] {
-    allow_shared_bytes(attend_kernel, sizeof(Shared));
+    allow_shared_bytes(attend_kernel, kSharedBytes);
     return 1;
   });
 }
 
+void launch_attention(const Params& p, const Tiling& tiling) {
+  launch("attending", attend_kernel, tiling.workers, kThreads, kSharedBytes, p.launch.stream, p,
+         map_pages(p.key_cache, p.shape, p.shape.qk_dim, kQkDim),
+         map_pages(p.value_cache, p.shape, p.shape.v_dim, kVDim));
+}
+
 }  // namespace
 }  // namespace fda
-
-using namespace fda;
-
-FDA_EXPORT const char* fda_tiling(const Launch* launch, Tiling* tiling) {
-  return guarded([&] { *tiling = tiling_for(*launch); });
-}
-
-FDA_EXPORT const char* fda_attend(const AttendArgs* args) {
-  return guarded([&] {
-    if (args->shape.tokens == 0) return;  // nor has a write run, to settle the plan
-    DeviceGuard guard(args->launch.device);
-    const Tiling tiling = tiling_for(args->launch);
-    const Shape& shape = args->shape;
-    launch("attending", attend_kernel, tiling.workers, kThreads, sizeof(Shared), args->launch.stream,
-           Params(*args, tiling), map_pages(args->key_cache, shape, shape.qk_dim),
-           map_pages(args->value_cache, shape, shape.v_dim));
-  });
-}

@@ -8,6 +8,8 @@ namespace fda {
 // Exponentials that fit the time between the ends of Q K and P V, chosen on prefill_1x8k.
 constexpr int kEarlyScores = kVDim * kTileKeys > 64 * 128 ? 24 : 16;
 
+constexpr int kEarlyScoresAhead = 40;
+
 class Consumer {
  public:
   FDA_DEVICE Consumer(const Params& p, Shared& shared, int warp) : p_(p), shared_(shared), warp_(warp) {}
@@ -18,7 +20,7 @@ class Consumer {
       shared_.item_ring.wait_full(item_at_);
       const int rows = uniform(item().rows);
       if (rows == 0) return;
-      const bool wide = uniform(item().kind) == kWide;
+      const bool wide = kInvariant || !uniform(runs_narrow(item()));
       if (wide && after_narrow) sync_consumers();  // the staging buffers lie over the sums
       after_narrow = !wide;
       if (wide)
@@ -35,12 +37,16 @@ class Consumer {
     uint32_t q[kQInRegisters ? kQkDim / 4 : 1], weights[kTileKeys / 4];
     float out[kVDim / 2];
     bool accumulate;  // false until the item's first P V has replaced `out`
+    float factor;     // of the item's scores
     WideSoftmax softmax;
   };
 
   FDA_DEVICE int warpgroup() const { return warp_ / 4; }
   FDA_DEVICE const Item& item() const { return shared_.items[item_at_.stage]; }
   FDA_DEVICE uint32_t staging() const { return shared_address(shared_.staging[warp_]); }
+  FDA_DEVICE float exponent_factor(const WideRegisters& r) const {
+    return factor_after_adjusting(kQuantised ? r.factor : p_.scale_log2);
+  }
   FDA_DEVICE static void sync_consumers() { barrier_sync(kConsumersBarrier, kConsumerThreads); }
 
   // The warpgroups take turns to issue their products, so that one's softmax runs under the other's wgmma.
@@ -50,15 +56,13 @@ class Consumer {
   template <int kBlocks>
   FDA_DEVICE void run_narrow() {
     const Item& it = item();
-    const Range keys = uniform(it.keys), tiles = tiles_of<kTileKeys>(keys);
+    const Range keys = uniform(it.keys), tiles = tiles_of(keys, kTileKeysLog2);
     const Range seen_by_all = uniform(it.shared);
-    // The last box is loaded so much earlier that it ends with the keys, which saves reading the rest of its
-    // page. It then starts with zeros, or with keys that an earlier box had.
     const int early = align_up_to_box(p_.shape, keys.end) - keys.end,
-              last_box = keys.end & -(1 << box_keys_log2(p_.shape));
+              last_box = kMovesLastBox ? keys.end & -(1 << box_keys_log2(p_.shape)) : INT_MAX;
     NarrowWarp<kBlocks, kTileKeys, kConsumerWarps> warp;
     shared_.q_ring.wait_full(q_at_);
-    warp.template start<kTileRows>(shared_address(shared_.q), warp_);
+    warp.template start<kTileRows>(p_, it, shared_address(shared_.q), warp_);
     shared_.q_ring.release(q_at_);
 #pragma unroll 1
     for (int tile = tiles.begin; tile < tiles.end; ++tile) {
@@ -66,8 +70,9 @@ class Consumer {
       const int first_key = slot < last_box ? slot : slot - early;
       shared_.k_ring.wait_full(k_at_);
       warp.score(shared_address(shared_.k[k_at_.stage]));
+      const auto& scales = shared_.scales_at(k_at_);
       shared_.k_ring.release(k_at_);
-      warp.weigh(p_, it, seen_by_all, first_key, slot < last_box ? 0 : last_box);
+      warp.weigh(p_, it, seen_by_all, scales, first_key, slot < last_box ? 0 : last_box);
       shared_.v_ring.wait_full(v_at_);
       warp.accumulate(shared_address(shared_.v[v_at_.stage]), keys, first_key);
       shared_.v_ring.release(v_at_);
@@ -81,7 +86,7 @@ class Consumer {
     shared_.q_ring.wait_full(q_at_);
     shared_.q_ring.release(q_at_);
 #pragma unroll 1
-    for (int tiles = uniform(tiles_of<kTileKeys>(item().keys).size()); tiles > 0; --tiles) {
+    for (int tiles = uniform(tiles_of(item().keys, kTileKeysLog2).size()); tiles > 0; --tiles) {
       take_turn();
       pass_turn();
       shared_.k_ring.wait_full(k_at_);
@@ -137,11 +142,11 @@ class Consumer {
       const bool accumulate = r.accumulate || i > 0;
 #pragma unroll
       for (int column = 0; column + 128 <= kVDim; column += 128) {
-        wgmma<Element, 128, true>(r.out + column / 2, r.weights + 4 * i, v.at(16 * i, column), accumulate);
+        wgmma<Weight, 128, true>(r.out + column / 2, r.weights + 4 * i, v.at(16 * i, column), accumulate);
       }
       if constexpr (kVDim % 128) {
-        wgmma<Element, 64, true>(r.out + kVDim / 2 - 32, r.weights + 4 * i, v.at(16 * i, kVDim - 64),
-                                 accumulate);
+        wgmma<Weight, 64, true>(r.out + kVDim / 2 - 32, r.weights + 4 * i, v.at(16 * i, kVDim - 64),
+                                accumulate);
       }
     }
     wgmma_commit();
@@ -172,16 +177,21 @@ class Consumer {
     barrier_sync(kWarpgroupBarriers + warpgroup(), 128);
   }
 
-  // Lets go of what a retired Q K has read, masks its scores and moves on a tile.
+  // Lets go of what a retired Q K has read, adjusts and masks its scores and moves on a tile.
+  // Returns the tile's scales of V.
   template <bool kInner, int kScores>
-  FDA_DEVICE void take_scores(Walk& walk, float (&scores)[kScores]) {
+  FDA_DEVICE const float* take_scores(Walk& walk, const WideRegisters& r, float (&scores)[kScores]) {
+    const auto& scales = shared_.scales_at(k_at_);
     pin(scores);
     shared_.k_ring.release(k_at_);
+    adjust_scores(p_, item(), kQuantised ? r.factor : p_.scale_log2, scales.k, warp_ * kWarpRows, walk.key,
+                  scores);
     if constexpr (!kInner) {
       if (!kQInRegisters && walk.key + kTileKeys >= walk.end) shared_.q_ring.release(q_at_);
       mask_scores(p_, item(), walk.shared, warp_ * kWarpRows, walk.key, scores);
     }
     walk.key += kTileKeys;
+    return scales.v;
   }
 
   // An item's first tile, during this warpgroup's turn. `meanwhile` runs while the tensor cores score it.
@@ -192,11 +202,12 @@ class Consumer {
     issue_scores(r, scores);
     pass_turn();
     meanwhile();
+    r.factor = score_factor(p_, item());
     wgmma_wait<0>();
-    take_scores<false>(walk, scores);
-    r.softmax.start(scores, p_.scale_log2);
-    r.softmax.weigh<0, kTileKeys / 2>(scores, p_.scale_log2);
-    pack_weights(scores, r.weights);
+    const float* v_scales = take_scores<false>(walk, r, scores);
+    r.softmax.start(scores, exponent_factor(r));
+    r.softmax.weigh<0, kTileKeys / 2>(scores, exponent_factor(r));
+    pack_weights(scores, v_scales, r.weights);
     pin(r.weights);
     r.accumulate = false;
     if (walk.key - kTileKeys < walk.clean.begin) clean_values(walk);
@@ -214,22 +225,53 @@ class Consumer {
     issue_values<kTileKeys>(r);
     pass_turn();
     wgmma_wait<1>();
-    take_scores<kInner>(walk, scores);
-    const bool moved = r.softmax.follow(scores, p_.scale_log2);
-    // P V still reads the registers that the weights go to. These exponentials fill the time until it
-    // retires, and the others hide the packing. The barrier wait ends the basic block, or ptxas would hoist
-    // the wgmma one.
-    r.softmax.weigh<0, kEarly>(scores, p_.scale_log2);
+    const float* v_scales = take_scores<kInner>(walk, r, scores);
+    weigh<kEarly>(r, scores, v_scales,
+                  [&] { kInner ? shared_.k_ring.wait_full(k_at_) : shared_.v_ring.wait_full(v_at_); });
+  }
+
+  // P V still reads the registers that the weights go to. The first kEarly exponentials fill the time until
+  // it retires, and the others hide the packing. `wait`, for a barrier, ends the basic block, or ptxas would
+  // hoist the wait for wgmma.
+  template <int kEarly, int kScores, class Wait>
+  FDA_DEVICE void weigh(WideRegisters& r, float (&scores)[kScores], const float* v_scales, Wait wait) {
+    const bool moved = r.softmax.follow(scores, exponent_factor(r));
+    r.softmax.weigh<0, kEarly>(scores, exponent_factor(r));
     pin(scores);
-    kInner ? shared_.k_ring.wait_full(k_at_) : shared_.v_ring.wait_full(v_at_);
+    wait();
     retire_values<0>(r);
     pin(scores);
-    r.softmax.weigh<kEarly, kScores>(scores, p_.scale_log2);
-    pack_weights(scores, r.weights);
+    r.softmax.weigh<kEarly, kScores>(scores, exponent_factor(r));
+    pack_weights(scores, v_scales, r.weights);
     pin(r.weights);
     if (moved) r.softmax.rescale(r.out);
     pin(r.out);
     r.accumulate = true;
+  }
+
+  // Takes an odd number of inner tiles, at least three, with their scores a tile ahead.
+  FDA_DEVICE void run_ahead(Walk& walk, WideRegisters& r) {
+    float even[kTileKeys / 2] = {}, odd[kTileKeys / 2] = {};
+    const auto wait = [&] { shared_.v_ring.wait_full(v_at_); };
+    const auto step = [&](float (&scores)[kTileKeys / 2], float (&next)[kTileKeys / 2]) {
+      shared_.k_ring.wait_full(k_at_);
+      take_turn();
+      issue_scores(r, next);
+      issue_values<kTileKeys>(r);
+      pass_turn();
+      weigh<kEarlyScoresAhead>(r, scores, nullptr, wait);
+      take_scores<true>(walk, r, next);
+    };
+    issue_scores(r, even);
+    wgmma_wait<0>();
+    take_scores<true>(walk, r, even);
+#pragma unroll 1
+    do step(even, odd), step(odd, even);
+    while (walk.key + kTileKeys < walk.inner_end);
+    take_turn();
+    issue_values<kTileKeys>(r);
+    pass_turn();
+    weigh<kEarlyScores>(r, even, nullptr, wait);
   }
 
   // Runs wide items back to back. An item's last P V hides the fetching of the next one's Q, and that one's
@@ -245,9 +287,13 @@ class Consumer {
       while (walk.key < walk.full_end) {
         if (walk.key < walk.inner_end && walk.key >= walk.shared.begin) {
           shared_.k_ring.wait_full(k_at_);
+          if constexpr (kScoresAhead) {
+            walk.key + 2 * kTileKeys < walk.inner_end ? run_ahead(walk, r) : step<kTileKeys, true>(walk, r);
+          } else {
 #pragma unroll 1
-          do step<kTileKeys, true>(walk, r);
-          while (walk.key < walk.inner_end);
+            do step<kTileKeys, true>(walk, r);
+            while (walk.key < walk.inner_end);
+          }
         } else {
           step<kTileKeys>(walk, r);
         }
@@ -272,11 +318,13 @@ class Consumer {
       first_step(walk, r, [&] {
         sum_over_columns(r.softmax.rows);
         retire_values<1>(r);
-        store_rows<kStagedColumns>(p_, item(), warp_ * kWarpRows, r.out, r.softmax.rows, staging());
+        finish_unsplit<kTileRows, kStagedColumns>(p_, item(), warp_ * kWarpRows, r.out, r.softmax.rows,
+                                                  staging());
         shared_.item_ring.release(item_at_);
       });
     }
-    finish_wide<kTileRows, kStagedColumns, kVDim <= 128 ? 2 : 1>(p_, item(), warp_ * kWarpRows, r.out,
+    const bool idle = shared_.items[(item_at_.stage + 1) % kItemStages].rows == 0;
+    finish_wide<kTileRows, kStagedColumns, kVDim <= 128 ? 2 : 1>(p_, item(), warp_ * kWarpRows, idle, r.out,
                                                                  r.softmax.rows, staging());
     shared_.item_ring.release(item_at_);
   }

@@ -105,6 +105,14 @@ FDA_DEVICE void prefetch_box(const CUtensorMap& map, Box box, uint64_t policy) {
       : "memory");
 }
 
+// Copies a multiple of 16 bytes.
+FDA_DEVICE void load_bytes(uint32_t to, const void* from, int bytes, Barrier& landed) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
+      "l"(from), "r"(bytes), "r"(landed.address())
+      : "memory");
+}
+
 // A wgmma operand in a swizzled tile (cuda/ptx.cuh) of kRows rows.
 template <int kRows>
 class Operand {

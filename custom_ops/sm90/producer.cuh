@@ -9,18 +9,21 @@ namespace fda {
 // dependent misses, and late enough that the worker who draws it is the next to be free.
 constexpr int kDrawAheadTiles = 3;
 constexpr int kPrefetchTiles = 2;  // while the earlier kernel ends; 5% on decode_1x32k
+// The ring of codes is too short to cover memory's latency, so narrow items fetch this far ahead into L2.
+constexpr int kCodeLeadKeys = kQuantised ? 384 : 0;
 
 // The page of the box that starts at `key`. Boxes with no live key get -1, which TMA answers with zeros.
+// To TMA, contiguous keys are all in page 0.
 FDA_DEVICE int page_of_box(const Params& p, int seq, Range keys, int key) {
   const bool live = key < keys.end && key + (1 << box_keys_log2(p.shape)) > keys.begin;
-  return live ? p.table.row(seq)[key >> p.shape.page_size_log2] : -1;
+  return !live ? -1 : p.shape.contiguous() ? 0 : p.table.row(seq)[key >> p.shape.page_size_log2];
 }
 
 FDA_DEVICE Walk walk_of(const Params& p, const Item& item, int warpgroup) {
-  if (item.kind != kWide || item.rows <= 64 * warpgroup) return {};
+  if (runs_narrow(item) || item.rows <= 64 * warpgroup) return {};
   const int last_tile = (item.keys.end - 1) & -kTileKeys;
-  const bool ends_short =
-      kShortKeys < kTileKeys && keys_of_row(p, item, 64 * warpgroup + 63).end <= last_tile + kShortKeys;
+  const bool ends_short = kShortKeys < kTileKeys && !(kAdjusts && p.mask.reach) &&
+                          plain_keys_of(p, item, 64 * warpgroup + 63).end <= last_tile + kShortKeys;
   const bool loads_past_end = align_up_to_box(p.shape, item.keys.end) > item.kv_len;
   return {item.keys.begin & -kTileKeys,
           item.keys.end,
@@ -44,12 +47,15 @@ FDA_DEVICE void draw_items(const Params& p, Shared& shared) {
     wait_for_earlier();
     word = draw();
   }
+  int segment = 0;  // the first key of one that continues the item in `word`
   for (uint32_t draws = 0;; at.advance()) {
     shared.item_ring.wait_empty(at);
-    const Item& item = shared.items[at.stage];
-    if (lane < 16) reinterpret_cast<int*>(shared.items + at.stage)[lane] = word;
+    Item& item = shared.items[at.stage];
+    if (lane < 16) reinterpret_cast<int*>(&item)[lane] = word;
     __syncwarp();
-    const int key = tiles_of<kTileKeys>(item.keys).begin * kTileKeys + (lane << box_keys_log2(p.shape));
+    if (kInvariant && segment && lane == 0) item.keep_segment(segment, item.next);
+    if (kInvariant) __syncwarp();
+    const int key = (item.keys.begin & -kTileKeys) + (lane << box_keys_log2(p.shape));
     const int page = page_of_box(p, item.seq, item.keys, key);
     if (lane < 2) shared.walks[at.stage][lane] = walk_of(p, item, lane);
     shared.first_pages[at.stage][lane] = page;
@@ -57,62 +63,89 @@ FDA_DEVICE void draw_items(const Params& p, Shared& shared) {
     if (item.rows == 0) return;
     if (item.next < 0)
       shared.ticket_wanted.wait(draws++ % 2);  // by then the K loader has waited for the earlier kernel
-    word = item.next < 0 ? draw() : item_word(item.next);
+    segment = item.next < 0 ? 0 : item.keys.end;
+    word = item.next < 0 ? draw() : kInvariant ? word : item_word(item.next);
   }
 }
 
-// A lane holds the page of one of the next 32 boxes.
-template <bool kIsK, int kStages, int kBytes>
-FDA_DEVICE void load_tiles(const Params& p, const CUtensorMap& map, Shared& shared, Ring<kStages>& ring,
-                           char (&tiles)[kStages][kBytes]) {
-  constexpr int kDim = kBytes / kTileKeys / 2;
-  const int box_log2 = box_keys_log2(p.shape), lane_key = lane_id() << box_log2;
+// One box's scales of K and V, with kByToken. A dead box takes any page's.
+FDA_DEVICE int scale_bytes(const Pages& cache) { return cache.scales.read.dtype == Dtype::kFloat32 ? 4 : 2; }
+FDA_DEVICE void load_scales(const Pages& cache, Box box, int row, int keys, float* to, Barrier& landed) {
+  const int64_t index = scale_index(kFormat, cache.scales, max(box.page, 0), box.head, box.offset, 0);
+  const int bytes = scale_bytes(cache);
+  load_bytes(shared_address(to) + row * bytes,
+             static_cast<const char*>(cache.scales.read.data) + index * bytes, keys * bytes, landed);
+}
+
+// Fills `to` with tiles, or with codes. A lane holds the page of one of the next 32 boxes.
+template <bool kIsK, class To>
+FDA_DEVICE void load_tiles(const Params& p, const CUtensorMap& map, Shared& shared, To to) {
+  constexpr int kDim = kIsK ? kQkDim : kVDim, kBoxColumns = kQuantised ? kDim : 64,
+                kBoxRowBytes = kBoxColumns * kCacheBits / 8;
+  constexpr bool kLoadsScales = kIsK && kByToken;
+  const int box_log2 = box_keys_log2(p.shape), box_keys = 1 << box_log2, lane_key = lane_id() << box_log2;
+  const int bytes = kLoadKeys * (kDim * kCacheBits / 8 +
+                                 (kLoadsScales ? scale_bytes(p.key_cache) + scale_bytes(p.value_cache) : 0));
   Cursor<kItemStages> item_at;
-  Cursor<kStages> at;
+  typename To::At at;
   prefetch_map(map);
   for (bool first = true;; first = false) {
     shared.item_ring.wait_full(item_at);
     const Item& item = shared.items[item_at.stage];
     if (item.rows == 0) return;
-    const int head = uniform(item.kv_head), end = uniform(item.keys.end);
+    const int head = uniform(item.kv_head), last_key = uniform(item.keys.end) - 1,
+              end = (last_key | (kTileKeys - 1)) + 1;
     const bool narrow = uniform(item.kind) == kNarrow;
     const uint64_t policy = l2_policy(narrow);  // a narrow item's keys are read once
-    int key = uniform(tiles_of<kTileKeys>(item.keys).begin * kTileKeys);
+    int key = uniform(item.keys.begin) & -kTileKeys;
     int page = shared.first_pages[item_at.stage][lane_id()];
-    const int draw_key =
-        kIsK && item.next < 0 ? max(key, (end - 1 - kDrawAheadTiles * kTileKeys) & -kTileKeys) : -1;
-    const int box_keys = 1 << box_log2, last_start = narrow ? end - box_keys : INT_MAX;  // see run_narrow()
+    const int draw_key = kIsK && item.next < 0 ? max(key, end - (kDrawAheadTiles + 1) * kTileKeys) : -1;
+    const int last_start = kMovesLastBox && !kInvariant && narrow ? last_key + 1 - box_keys : INT_MAX;
+    const int first_row = !kQuantised && p.shape.contiguous() ? uniform(*p.table.row(item.seq)) : 0;
     const auto offset_of = [&](int box_key) {
-      return (box_key & (p.shape.page_size() - 1)) - max(0, box_key - last_start);
+      return first_row + (box_key & (p.shape.page_size() - 1)) - max(0, box_key - last_start);
+    };
+    const auto prefetch = [&](int box_key, int box_page) {
+      for (int column = 0; column < kDim; column += kBoxColumns)
+        prefetch_box(map, {column, offset_of(box_key), head, box_page}, policy);
     };
 
-    if (first) {
-      // The earlier kernel may still be writing these pages, but L2 stays coherent with it.
-      if (p.plan_settled && lane_key < kPrefetchTiles * kTileKeys && page >= 0) {
-        for (int column = 0; column < kDim; column += 64)
-          prefetch_box(map, {column, offset_of(key + lane_key), head, page}, policy);
-      }
-      wait_for_earlier();
-    }
+    // The earlier kernel may still be writing these pages, but L2 stays coherent with it.
+    const int lead = narrow ? kCodeLeadKeys : 0;
+    if (lane_key < max(lead, first && p.plan_settled ? kPrefetchTiles * kTileKeys : 0) && page >= 0)
+      prefetch(key + lane_key, page);
+    if (first) wait_for_earlier();
     while (key < end) {
       const int batch_end = min(end, key + 32 * box_keys);
       const int next_page = page_of_box(p, item.seq, item.keys, key + lane_key + 32 * box_keys);
 #pragma unroll 1
-      for (int lane = 0; key < batch_end; key += kTileKeys, at.advance()) {
+      for (int lane = 0; key < batch_end; key += kLoadKeys, at.advance()) {
         if (key == draw_key) shared.ticket_wanted.warp_arrive();
-        ring.wait_empty(at);
-        ring.full[at.stage].warp_expect(kBytes);
+        to.ring.wait_empty(at);
+        Barrier& landed = to.ring.full[at.stage];
+        landed.warp_expect(bytes);
         int box_page = __shfl_sync(~0u, page, lane);
 #pragma unroll 1
-        for (int row = 0; row < kTileKeys; row += box_keys) {
+        for (int row = 0; row < kLoadKeys; row += box_keys) {
           const Box box = {0, offset_of(key + row), head, box_page};
+          const int lead_lane = lane + (lead >> box_log2);
           box_page = __shfl_sync(~0u, page, ++lane);
           if (elect_one()) {
 #pragma unroll
-            for (int column = 0; column < kDim; column += 64) {
-              const uint32_t to = shared_address(tiles[at.stage]) + column * 2 * kTileKeys + row * 128;
-              load_box(to, map, {column, box.offset, head, box.page}, ring.full[at.stage], policy);
+            for (int column = 0; column < kDim; column += kBoxColumns) {
+              load_box(to.address(at) + column * 2 * kTileKeys + row * kBoxRowBytes, map,
+                       {column, box.offset, head, box.page}, landed, policy);
             }
+            if constexpr (kLoadsScales) {
+              RawScales& raw = shared.codes().raw_scales[at.stage];
+              load_scales(p.key_cache, box, row, box_keys, raw.k, landed);
+              load_scales(p.value_cache, box, row, box_keys, raw.v, landed);
+            }
+          }
+          if (lead && key + row + lead <= last_key) {
+            const int lead_page =
+                lead_lane < 32 ? __shfl_sync(~0u, page, lead_lane) : __shfl_sync(~0u, next_page, lead_lane);
+            if (elect_one()) prefetch(key + row + lead, lead_page);
           }
         }
       }
@@ -132,7 +165,7 @@ FDA_DEVICE void load_queries(const Params& p, Shared& shared) {
     const Item& item = shared.items[item_at.stage];
     if (item.rows == 0) break;
     shared.q_ring.wait_empty(at);
-    const int rows = item.kind == kWide ? (item.rows + 63) & -64 : (item.rows + 7) & -8;
+    const int rows = runs_narrow(item) ? (item.rows + 7) & -8 : (item.rows + 63) & -64;
     copy_q<kTileRows>(p, item, shared_address(shared.q), {0, rows});
     commit_copies();
     shared.item_ring.release(item_at);

@@ -6,26 +6,54 @@
 
 namespace fda {
 
-constexpr int kConsumerWarps = 8, kConsumerThreads = 32 * kConsumerWarps, kThreads = kConsumerThreads + 128;
+constexpr int kConsumerWarps = 8, kConsumerThreads = 32 * kConsumerWarps;
+constexpr int kWidenerWarps = 2;  // for each of K and V
+constexpr int kThreads = kConsumerThreads + (kQuantised ? 256 : 128);
+// A thread of each warpgroup; together they have 512. Scales by channel stay in the wideners' registers.
+constexpr int kProducerRegisters = kQuantised ? 32 : 40, kWidenerRegisters = !kQuantised  ? 0
+                                                                             : kByChannel ? 48
+                                                                                          : 32;
+constexpr int kConsumerRegisters = (512 - kProducerRegisters - kWidenerRegisters) / 16 * 8;
 constexpr int kTileRows = kConsumerWarps * kWarpRows;
-constexpr int kTileKeys = kVDim <= 128 && kQkDim <= 192 ? 128 : 64;  // S, P and O must fit the registers
+// S, P and O must fit the registers, with room to adjust scores, and the codes must find room beside the
+// tiles.
+constexpr int kTileKeysLog2 = kVDim <= 128 && kQkDim <= (kQuantised ? 128 : 192) && !kAdjusts ? 7 : 6,
+              kTileKeys = 1 << kTileKeysLog2;
+// The keys that TMA brings under one barrier. Codes come by half tiles, one while the other is widened.
+constexpr int kLoadKeysLog2 = kTileKeysLog2 - kQuantised, kLoadKeys = 1 << kLoadKeysLog2;
+// With small heads softmax outlasts the products, and there are registers for a second tile of scores. So Q K
+// runs a tile ahead, and no warp waits for it.
+constexpr bool kScoresAhead = kQkDim + kVDim == 128 && !kQuantised && !kAdjusts;
 // Q in registers saves a fifth of the operand reads, and frees its buffer for the next item at once.
-constexpr bool kQInRegisters = kQkDim / 4 + kTileKeys * 3 / 4 + kVDim / 2 <= 192;
+constexpr bool kQInRegisters = kQkDim / 4 + kTileKeys * (kScoresAhead ? 5 : 3) / 4 + kVDim / 2 <=
+                               kConsumerRegisters - (kAdjusts || (kQuantised && kInvariant) ? 56 : 32);
 
 constexpr int kQBytes = kTileRows * kQkDim * 2, kKBytes = kTileKeys * kQkDim * 2,
               kVBytes = kTileKeys * kVDim * 2;
+constexpr int kKCodeBytes = kLoadKeys * kQkDim * kCacheBits / 8,
+              kVCodeBytes = kLoadKeys * kVDim * kCacheBits / 8;
 constexpr int kNarrowWarps = kTileKeys / 16;
-constexpr int kSharedLimit = 227 * 1024 - 1280;  // less the barriers and items
+constexpr int kSharedLimit = 227 * 1024 - (kByToken     ? 12 * 1024
+                                           : kQuantised ? 2304
+                                                        : 1280);  // less the barriers, items and scales
 constexpr int kSumRows =
-    kQBytes + 2 * (kKBytes + kVBytes) + sizeof(NarrowSums<kNarrowWarps, 8>) <= kSharedLimit ? 8 : 4;
+    !kQuantised && kQBytes + 2 * (kKBytes + kVBytes) + sizeof(NarrowSums<kNarrowWarps, 8>) <= kSharedLimit
+        ? 8
+        : 4;
 constexpr int kStagedColumns = kSumRows == 8 && kVDim % 128 == 0 ? 128 : 64,
               kStagingBytes = kWarpRows * kStagedColumns * 2;
 using Sums = NarrowSums<kNarrowWarps, kSumRows>;
 constexpr int kRingBytes =
     kSharedLimit - kQBytes - std::max(int(sizeof(Sums)), kConsumerWarps* kStagingBytes);
-constexpr int kVStages = kRingBytes >= 4 * (kKBytes + kVBytes) ? 4 : 2;
+constexpr int kVStages = !kQuantised
+                             ? (kRingBytes >= 4 * (kKBytes + kVBytes) ? 4 : 2)
+                             : (kRingBytes >= 2 * (kKBytes + kVBytes) + kKCodeBytes + kVCodeBytes ? 2 : 1);
 // An odd buffer goes to K. Given to V, it costs 9% on prefill_prefix_hit with pages of 16.
-constexpr int kKStages = std::min(4, (kRingBytes - kVStages * kVBytes) / kKBytes);
+constexpr int kKStages = kQuantised ? 2 : std::min(4, (kRingBytes - kVStages * kVBytes) / kKBytes);
+constexpr int kCodeStages =
+    kQuantised
+        ? std::min(8, (kRingBytes - kKStages * kKBytes - kVStages * kVBytes) / (kKCodeBytes + kVCodeBytes))
+        : 1;
 constexpr int kShortKeys = 64;  // a last tile with no more keys than this is computed at this width
 constexpr int kItemStages = 4;  // a consumer holds two items while it passes from one to the next
 
@@ -45,8 +73,8 @@ template <int kStages>
 struct Ring {
   Barrier full[kStages], empty[kStages];
 
-  FDA_DEVICE void init(int reading_warps) {
-    for (int s = 0; s < kStages; ++s) full[s].init(1), empty[s].init(reading_warps);
+  FDA_DEVICE void init(int reading_warps, int writing_warps = 1) {
+    for (int s = 0; s < kStages; ++s) full[s].init(writing_warps), empty[s].init(reading_warps);
   }
   FDA_DEVICE void wait_empty(Cursor<kStages> at) { empty[at.stage].wait(at.lap ^ 1); }
   FDA_DEVICE void wait_full(Cursor<kStages> at) { full[at.stage].wait(at.lap); }
@@ -54,6 +82,31 @@ struct Ring {
     empty[at.stage].warp_arrive();
     at.advance();
   }
+};
+
+// A ring and its buffers.
+template <int kStages, int kBytes>
+struct Buffers {
+  using At = Cursor<kStages>;
+  Ring<kStages>& ring;
+  char (&data)[kStages][kBytes];
+
+  FDA_DEVICE uint32_t address(At at) const { return shared_address(data[at.stage]); }
+};
+template <int kStages, int kBytes>
+FDA_DEVICE Buffers<kStages, kBytes> buffers(Ring<kStages>& ring, char (&data)[kStages][kBytes]) {
+  return {ring, data};
+}
+
+using RawScales = TokenScales<kLoadKeys>;  // as they are stored, which may take half the room
+
+// What only a quantised cache needs.
+struct CodeBuffers {
+  alignas(128) char k[kCodeStages][kKCodeBytes], v[kCodeStages][kVCodeBytes];
+  char overread[512];  // by the wideners
+  RawScales raw_scales[kCodeStages];
+  TokenScales<kTileKeys> scales[2][kKStages];  // by K's lap and stage, since V's outlive the tile
+  Ring<kCodeStages> k_ring, v_ring;
 };
 
 // What a warpgroup's loop over a wide item needs, worked out by the warp that draws the item.
@@ -81,14 +134,25 @@ struct Shared {
   Ring<kKStages> k_ring;
   Ring<kVStages> v_ring;
   Barrier ticket_wanted;
-};
-static_assert(sizeof(Shared) <= 227 * 1024);
 
-// TMA copies a *box* of keys at a time: a page, or a tile's worth of a larger one.
-FDA_INLINE int box_keys_log2(const Shape& shape) {
-  constexpr int kTileLog2 = kTileKeys == 128 ? 7 : 6;
-  return shape.page_size_log2 < kTileLog2 ? shape.page_size_log2 : kTileLog2;
-}
+  FDA_DEVICE CodeBuffers& codes() {
+    return *reinterpret_cast<CodeBuffers*>(reinterpret_cast<char*>(this) + align_up(sizeof *this, 128));
+  }
+  FDA_DEVICE TokenScales<kTileKeys>& scales_at(Cursor<kKStages> at) {
+    return codes().scales[at.lap][at.stage];
+  }
+};
+constexpr int kSharedBytes = align_up(sizeof(Shared), 128) + (kQuantised ? sizeof(CodeBuffers) : 0);
+static_assert(kSharedBytes <= 227 * 1024);
+
+// TMA copies a *box* of keys at a time: a page, or kLoadKeys of a larger one.
+FDA_INLINE int box_keys_log2(const Shape& shape) { return least(shape.page_size_log2, +kLoadKeysLog2); }
 FDA_DEVICE int align_up_to_box(const Shape& shape, int key) { return -(-key & -(1 << box_keys_log2(shape))); }
+
+// In invariant mode every item takes the wide loop, so that decode and prefill do the same arithmetic.
+FDA_DEVICE bool runs_narrow(const Item& item) { return !kInvariant && item.kind == kNarrow; }
+// A narrow item's last box is loaded so much earlier that it ends with the keys, which saves reading the rest
+// of its page. It then starts with zeros, or with keys that an earlier box had.
+constexpr bool kMovesLastBox = !kQuantised;
 
 }  // namespace fda

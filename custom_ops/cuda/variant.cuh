@@ -1,0 +1,26 @@
+// What a library's one attention kernel was compiled for: Variant in fd_attention/runtime/libraries.py.
+// The two head sizes are multiples of 64; smaller heads are padded with zeros as they are loaded.
+#pragma once
+
+#include "cuda/codes.cuh"
+
+namespace fda {
+
+using Element = FDA_ELEMENT;
+constexpr int kQkDim = FDA_QK_DIM, kVDim = FDA_V_DIM;
+constexpr Format kFormat = Format(FDA_FORMAT);
+constexpr bool kInvariant = FDA_INVARIANT;
+constexpr bool kAdjusts = FDA_ADJUSTS;  // a soft cap, ALiBi, or a mask that is not plain
+
+constexpr bool kQuantised = kFormat != Format::kPlain, kByChannel = by_channel(kFormat),
+               kByToken = by_token(kFormat);
+constexpr int kCacheBits = kQuantised ? code_bits(kFormat) : 16;
+
+// The type of softmax weights and of V's tiles. Codes widen to fp16 in fewer instructions, and only a weight
+// that carries its token's scale needs the model's range.
+using Weight = std::conditional_t<kQuantised && !kByToken, __half, Element>;
+
+constexpr int kNarrowRows =
+    kQkDim + kVDim <= 256 || kInvariant ? 16 : 8;  // their Q and O must fit the registers
+
+}  // namespace fda

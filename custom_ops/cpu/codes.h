@@ -29,11 +29,10 @@ void with_cache_element(const Shape& shape, F f) {
   return is_fp8(shape.format) ? f(Fp8{}) : f(Int8{});
 }
 
-constexpr float widened_unit(Format format) { return is_fp8(format) ? 256 : 1; }
-
 using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
 
 #if defined(__AVX512F__)
+constexpr Bits kInt4Places = Bits{} + 1;
 FDA_HOT Ints bytes_as_ints(const void* from) { return Ints(_mm512_cvtepu8_epi32(load<__m128i>(from))); }
 FDA_HOT Halves signed_bytes_as_halves(const void* from) {
   return Halves(_mm256_cvtepi8_epi16(load<__m128i>(from)));
@@ -50,10 +49,6 @@ FDA_HOT Ints bytes_as_ints(const void* from) { return Ints(_mm256_cvtepu8_epi32(
 FDA_HOT Halves signed_bytes_as_halves(const void* from) {
   return Halves(_mm_cvtepi8_epi16(eight_bytes(from)));
 }
-FDA_HOT Vec widen(const Int4* from) {
-  return __builtin_convertvector((Ints{} + load<int32_t>(from)) >> kLaneIds * 4 & 15, Vec) -
-         code_bias(Format::kInt4);
-}
 #else
 FDA_HOT Ints bytes_as_ints(const void* from) {
   using Bytes = uint8_t __attribute__((vector_size(kLanes)));
@@ -63,12 +58,14 @@ FDA_HOT Halves signed_bytes_as_halves(const void* from) {
   using Bytes = int8_t __attribute__((vector_size(kLanes)));
   return __builtin_convertvector(load<Bytes>(from), Halves);
 }
-FDA_HOT Vec widen(const Int4* from) {  // SSE2 cannot shift each lane by its own count
-  const Ints in_place = (Ints{} + load<uint16_t>(from)) & Ints{0xf, 0xf0, 0xf00, 0xf000};
-  return __builtin_convertvector(in_place, Vec) * Vec{1, 0x1p-4f, 0x1p-8f, 0x1p-12f} -
-         code_bias(Format::kInt4);
-}
 #endif
+// Each code stays where it lies in the word, which spares a shift.
+constexpr Bits kInt4Places = (Bits{} + 1) << Bits(kLaneIds) * 4;
+FDA_HOT Vec widen(const Int4* from) {
+  const Bits word = Bits{} + load<std::conditional_t<kLanes == 8, uint32_t, uint16_t> >(from);
+  return __builtin_convertvector(Ints((word & kInt4Places * 15) - kInt4Places * code_bias(Format::kInt4)),
+                                 Vec);
+}
 #endif
 
 FDA_HOT Vec widen(const Int8* from) {
@@ -77,10 +74,37 @@ FDA_HOT Vec widen(const Int8* from) {
 
 // By way of float16, whose top exponent bit is set only for NaN. After the shift that bit repeats the sign,
 // and adding one to the code flips it only for NaN.
+template <class V>
+FDA_HOT V fp8_as_float16(V sign_extended) {
+  const V shifted = sign_extended << 7;
+  return shifted ^ ((shifted + 0x80) & 0x4000);
+}
 FDA_HOT Vec widen(const Fp8* from) {
-  const Halves shifted = signed_bytes_as_halves(from) << 7;
-  const Halves halves = shifted ^ ((shifted + 0x80) & 0x4000);
+  const Halves halves = fp8_as_float16(signed_bytes_as_halves(from));
   return widen(reinterpret_cast<const Float16*>(&halves));
+}
+
+// widen_span() reads this many vectors at once. Every head is a whole number of spans.
+template <class T>
+constexpr int kSpan = std::is_same_v<T, Fp8> && kLanes == 8 ? 2 : 1;
+
+template <class T>
+FDA_HOT void widen_span(const T* from, Vec (&to)[1]) {
+  to[0] = widen(from);
+}
+#if defined(__AVX2__) && !defined(__AVX512F__)
+FDA_HOT void widen_span(const Fp8* from, Vec (&to)[2]) {
+  using Wide = uint16_t __attribute__((vector_size(32)));
+  const auto halves = __m256i(fp8_as_float16(Wide(_mm256_cvtepi8_epi16(load<__m128i>(from)))));
+  to[0] = _mm256_cvtph_ps(_mm256_castsi256_si128(halves));
+  to[1] = _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1));
+}
+#endif
+
+// What widen() makes of a code that stands for 1, in each lane: a power of two.
+inline Vec widened_one(Format format) {
+  return format == Format::kInt4 ? __builtin_convertvector(kInt4Places, Vec)
+                                 : splat(is_fp8(format) ? 0x1p-8f : 1);
 }
 
 // A row of any cache, as widen_row() does it.
@@ -89,7 +113,11 @@ FDA_HOT void widen_cache_row(const T* from, int dim, float* to) {
   if constexpr (sizeof(T) > 1) {
     widen_row(from, dim, to);
   } else {
-    for (int c = 0; c < dim; c += kLanes) store(to + c, widen(from + elements<T>(c)));
+    for (int c = 0; c < dim; c += kSpan<T> * kLanes) {
+      Vec span[kSpan<T>];
+      widen_span(from + elements<T>(c), span);
+      FDA_UNROLL for (int i = 0; i < kSpan<T>; ++i) store(to + c + i * kLanes, span[i]);
+    }
   }
 }
 
@@ -106,12 +134,17 @@ struct HeadScales {
       const float read = by_token(format)   ? 1
                          : scales.read.data ? widen_one(scales.read, first)
                                             : scales.number;
-      std::fill_n(factor, dim, read * widened_unit(format));
+      std::fill_n(factor, dim, read);
     }
     if (scales.zero.data) {
       widen_row(scales.zero, first, dim, zero);
     } else {
       std::fill_n(zero, dim, 0.f);
+    }
+    const Vec one = widened_one(format), inverse = 1 / one;
+    for (int c = 0; c < dim; c += kLanes) {
+      store(factor + c, load(factor + c) * inverse);
+      store(zero + c, load(zero + c) * one);
     }
   }
 };

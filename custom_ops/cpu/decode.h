@@ -46,6 +46,7 @@ class Decode {
       if (token_scales_) {
         tile_.load_token_scales(key_cache, block, key_scales_);
         tile_.load_token_scales(value_cache, block, value_scales_);
+        if (next.size() > 0) tile_.prefetch_token_scales(next.begin);
       }
       keys_ = tile_.locate<T>(key_cache, block.begin);
       values_ = tile_.locate<T>(value_cache, block.begin);
@@ -74,7 +75,9 @@ class Decode {
   };
 
   // Keys, or vectors of V, taken at once: eight accumulators or more keep two FMA units busy.
-  static constexpr int breadth(int rows) { return rows == 1 ? 8 : rows == 4 && kLanes < 16 ? 2 : 4; }
+  static constexpr int breadth(int rows) {
+    return rows == 1 ? 8 : rows * kSpan<T> >= 4 && rows > 2 && kLanes < 16 ? 2 : 4;
+  }
 
   // For a block's rows of `dim` channels, during a product that reads rows of `dim_read`. Rows with gaps
   // between them are no stream, and are asked for at once.
@@ -95,13 +98,18 @@ class Decode {
     multiply_keys<kRows>(band, block.size());
     for (int r = 0; r < kRows; ++r) weigh(band[r], products_[r], block);
     const int done = add_values<kRows, breadth(kRows)>(band, 0, block.size());
-    if (kHasTails<T> && done < v_dim_) add_columns<kRows, 1, kHasTails<T>>(band, done, block.size());
+    if constexpr (kHasTails<T>) {
+      if (done < v_dim_) add_columns<kRows, 1, true>(band, done, block.size());
+    }
   }
 
   template <bool kTail>
-  static FDA_HOT Vec read(const T* from) {
-    if constexpr (kTail) return widen_tail(from);
-    return widen(from);
+  static FDA_HOT void read(const T* from, Vec (&span)[kSpan<T>]) {
+    if constexpr (kTail) {
+      span[0] = widen_tail(from);
+    } else {
+      widen_span(from, span);
+    }
   }
 
   // Fills products_. A short block repeats its last key.
@@ -115,8 +123,8 @@ class Decode {
       FDA_UNROLL for (int k = 0; k < kKeys; ++k) keys[k] = keys_ + std::min(first + k, count - 1) * stride;
       Vec sums[kRows][kKeys] = {};
       int c = 0;
-      _Pragma("GCC unroll 2") for (; c + kLanes <= qk_dim_; c += kLanes) {
-        ahead.template advance<kKeys>();
+      _Pragma("GCC unroll 2") for (; c + kLanes <= qk_dim_; c += kSpan<T> * kLanes) {
+        ahead.template advance<kKeys * kSpan<T>>();
         multiply_channels<false>(band, keys, c, sums);
       }
       if (kHasTails<T> && c < qk_dim_) multiply_channels<kHasTails<T>>(band, keys, c, sums);
@@ -129,11 +137,29 @@ class Decode {
   template <bool kTail, int kRows, int kKeys>
   static FDA_HOT void multiply_channels(const Row* band, const T* const* keys, int c,
                                         Vec (&sums)[kRows][kKeys]) {
-    Vec queries[kRows];
-    FDA_UNROLL for (int r = 0; r < kRows; ++r) queries[r] = in_register(load(band[r].query + c));
-    FDA_UNROLL for (int k = 0; k < kKeys; ++k) {
-      const Vec key = read<kTail>(keys[k] + elements<T>(c));
-      FDA_UNROLL for (int r = 0; r < kRows; ++r) sums[r][k] = mul_add(queries[r], key, sums[r][k]);
+    // Whichever are fewer stay in registers: the band's queries, or the keys.
+    if constexpr (kSpan<T> * kRows <= kBand) {
+      Vec queries[kRows][kSpan<T>];
+      FDA_UNROLL for (int r = 0; r < kRows; ++r) {
+        FDA_UNROLL for (int i = 0; i < kSpan<T>; ++i) queries[r][i] =
+            in_register(load(band[r].query + c + i * kLanes));
+      }
+      FDA_UNROLL for (int k = 0; k < kKeys; ++k) {
+        Vec key[kSpan<T>];
+        read<kTail>(keys[k] + elements<T>(c), key);
+        FDA_UNROLL for (int i = 0; i < kSpan<T>; ++i) {
+          FDA_UNROLL for (int r = 0; r < kRows; ++r) sums[r][k] = mul_add(queries[r][i], key[i], sums[r][k]);
+        }
+      }
+    } else {
+      Vec spans[kKeys][kSpan<T>];
+      FDA_UNROLL for (int k = 0; k < kKeys; ++k) read<kTail>(keys[k] + elements<T>(c), spans[k]);
+      FDA_UNROLL for (int i = 0; i < kSpan<T>; ++i) {
+        FDA_UNROLL for (int r = 0; r < kRows; ++r) {
+          const Vec query = in_register(load(band[r].query + c + i * kLanes));
+          FDA_UNROLL for (int k = 0; k < kKeys; ++k) sums[r][k] = mul_add(query, spans[k][i], sums[r][k]);
+        }
+      }
     }
   }
 
@@ -179,7 +205,7 @@ class Decode {
   FDA_HOT int add_values(Row* band, int c, int count) {
     for (; c + kVecs * kLanes <= v_dim_; c += kVecs * kLanes)
       add_columns<kRows, kVecs, false>(band, c, count);
-    if constexpr (kVecs > 1) return add_values<kRows, kVecs / 2>(band, c, count);
+    if constexpr (kVecs > kSpan<T>) return add_values<kRows, kVecs / 2>(band, c, count);
     return c;
   }
 
@@ -190,10 +216,13 @@ class Decode {
     StreamPrefetcher<T> ahead = keys_ahead_;
     _Pragma("GCC unroll 2") for (int key = 0; key < count; ++key) {
       ahead.template advance<kVecs>();
-      FDA_UNROLL for (int v = 0; v < kVecs; ++v) {
-        const Vec value = read<kTail>(values_ + key * stride + elements<T>(c) + v * elements<T>(kLanes));
-        FDA_UNROLL for (int r = 0; r < kRows; ++r) sums[r][v] =
-            mul_add(splat(band[r].weights[key]), value, sums[r][v]);
+      FDA_UNROLL for (int v = 0; v < kVecs; v += kSpan<T>) {
+        Vec value[kSpan<T>];
+        read<kTail>(values_ + key * stride + elements<T>(c) + v * elements<T>(kLanes), value);
+        FDA_UNROLL for (int i = 0; i < kSpan<T>; ++i) {
+          FDA_UNROLL for (int r = 0; r < kRows; ++r) sums[r][v + i] =
+              mul_add(splat(band[r].weights[key]), value[i], sums[r][v + i]);
+        }
       }
     }
     keys_ahead_ = ahead;

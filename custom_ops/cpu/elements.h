@@ -16,7 +16,7 @@ enum class BFloat16 : uint16_t {};
 
 // Calls f(T{}) with the element type of `dtype`.
 template <class F>
-void with_element(Dtype dtype, F f) {
+FDA_HOT void with_element(Dtype dtype, F f) {
   switch (dtype) {
     case Dtype::kFloat32:
       return f(float{});

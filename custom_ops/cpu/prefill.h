@@ -59,7 +59,7 @@ class Prefill {
   }
 
  private:
-  static constexpr int kBlock = 64, kLeastPage = 16;
+  static constexpr int kBlock = 64, kMaxSteps = kBlock / kInvariantStep;
   static constexpr int kPitch = kMaxDim + 16;  // an odd number of cache lines: a column spreads over all sets
   using Column = Vec[kPanelVecs];              // one number for each row of a panel
 
@@ -115,11 +115,8 @@ class Prefill {
     for (int i = 0; i < count; ++i) widen_cache_row(static_cast<const T*>(value_rows_[i]), v_dim, values_[i]);
     for (int i = count; i % kStrip; ++i) std::fill_n(keys_[i], qk_dim, 0.f);
     if (!std::is_same_v<T, Fp8> || !by_token(tile_->args->shape.format)) return;
-    for (Range run = first_block<kLeastPage>(block); run.size() > 0;
-         run = first_block<kLeastPage>({run.end, block.end})) {
-      tile_->load_token_scales(tile_->args->key_cache, run, key_scales_ + (run.begin - block.begin));
-      tile_->load_token_scales(tile_->args->value_cache, run, value_scales_ + (run.begin - block.begin));
-    }
+    tile_->load_token_scales(tile_->args->key_cache, block, key_scales_);
+    tile_->load_token_scales(tile_->args->value_cache, block, value_scales_);
   }
 
   // sums[s] += a[s * kStripStride + i * kDepthStride] * b[i], for every kStep-th i below depth.
@@ -166,14 +163,16 @@ class Prefill {
         return mask_scores(score, Ints{} + (block.begin + i), panel.begin[v], panel.end[v]);
       });
     }
-    for (Range run = keys; run.size() > 0; run = {run.end, keys.end}) {
+    Range steps[kMaxSteps];
+    int count = 0;
+    for (Range run = keys; run.size() > 0; run = {run.end, keys.end}, ++count) {
       if (shape.invariant) run = first_block<kInvariantStep>(run);
-      const Range part = {run.begin - block.begin, run.end - block.begin};
-      weigh<kVecs>(panel, part);
-      if (by_token(shape.format))
-        change_scores(part, [&](Vec weight, int i, int) { return weight * value_scales_[i]; });
-      add_values<kVecs>(panel, part);
+      steps[count] = {run.begin - block.begin, run.end - block.begin};
+      weigh<kVecs>(panel, steps[count], carries_[count]);
     }
+    if (by_token(shape.format))
+      change_scores(slots, [&](Vec weight, int i, int) { return weight * value_scales_[i]; });
+    add_values<kVecs>(panel, steps, count);
   }
 
   // Fills seen_. False if the panel sees nothing of the block.
@@ -223,9 +222,9 @@ class Prefill {
     }
   }
 
-  // One step of the online softmax: turns scores_ into weights, and sets carry_.
+  // One step of the online softmax: turns scores_ into weights, and sets `carry`.
   template <int kVecs>
-  void weigh(Panel& panel, Range slots) {
+  void weigh(Panel& panel, Range slots, Column& carry) {
     Vec top[kVecs], base[kVecs], sum[kVecs] = {};
     FDA_UNROLL for (int v = 0; v < kVecs; ++v) top[v] = panel.max[v];
     for (int i = slots.begin; i < slots.end; ++i) {
@@ -236,29 +235,32 @@ class Prefill {
       FDA_UNROLL for (int v = 0; v < kVecs; ++v) sum[v] += scores_[i][v] = exp2(scores_[i][v] - base[v]);
     }
     FDA_UNROLL for (int v = 0; v < kVecs; ++v) {
-      carry_[v] = exp2(panel.max[v] - base[v]);
-      panel.sum[v] = mul_add(panel.sum[v], carry_[v], sum[v]);
+      carry[v] = exp2(panel.max[v] - base[v]);
+      panel.sum[v] = mul_add(panel.sum[v], carry[v], sum[v]);
       panel.max[v] = top[v];
     }
   }
 
   template <int kVecs>
-  __attribute__((noinline)) void add_values(Panel& panel, Range slots) {
+  __attribute__((noinline)) void add_values(Panel& panel, const Range* steps, int count) {
     for (int c = 0; c < v_dim_; c += kStrip) {
       values_ahead_.advance();
-      Vec sums[kStrip][kVecs] = {};
-      multiply<1, kPitch>(&values_[0][0] + slots.begin * kPitch + c, scores_ + slots.begin, slots.size(),
-                          sums);
-      FDA_UNROLL for (int s = 0; s < kStrip; ++s) {
+      for (int i = 0; i < count; ++i) {
+        const Range slots = steps[i];
+        Vec sums[kStrip][kVecs] = {};
+        multiply<1, kPitch>(&values_[0][0] + slots.begin * kPitch + c, scores_ + slots.begin, slots.size(),
+                            sums);
         FDA_UNROLL for (int v = 0; v < kVecs; ++v) {
-          panel.out[c + s][v] = mul_add(panel.out[c + s][v], carry_[v], sums[s][v]);
+          const Vec carry = carries_[i][v];
+          FDA_UNROLL for (int s = 0; s < kStrip; ++s) panel.out[c + s][v] =
+              mul_add(panel.out[c + s][v], carry, sums[s][v]);
         }
       }
     }
   }
 
   alignas(64) float keys_[kBlock][kPitch], values_[kBlock][kPitch];
-  Column scores_[kBlock], carry_;
+  Column scores_[kBlock], carries_[kMaxSteps];
   Column unpaired_[__builtin_ctz(kLanes)][kStrip];  // at each level, a sum of 2^level lanes
   Bits seen_[kBlock / 32][kPanelVecs];              // a bit for each key of the block
   float key_scales_[kBlock], value_scales_[kBlock];

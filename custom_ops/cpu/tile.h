@@ -95,14 +95,32 @@ struct Tile {
                        key & (shape.page_size() - 1));
   }
 
-  // The scales by token of `keys`, which lie in one page.
-  void load_token_scales(const Pages& cache, Range keys, float* to) const {
+  // The rest is for a cache with scales by token.
+  int64_t token_scale_index(const Scales& scales, int key) const {
     const Shape& shape = args->shape;
-    const int page = args->table.row(seq)[keys.begin >> shape.page_size_log2];
-    const int64_t first = scale_index(Format::kFp8ByToken, cache.scales, page, kv_head,
-                                      keys.begin & (shape.page_size() - 1), 0);
-    if (keys.size() % kLanes == 0) return widen_row(cache.scales.read, first, keys.size(), to);
-    for (int i = 0; i < keys.size(); ++i) to[i] = widen_one(cache.scales.read, first + i);
+    const int page = args->table.row(seq)[key >> shape.page_size_log2];
+    return scale_index(Format::kFp8ByToken, scales, page, kv_head, key & (shape.page_size() - 1), 0);
+  }
+
+  FDA_HOT void load_token_scales(const Pages& cache, Range keys, float* to) const {
+    with_element(cache.scales.read.dtype, [&](auto element) {
+      for (int key = keys.begin, count; key < keys.end; key += count, to += count) {
+        const auto* from =
+            static_cast<decltype(element)*>(cache.scales.read.data) + token_scale_index(cache.scales, key);
+        count = std::min(keys.end, (key | (args->shape.page_size() - 1)) + 1) - key;
+        int i = 0;
+        for (; i + kLanes <= count; i += kLanes) store(to + i, widen(from + i));
+        for (; i < count; ++i) to[i] = widen_one(from[i]);
+      }
+    });
+  }
+
+  FDA_HOT void prefetch_token_scales(int key) const {
+    for (const Scales* scales : {&args->key_cache.scales, &args->value_cache.scales}) {
+      const int bytes = scales->read.dtype == Dtype::kFloat32 ? 4 : 2;
+      __builtin_prefetch(static_cast<const char*>(scales->read.data) +
+                         token_scale_index(*scales, key) * bytes);
+    }
   }
 };
 

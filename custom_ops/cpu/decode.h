@@ -19,7 +19,6 @@ class Decode {
         v_dim_(tile.args->shape.v_dim),
         scoring_(*tile.args),
         plain_mask_(tile.args->mask.is_plain()),
-        token_scales_(by_token(tile.args->shape.format)),
         invariant_(tile.args->shape.invariant) {
     for (int row = 0; row < tile_.rows; ++row) {
       const auto [bias, slope, position] = tile_.load_query(row, rows_[row].query);
@@ -41,9 +40,8 @@ class Decode {
     const Pages &key_cache = tile_.args->key_cache, &value_cache = tile_.args->value_cache;
     for (Range block = first_block<kBlock>(keys), next; block.size() > 0; block = next) {
       next = first_block<kBlock>({block.end, keys.end});
-      const auto keep = [&](int row, uint64_t bits) { rows_[row].seen = bits; };
-      if (!plain_mask_ && !tile_.seen_bits({0, tile_.rows}, block, keep)) continue;
-      if (token_scales_) {
+      if (!plain_mask_ && !tile_.seen_bits({0, tile_.rows}, block, seen_)) continue;
+      if (has_token_scales()) {
         tile_.load_token_scales(key_cache, block, key_scales_);
         tile_.load_token_scales(value_cache, block, value_scales_);
         if (next.size() > 0) tile_.prefetch_token_scales(next.begin);
@@ -71,13 +69,14 @@ class Decode {
     Vec sums;        // the lanes add up to the row's sum
     RowTerms<Vec, Ints> terms;
     Range visible;  // under a plain mask
-    uint32_t seen;  // of this block, under any other
   };
 
   // Keys, or vectors of V, taken at once: eight accumulators or more keep two FMA units busy.
   static constexpr int breadth(int rows) {
     return rows == 1 ? 8 : rows * kSpan<T> >= 4 && rows > 2 && kLanes < 16 ? 2 : 4;
   }
+
+  bool has_token_scales() const { return std::is_same_v<T, Fp8> && by_token(tile_.args->shape.format); }
 
   // For a block's rows of `dim` channels, during a product that reads rows of `dim_read`. Rows with gaps
   // between them are no stream, and are asked for at once.
@@ -164,7 +163,8 @@ class Decode {
   }
 
   // One step of the online softmax: from a row's products to its weights and its carry.
-  void weigh(Row& row, const Vec* products, Range block) const {
+  // As a call, it made a decode from memory up to 15% slower on Zen 3.
+  FDA_HOT void weigh(Row& row, const Vec* products, Range block) const {
     constexpr int kVecs = kBlock / kLanes;
     const Ints begin = Ints{} + row.visible.begin;
     const Ints end = Ints{} + std::clamp(block.end, row.visible.begin, row.visible.end);
@@ -173,9 +173,9 @@ class Decode {
       const Ints key = kLaneIds + (block.begin + i * kLanes);
       Vec score = sum_of_each(products + i * kLanes);
       if (scoring_.adjusts()) score = scoring_.adjust(score, row.terms, key, load(key_scales_ + i * kLanes));
-      scores[i] = plain_mask_
-                      ? mask_scores(score, key, begin, end)
-                      : mask_scores(score, Bits{} + row.seen, (Bits{} + 1) << Bits(kLaneIds + i * kLanes));
+      scores[i] = plain_mask_ ? mask_scores(score, key, begin, end)
+                              : mask_scores(score, Bits{} + uint32_t(seen_[&row - rows_]),
+                                            (Bits{} + 1) << Bits(kLaneIds + i * kLanes));
       top = max(scores[i], top);
     }
     top = max_of_lanes(top);
@@ -191,7 +191,7 @@ class Decode {
       FDA_UNROLL for (float weight : row.weights) sum += weight;
       sums = Vec{sum};
     }
-    if (token_scales_) {
+    if (has_token_scales()) {
       FDA_UNROLL for (int i = 0; i < kBlock; i += kLanes)
           store(row.weights + i, load(row.weights + i) * load(value_scales_ + i));
     }
@@ -237,11 +237,12 @@ class Decode {
   const Tile& tile_;
   const int qk_dim_, v_dim_;
   const Scoring scoring_;
-  const bool plain_mask_, token_scales_, invariant_;
+  const bool plain_mask_, invariant_;
   float key_scales_[kBlock], value_scales_[kBlock];
   const T *keys_, *values_;  // the block's first rows
   StreamPrefetcher<T> keys_ahead_, values_ahead_;
-  Vec products_[kBand][kBlock];  // the lanes of each add up to a score
+  Vec products_[kBand][kBlock];    // the lanes of each add up to a score
+  uint64_t seen_[kMaxDecodeRows];  // of this block, under a mask that is not plain
   Row rows_[kMaxDecodeRows];
 };
 

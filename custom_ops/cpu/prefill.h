@@ -172,17 +172,18 @@ class Prefill {
     }
     if (by_token(shape.format))
       change_scores(slots, [&](Vec weight, int i, int) { return weight * value_scales_[i]; });
-    add_values<kVecs>(panel, steps, count);
+    for (int i = 0; i < count; ++i) add_values<kVecs>(panel, steps[i], carries_[i]);
   }
 
   // Fills seen_. False if the panel sees nothing of the block.
   bool find_seen(const Panel& panel, Range block) {
-    std::memset(seen_, 0, sizeof seen_);
-    return tile_->seen_bits(panel.rows, block, [&](int row, uint64_t bits) {
-      const int v = (row - panel.rows.begin) / kLanes, lane = row % kLanes;
-      seen_[0][v][lane] = uint32_t(bits);
-      seen_[1][v][lane] = uint32_t(bits >> 32);
-    });
+    uint64_t bits[kPanelRows] = {};
+    if (!tile_->seen_bits(panel.rows, block, bits)) return false;
+    for (int row = 0; row < kPanelRows; ++row) {
+      seen_[0][row / kLanes][row % kLanes] = uint32_t(bits[row]);
+      seen_[1][row / kLanes][row % kLanes] = uint32_t(bits[row] >> 32);
+    }
+    return true;
   }
 
   // The products are not inlined, as they need every register.
@@ -242,19 +243,15 @@ class Prefill {
   }
 
   template <int kVecs>
-  __attribute__((noinline)) void add_values(Panel& panel, const Range* steps, int count) {
+  __attribute__((noinline)) void add_values(Panel& panel, Range slots, const Column& carry) {
     for (int c = 0; c < v_dim_; c += kStrip) {
       values_ahead_.advance();
-      for (int i = 0; i < count; ++i) {
-        const Range slots = steps[i];
-        Vec sums[kStrip][kVecs] = {};
-        multiply<1, kPitch>(&values_[0][0] + slots.begin * kPitch + c, scores_ + slots.begin, slots.size(),
-                            sums);
-        FDA_UNROLL for (int v = 0; v < kVecs; ++v) {
-          const Vec carry = carries_[i][v];
-          FDA_UNROLL for (int s = 0; s < kStrip; ++s) panel.out[c + s][v] =
-              mul_add(panel.out[c + s][v], carry, sums[s][v]);
-        }
+      Vec sums[kStrip][kVecs] = {};
+      multiply<1, kPitch>(&values_[0][0] + slots.begin * kPitch + c, scores_ + slots.begin, slots.size(),
+                          sums);
+      FDA_UNROLL for (int s = 0; s < kStrip; ++s) {
+        FDA_UNROLL for (int v = 0; v < kVecs; ++v) panel.out[c + s][v] =
+            mul_add(panel.out[c + s][v], carry[v], sums[s][v]);
       }
     }
   }

@@ -37,10 +37,9 @@ struct Tile {
   // The whole rule if the mask is plain. Any other needs seen_bits().
   Range keys_of_row(int row) const { return visible_keys(args->mask, position(row), sequence.kv_len); }
 
-  // For each of the rows `of`, calls store(row, bits), where bit i says that it sees key block.begin + i.
-  // A block has 64 keys at most. Returns whether any row sees any of them.
-  template <class Store>
-  bool seen_bits(Range of, Range block, Store store) const {
+  // A word for each of the rows `of`, whose bit i says that it sees key block.begin + i. A block has 64 keys
+  // at most. Returns whether any row sees any of them.
+  __attribute__((noinline)) bool seen_bits(Range of, Range block, uint64_t* to) const {
     const int group_size = args->shape.group_size();
     uint64_t any = 0;
     for (int row = of.begin, index = (first_row + row) / group_size; row < of.end; ++index) {
@@ -51,7 +50,7 @@ struct Tile {
         for (int key = keys.begin; key < keys.end; ++key)
           bits ^= uint64_t(mask.hides(key)) << (key - block.begin);
       }
-      for (; row < std::min(of.end, (index + 1) * group_size - first_row); ++row) store(row, bits);
+      for (; row < std::min(of.end, (index + 1) * group_size - first_row); ++row) *to++ = bits;
       any |= bits;
     }
     return any;
@@ -102,7 +101,7 @@ struct Tile {
     return scale_index(Format::kFp8ByToken, scales, page, kv_head, key & (shape.page_size() - 1), 0);
   }
 
-  FDA_HOT void load_token_scales(const Pages& cache, Range keys, float* to) const {
+  __attribute__((noinline)) void load_token_scales(const Pages& cache, Range keys, float* to) const {
     with_element(cache.scales.read.dtype, [&](auto element) {
       for (int key = keys.begin, count; key < keys.end; key += count, to += count) {
         const auto* from =

@@ -132,7 +132,7 @@ class TokenWriter {
     const Norm* norm;  // null for v, which does not turn either
   };
 
-  void finish(const Part& part, int head, T* to) const {
+  __attribute__((noinline)) void finish(const Part& part, int head, T* to) const {
     const Prologue& prologue = args_.prologue;
     const int dim = part.dim;
     const bool turns = part.norm && rotation_.turns(), norms = part.norm && part.norm->weight.data;

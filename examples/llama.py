@@ -17,7 +17,7 @@ SUPPORTED = {"model_type": "llama", "hidden_act": "silu", "attention_bias": Fals
 
 
 class Llama:
-    """Computes in float32, since Paddle's CPU has no 16-bit matmul. Attention runs in the cache's dtype."""
+    """Computes in float32, since Paddle's CPU has no 16-bit matmul. Attention has its own dtype."""
 
     def __init__(self, folder: Path, page_size: int) -> None:
         config = json.loads((folder / "config.json").read_text())
@@ -48,25 +48,33 @@ class Llama:
         self.layers = [Layer(weights, i, self.eps, self.backend) for i in range(config["num_hidden_layers"])]
 
     def new_caches(self, num_pages: int, dtype: str) -> list[Tensor]:
-        """A key cache and a value cache for each layer, in FastDeploy's order."""
-        shapes = self.backend.get_kv_cache_shape(num_pages)
-        return [paddle.empty(shape, dtype) for _ in self.layers for shape in shapes]
+        """Each layer's caches in its format, in FastDeploy's order. From now on attention runs in `dtype`."""
+        caches = []
+        for layer in self.layers:
+            layer.dtype, quant_type = dtype, layer.cache_quant_type_str
+            shapes = self.backend.get_kv_cache_shape(num_pages, "int4_zp" if "int4" in quant_type else None)
+            caches += [paddle.empty(shape, dtype if quant_type == "none" else "uint8") for shape in shapes]
+            if quant_type == "block_wise_fp8":
+                caches += [paddle.empty(shape[:3], dtype) for shape in shapes]
+        return caches
 
-    def __call__(self, step: fda.Step[Any], caches: list[Tensor]) -> Tensor:
-        """Runs a step, and returns the logits of step.ready: [sequences, vocabulary]."""
+    def __call__(self, step: fda.Step[Any], caches: list[Tensor], rows: Any = None) -> Tensor:
+        """Runs a step. Returns the logits [rows, vocabulary] of `rows`, or by default those of step.ready."""
         forward_meta = step.forward_meta(caches, self.rotary_embs)
         self.backend.init_attention_metadata(forward_meta)
         x = F.embedding(forward_meta.ids_remove_padding, self.embedding)  # [tokens, hidden], with no padding
         for layer in self.layers:
             x = layer(x, forward_meta)
-        x = rms_norm(x.index_select(paddle.to_tensor(step.last_rows)), self.norm, self.eps)
-        return paddle.matmul(x, self.head, transpose_y=True)
+        x = x.index_select(paddle.to_tensor(step.last_rows if rows is None else rows))
+        return paddle.matmul(rms_norm(x, self.norm, self.eps), self.head, transpose_y=True)
 
 
 class Layer:
     """One decoder layer. The backend reads its options here, as it does on FastDeploy's Attention layer."""
 
     use_neox_rotary_style = True
+    cache_quant_type_str = "none"  # formats.py sets this and the scales
+    dtype = "float32"  # of qkv
 
     def __init__(
         self, weights: dict[str, Tensor], layer_id: int, eps: float, backend: fda.FlashAttentionBackend
@@ -82,9 +90,7 @@ class Layer:
         self.gate_up_proj, self.down_proj = take("mlp.gate_proj", "mlp.up_proj"), take("mlp.down_proj")
 
     def __call__(self, x: Tensor, forward_meta: Any) -> Tensor:
-        qkv = (rms_norm(x, self.attention_norm, self.eps) @ self.qkv_proj).astype(
-            forward_meta.caches[0].dtype
-        )
+        qkv = (rms_norm(x, self.attention_norm, self.eps) @ self.qkv_proj).astype(self.dtype)
         # RoPE, the cache write and attention, for prefill and decode rows alike.
         attended = self.backend.forward(None, None, None, qkv, None, None, self, forward_meta)
         x = x + attended.astype(x.dtype) @ self.o_proj

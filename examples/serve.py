@@ -15,6 +15,7 @@ os.environ.setdefault("GOMP_SPINCOUNT", "0")
 import paddle
 from chat import DEFAULT_MODEL, Chat, model_folder
 from engine import Engine, Request
+from formats import FORMATS, calibrate, use_format
 from llama import Llama
 
 import fd_attention as fda
@@ -55,6 +56,8 @@ def parse_arguments() -> argparse.Namespace:
     add("--page-size", type=positive, default=16, help="tokens in a page (default: %(default)s)")
     add("--prefix-reuse", action=argparse.BooleanOptionalAction, default=True, help="share prompts' pages")
     add("--cache-dtype", choices=DTYPES, default=DTYPES[0], help="attention's too (default: %(default)s)")
+    add("--cache-format", choices=FORMATS, default="plain", help="a quantised one takes less memory")
+    add("--calibration", type=Path, help="a text file to fit static scales to (default: from Python's docs)")
     add("--device", default="cpu", help="cpu, gpu or gpu:N (default: %(default)s)")
     add("--threads", type=positive, help="for Paddle's CPU matmul (default: the cores, up to 8)")
     return parser.parse_args()
@@ -90,6 +93,12 @@ def main() -> int:
         pool = fda.PagePool(args.pages, args.page_size, prefix_reuse=args.prefix_reuse)
         folder = model_folder(args.model)
         chat, model = Chat(folder), Llama(folder, args.page_size)
+        ranges = None
+        if FORMATS[args.cache_format].is_static:
+            ranges = calibrate(model, chat, args.cache_dtype, args.calibration)
+        elif args.calibration:
+            raise ValueError(f"--calibration is for static scales, which {args.cache_format} does not have")
+        use_format(model, args.cache_format, args.cache_dtype, ranges)
         engine = Engine(model, pool, args.cache_dtype, args.chunk_size, args.max_batch)
         # A dummy run, as in FastDeploy: the kernels compile before the clock starts.
         dummy = fda.PagedSequence([0])

@@ -8,6 +8,7 @@ import sys
 from collections import defaultdict
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import fd_attention as fda
@@ -18,9 +19,11 @@ for module in ("paddle", "huggingface_hub", "jinja2", "safetensors", "tokenizers
 EXAMPLES = Path(__file__).parents[1] / "examples"
 sys.path.append(str(EXAMPLES))
 
+import perplexity  # noqa: E402
 import serve  # noqa: E402
 from chat import DEFAULT_MODEL, Chat, model_folder  # noqa: E402
 from engine import Engine, Request  # noqa: E402
+from formats import FORMATS, calibrate, use_format  # noqa: E402
 from llama import Llama  # noqa: E402
 
 PAGE, NEW_TOKENS = 16, 32
@@ -52,7 +55,8 @@ for prompt in prompts:
     messages = [{"role": "user", "content": prompt}]
     inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
     results.append(model.generate(**inputs, do_sample=False, max_new_tokens=new_tokens)[0].tolist())
-print(json.dumps(results))
+story = torch.tensor([results[1]])
+print(json.dumps([results, model(story, labels=story).loss.exp().item()]))
 """
 
 
@@ -73,13 +77,31 @@ def model(folder):
 
 
 @pytest.fixture(scope="module")
-def expected(folder):
-    """Each prompt's tokens followed by its answer's, from transformers' own template, tokenizer and model."""
+def oracle(folder):
+    """What expected() gives, and the perplexity of the second of those."""
     if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
         pytest.skip("needs torch and transformers")
     job = json.dumps([str(folder), PROMPTS, NEW_TOKENS])
     output = subprocess.check_output([sys.executable, "-c", ORACLE], input=job, text=True)
     return json.loads(output.splitlines()[-1])
+
+
+@pytest.fixture(scope="module")
+def expected(oracle):
+    """Each prompt's tokens followed by its answer's, from transformers' own template, tokenizer and model."""
+    return oracle[0]
+
+
+@pytest.fixture(scope="module")
+def calibration(tmp_path_factory):
+    file = tmp_path_factory.mktemp("calibration") / "text"
+    file.write_text(" ".join([serve.SYSTEM, *serve.PROMPTS]), "utf-8")
+    return file
+
+
+@pytest.fixture(scope="module")
+def ranges(model, chat, calibration):
+    return calibrate(model, chat, "bfloat16", calibration)
 
 
 class WatchedEngine(Engine):
@@ -142,6 +164,67 @@ def test_preempted_requests_resume_with_the_same_tokens_and_one_too_long_is_refu
     chosen = [0, 2, 7]
     assert answer(engine, [chat.encode(PROMPTS[i]) for i in chosen]) == [expected[i] for i in chosen]
     assert engine.stats["preemptions"]
+
+
+def test_perplexity_equals_transformers(model, oracle, monkeypatch):
+    monkeypatch.setattr(perplexity, "CHUNK_SIZE", 40)
+    tokens, want = oracle[0][1], oracle[1]
+    got, guesses = perplexity.score(model, tokens, len(tokens) - 1, "float32")
+
+    assert got == pytest.approx(want, rel=1e-4)
+    assert guesses[-NEW_TOKENS:].tolist() == tokens[-NEW_TOKENS:]
+
+
+@pytest.mark.parametrize("name", [name for name in FORMATS if name != "plain"])
+def test_a_quantised_cache_is_smaller_and_predicts_nearly_as_well(model, chat, ranges, name):
+    def measure():
+        caches = model.new_caches(1, "bfloat16")
+        size = sum(np.prod(cache.shape) * cache.element_size() for cache in caches)
+        return size, perplexity.score(model, chat.encode(STORY), 96, "bfloat16")[0]
+
+    plain_size, plain = measure()
+    try:
+        use_format(model, name, "bfloat16", ranges)
+        size, quantised = measure()
+    finally:
+        use_format(model, "plain", "bfloat16")
+
+    assert size / plain_size == {"int4": 1 / 4, "fp8_by_token": 33 / 64}.get(name, 1 / 2)
+    # On so short a text, rounding alone moves the perplexity by a few percent either way.
+    assert 0 < abs(quantised / plain - 1) < (0.5 if name == "int4" else 0.1)
+
+
+def test_calibrated_scales_spread_each_channel_over_the_codes(model, chat, calibration, ranges):
+    """Only the first layer sees the very keys and values that it was calibrated on."""
+    sequence = fda.PagedSequence(chat.encode(calibration.read_text("utf-8")))
+    pool = fda.PagePool(32, PAGE)
+    pool.reserve(sequence)
+    try:
+        use_format(model, "int8_by_channel", "bfloat16", ranges)
+        caches = model.new_caches(pool.num_pages, "bfloat16")
+        model(fda.Step([sequence]), caches)
+    finally:
+        use_format(model, "plain", "bfloat16")
+
+    for cache in caches[:2]:
+        codes = np.concatenate(cache.numpy()[list(sequence.pages)], 1)[:, : len(sequence)] - 128.0
+        assert abs(codes).max(1).min() >= 126  # a bfloat16 scale may fall one short
+        assert (abs(codes) == 127).mean() < 0.05
+
+
+def test_the_command_calibrates_and_answers_from_an_int4_cache(folder, calibration):
+    options = [
+        "--model",
+        folder,
+        "--cache-format",
+        "int4",
+        "--calibration",
+        calibration,
+        "--max-tokens",
+        "12",
+    ]
+    command = [sys.executable, EXAMPLES / "serve.py", *options, "What is the capital of Italy?"]
+    assert "Rome" in subprocess.check_output(command, text=True)
 
 
 def test_a_character_of_several_tokens_is_streamed_whole(chat):

@@ -84,7 +84,8 @@ class Step(Generic[_Sequence]):
         """The step for FlashAttentionBackend, in the framework and on the device of the caches.
 
         Args:
-            caches: layer i's key cache at 2i, and its value cache at 2i + 1.
+            caches: layer i's key cache at 2i, and its value cache at 2i + 1. With block_wise_fp8 they are
+                at 4i and 4i + 1, and their scales follow.
             rotary_embs: the RoPE table; None if the model turns q and k itself, or not at all.
         """
         call = "Step.forward_meta"

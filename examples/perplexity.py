@@ -1,0 +1,87 @@
+"""What each cache format costs a model: its perplexity on a text, and how often its best guess changes."""
+
+import argparse
+import logging
+import sys
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any
+
+from serve import DTYPES, positive, tune_cpu_matmul  # first: it makes a setting that Paddle reads as it loads
+
+# isort: split
+import numpy as np
+from chat import DEFAULT_MODEL, Chat, model_folder
+from formats import FORMATS, calibrate, use_format
+from llama import Llama
+from numpy.typing import NDArray
+
+import fd_attention as fda
+
+PAGE_SIZE, CHUNK_SIZE = 16, 256
+
+
+def score(model: Llama, tokens: list[int], context: int, dtype: str) -> tuple[float, NDArray[Any]]:
+    """The perplexity of all tokens but the first, and the likeliest token in each one's place.
+
+    Each run of `context` tokens starts afresh. Attention reads every key and value back from the cache.
+    """
+    pool = fda.PagePool(-(-context // PAGE_SIZE), PAGE_SIZE, prefix_reuse=False)
+    caches = model.new_caches(pool.num_pages, dtype)
+    losses: list[NDArray[Any]] = []
+    guesses = []
+    for start in range(0, len(tokens) - 1, context):
+        run = np.array(tokens[start : start + context + 1])
+        pool.reserve(sequence := fda.PagedSequence(run[:-1].tolist()))
+        while sequence.num_pending:
+            step = fda.Step([sequence], [min(sequence.num_pending, CHUNK_SIZE)])
+            rows = np.arange(len(step.positions))
+            logits = model(step, caches, rows).numpy()  # Paddle's log_softmax is slow on a CPU
+            step.commit()
+            logits -= logits.max(-1, keepdims=True)
+            losses.append(np.log(np.exp(logits).sum(-1)) - logits[rows, run[step.positions + 1]])
+            guesses.append(logits.argmax(-1))
+        pool.release(sequence)
+    return float(np.exp(np.concatenate(losses).mean(dtype=np.float64))), np.concatenate(guesses)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--text", type=Path, help="a text file to score (default: from Python's docs)")
+    add("--calibration", type=Path, help="another, to fit static scales to (default: from Python's docs)")
+    add("--tokens", type=positive, default=4096, help="most tokens to score (default: %(default)s)")
+    add("--context", type=positive, default=2048, help="most tokens that one sees (default: %(default)s)")
+    add("--cache-format", choices=FORMATS, nargs="+", default=list(FORMATS), help="default: all")
+    add("--cache-dtype", choices=DTYPES, default=DTYPES[0], help="attention's too (default: %(default)s)")
+    add("--model", default=DEFAULT_MODEL, help="a Hub name or a local folder (default: %(default)s)")
+    add("--threads", type=positive, help="for Paddle's CPU matmul (default: the cores, up to 8)")
+    args = parser.parse_args()
+    logging.getLogger().setLevel(logging.WARNING)
+    tune_cpu_matmul(args.threads)
+    try:
+        text = args.text.read_text("utf-8") if args.text else topics["types"]
+        folder = model_folder(args.model)
+        chat, model = Chat(folder), Llama(folder, PAGE_SIZE)
+        tokens = chat.tokenizer.encode(text).ids[: args.tokens + 1]
+        context = min(args.context, len(tokens) - 1)
+        if not 1 <= context <= model.max_len:
+            raise ValueError(f"a context of {max(context, 0)} tokens is not from 1 to {model.max_len}")
+        static = any(FORMATS[name].is_static for name in args.cache_format)
+        ranges = calibrate(model, chat, args.cache_dtype, args.calibration) if static else None
+    except (OSError, ValueError) as error:
+        sys.exit(f"error: {error}")
+
+    print(f"{len(tokens) - 1} tokens in {args.cache_dtype}; guesses against {args.cache_format[0]}'s")
+    first = None
+    for name in args.cache_format:
+        use_format(model, name, args.cache_dtype, ranges)
+        perplexity, guesses = score(model, tokens, context, args.cache_dtype)
+        first = guesses if first is None else first
+        print(
+            f"{name:16} perplexity {perplexity:.3f}, same guess {np.mean(guesses == first):.1%}", flush=True
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -9,6 +9,7 @@
 #include <cstring>
 #include <optional>
 #include <string>
+#include <string_view>
 
 #include "cpu/families.h"
 #include "rules/format.h"
@@ -193,7 +194,7 @@ struct Planned {
 
 // One record of int64 for each argument, as read_specs() in fd_attention/runtime/specs.py reads it. Equal
 // bytes mean that the same checks pass, so Python checks each kind of call once.
-void describe(ffi::PackedArgs args, ffi::Any* result) {
+std::string records_of(ffi::PackedArgs args) {
   constexpr int kNone = -1, kNotATensor = -2;
   std::string records;
   records.reserve(1024);
@@ -213,8 +214,9 @@ void describe(ffi::PackedArgs args, ffi::Any* result) {
         (reinterpret_cast<uintptr_t>(t->data_ptr()) + t->byte_offset()) % 16);
     for (int axis = 0; axis < t->ndim(); ++axis) add(t->size(axis), t->size(axis) > 1 ? t->stride(axis) : 0);
   }
-  *result = ffi::Bytes(std::move(records));
+  return records;
 }
+void describe(ffi::PackedArgs args, ffi::Any* result) { *result = ffi::Bytes(records_of(args)); }
 
 // Names the place in which a plan stays valid: minus the id of the capture under way, or else the stream.
 int64_t context(Tensor any, int64_t capture_id) {
@@ -343,6 +345,20 @@ void run(ffi::PackedArgs arguments, ffi::Any*) {
   }
 }
 
+// run(), if the operands and the context are still those that were checked and planned for. Returns whether
+// so. It takes the records that begin with the Operands', the function and the result of context(), and then
+// the arguments of run().
+void run_again(ffi::PackedArgs arguments, ffi::Any* result) {
+  constexpr int kOwn = 3, kOperands = (sizeof(Operands) - sizeof(Reader*)) / sizeof(Argument);
+  const auto records = arguments[0].cast<ffi::Bytes>();
+  const std::string now = records_of(arguments.Slice(arguments.size() - kOperands));
+  const bool same =
+      std::string_view(records.data(), records.size()).substr(0, now.size()) == now &&
+      context(arguments[kOwn].cast<Tensor>(), arguments[1].cast<int64_t>()) == arguments[2].cast<int64_t>();
+  if (same) run(arguments.Slice(kOwn), result);
+  *result = same;
+}
+
 // The write, which also leaves its results in the fused `finished`, and then the gather into k and v.
 void write_and_gather(ffi::PackedArgs arguments, ffi::Any*) {
   Reader r(arguments);
@@ -372,11 +388,12 @@ ffi::Function packed() {
 }  // namespace
 }  // namespace fda
 
-// The first five take no arguments and return the function of that name.
+// The first six take no arguments and return the function of that name.
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(describe, fda::packed<fda::describe>);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(plan_bytes, fda::packed<fda::plan_bytes>);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(plan, fda::packed<fda::plan>);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(run, fda::packed<fda::run>);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(run_again, fda::packed<fda::run_again>);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(write_and_gather, fda::packed<fda::write_and_gather>);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(context, fda::context);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(mapped_words, fda::mapped_words);

@@ -78,8 +78,7 @@ std::vector<Item> reached_items(const Step& step) {
   const auto memory = std::make_unique<SchedulerMemory>();
   Scheduler<Loop> scheduler(team, *memory, schedule.lists, step.sequences.data(), step.shape, step.mask,
                             step.tiling, schedule);
-  scheduler.decide();
-  scheduler.publish();
+  scheduler.run();
 
   std::vector<Item> items;
   const auto follow = [&](int index) {

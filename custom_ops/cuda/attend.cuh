@@ -172,6 +172,11 @@ FDA_DEVICE void clear_dead_rows(const Params& p) {
   }
 }
 
+// An item's sequence may have been refused after all (cuda/plan.cu).
+FDA_DEVICE bool is_refused(const Params& p, const Item& item) {
+  return item.rows && plan_sequences(p.plan)[item.seq].q_len == 0;
+}
+
 // Draws a worker's tickets: from the queue that its SM prefers until that is empty, then from the other.
 // The SMs with the lowest ids prefer narrow work. Ids go round the GPCs, each of which can miss L2 at only a
 // sixth of an H100's memory rate and stalls its wide work when it does.

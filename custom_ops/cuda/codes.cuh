@@ -23,11 +23,12 @@ using Codes = uint2;
 // a * b + c on pairs, with one rounding.
 template <class T>
 FDA_DEVICE uint32_t fma_pairs(uint32_t a, uint32_t b, uint32_t c) {
+  uint32_t result;
   if constexpr (kIsHalf<T>)
-    asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
   else
-    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
-  return a;
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  return result;
 }
 template <class T>
 FDA_DEVICE uint32_t add_pairs(uint32_t a, uint32_t b) {
@@ -43,27 +44,21 @@ FDA_DEVICE uint32_t permute(uint32_t a, uint32_t b, uint32_t selector) {
   asm("prmt.b32 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(selector));
   return a;
 }
-// (a & mask) ^ b. With two constants the compiler would take two instructions.
-FDA_DEVICE uint32_t mask_and_flip(uint32_t a, uint32_t mask, uint32_t b) {
-  asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(a) : "r"(mask), "r"(b));
-  return a;
-}
 
 // Channels 2i and 2i + 1 as a pair of T, unscaled and exactly. An integer goes into the low bits of a number
 // whose last place is 1, and that number is then subtracted. An e4m3 goes into the low bits of the exponent.
+// kInt4 then adds the pair `shift`.
 template <Format kFormat, class T>
-FDA_DEVICE uint32_t widen_pair(Codes codes, int i) {
+FDA_DEVICE uint32_t widen_pair(Codes codes, int i, uint32_t shift = 0) {
   const uint32_t word = i < 2 ? codes.x : codes.y;
+  static_assert(kIsHalf<T> || is_fp8(kFormat));
   if constexpr (kFormat == Format::kInt4) {
-    const uint32_t nibbles = permute(codes.x, codes.x >> 4, 0x4400 + 0x1111 * i);
-    return add_pairs<T>(mask_and_flip(nibbles, 0x000f000f, kIsHalf<T> ? 0x64006400 : 0x43004300),
-                        kIsHalf<T> ? 0xe408e408 : 0xc308c308);  // -1032 and -136
+    // Both halves get byte i. The high nibble then counts 16 times, and is scaled down.
+    const uint32_t nibbles = permute(codes.x, 0x64, 0x4040 + 0x0101 * i) & 0xfff0ff0f;
+    return fma_pairs<T>(add_pairs<T>(nibbles, 0xe480e408), 0x2c003c00,
+                        shift);  // less 1032 and 1152; 1 and 1/16
   } else if constexpr (!is_fp8(kFormat)) {
-    const uint32_t bytes = permute(word, 0x64, i % 2 ? 0x4342 : 0x4140);
-    if (kIsHalf<T>) return add_pairs<T>(bytes, 0xe480e480);  // -1152
-    // bfloat16 has room for 7 bits, and the eighth chooses between -256 and -128.
-    return add_pairs<T>(mask_and_flip(bytes, 0x007f007f, 0x43004300),
-                        mask_and_flip(bytes, 0x00800080, 0xc380c380));
+    return add_pairs<T>(permute(word, 0x64, i % 2 ? 0x4342 : 0x4140), 0xe480e480);  // less 1152
   } else {
 #if __CUDA_ARCH__ >= 890
     if constexpr (kIsHalf<T>) {

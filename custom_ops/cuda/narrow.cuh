@@ -27,7 +27,6 @@ class NarrowWarp {
   template <int kQRows>
   FDA_DEVICE void start(const Params& p, const Item& item, uint32_t q_tile, int warp) {
     const int lane = lane_id();
-    factor_ = score_factor(p, item);
     first_key_ = warp % kSlices * 16;
     first_channel_ = kChannels < kVDim ? warp / kSlices * kChannels : 0;
 #pragma unroll
@@ -36,6 +35,10 @@ class NarrowWarp {
 #pragma unroll
       for (int i = 0; i < kQkDim / 32; ++i)
         load_matrices(q_[b] + 4 * i, q_tile + tile_advance<kQRows>(offset, 4 * i));
+      if constexpr (kQuantised) {  // here a lane holds row lane / 4
+        const float factor = convert_query<kQkDim / 8>(p, item, [&](int i) -> uint32_t& { return q_[b][i]; });
+        factors_[b] = {__shfl_sync(~0u, factor, lane % 4 * 8), __shfl_sync(~0u, factor, lane % 4 * 8 + 4)};
+      }
 #pragma unroll
       for (float& value : out_[b]) value = 0;
       rows_[b][0] = rows_[b][1] = {-INFINITY, 0};
@@ -52,7 +55,7 @@ class NarrowWarp {
       uint32_t k[4];
       load_matrices(k, k_tile + tile_advance<kTileKeys>(offset, 2 * i));
 #pragma unroll
-      for (int b = 0; b < kBlocks; ++b) mma<Element>(halves[b][i % 2], k, q_[b] + 2 * i);
+      for (int b = 0; b < kBlocks; ++b) mma<Query>(halves[b][i % 2], k, q_[b] + 2 * i);
     }
 #pragma unroll
     for (int i = 0; i < 4 * kBlocks; ++i)
@@ -70,7 +73,7 @@ class NarrowWarp {
       scores_[i / 4][i % 4] *= scales.k[first_key_ + key_at(i)];
     if constexpr (kAdjusts) {
 #pragma unroll
-      for (float (&block)[4] : scores_) scale_and_cap(p, factor_, block);
+      for (int b = 0; b < kBlocks; ++b) scale_and_cap<1>(p, factors_[b].or_plain(p), scores_[b]);
 #pragma unroll
       for (int i = 0; i < 4 * kBlocks; ++i) {
         float& score = scores_[i / 4][i % 4];
@@ -87,12 +90,12 @@ class NarrowWarp {
         if (!seen || key < first_new) scores_[i / 4][i % 4] = -INFINITY;
       }
     }
-    const float factor = factor_after_adjusting(kQuantised ? factor_ : p.scale_log2);
 #pragma unroll
     for (int b = 0; b < kBlocks; ++b) {
       float (&s)[4] = scores_[b];
       RowState(&rows)[2] = rows_[b];
-      float peak[2] = {fmaxf(s[0], s[2]) * factor, fmaxf(s[1], s[3]) * factor};
+      const auto factor = [&](int r) { return after_adjusting(factors_[b].or_plain(p), r); };
+      float peak[2] = {fmaxf(s[0], s[2]) * factor(0), fmaxf(s[1], s[3]) * factor(1)};
       if (__any_sync(~0u, peak[0] > rows[0].max + kMaxLag || peak[1] > rows[1].max + kMaxLag)) {
 #pragma unroll
         for (int r = 0; r < 2; ++r) {
@@ -106,7 +109,7 @@ class NarrowWarp {
       }
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        s[i] = fast_exp2(fmaf(s[i], factor, -exponent_base(rows[i % 2].max)));
+        s[i] = fast_exp2(fmaf(s[i], factor(i % 2), -exponent_base(rows[i % 2].max)));
         rows[i % 2].sum += s[i];
         if (kByToken) s[i] *= scales.v[first_key_ + key_at(i)];
       }
@@ -204,7 +207,8 @@ class NarrowWarp {
 
   int first_key_, first_channel_;
   uint32_t q_[kBlocks][kQkDim / 8], weights_[kBlocks][2];
-  float factor_, scores_[kBlocks][4], out_[kBlocks][kChannels / 4];
+  ScoreFactors factors_[kBlocks];
+  float scores_[kBlocks][4], out_[kBlocks][kChannels / 4];
   RowState rows_[kBlocks][2];
 };
 

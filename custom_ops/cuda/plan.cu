@@ -1,4 +1,6 @@
-// Plans a step on the device in two launches: one checks the sequences, a CTA each, and one schedules them.
+// Plans a step on the device. The first CTAs schedule it from its lengths, and beside them each of the others
+// checks one sequence in full and finds its tokens' slots. So a sequence may be scheduled and yet refused,
+// and the attention kernels pass over its items.
 #include "cuda/launch.cuh"
 #include "cuda/scheduler.h"
 #include "cuda/team.cuh"
@@ -7,25 +9,44 @@
 namespace fda {
 namespace {
 
-constexpr int kResolveThreads = 256, kScheduleThreads = 512;
-constexpr int kSlotsInFlight = 8;
+constexpr int kThreads = 512;
+constexpr int kSlotsInFlight = 4;
 constexpr int kScheduleTeams = 32;  // half for each queue; each repeats its decisions and writes a part of it
-constexpr int kSharedListSize = 1280;  // longer lists live in the plan, which leaves room for one team only
+// Longer lists live in the plan, which leaves room for one team only.
+constexpr int kMostSharedSeqs = 1279;
+
+// One of the teams that scheduler.h asks for.
+struct Team : CtaTeam<kThreads> {
+  const unsigned count;  // 1 or kScheduleTeams
+  unsigned next_warp = 0;
+
+  __device__ bool publishes(Kind kind) const { return count == 1 || blockIdx.x % 2 == kind; }
+
+  // Each call starts at the warp after the last one's end, so that the two run side by side.
+  template <class F>
+  __device__ void publish(int n, F f) {
+    const unsigned teams = count == 1 ? 1 : kScheduleTeams / 2, warps = teams * kWarps;
+    const unsigned warp = (threadIdx.x / 32 * teams + blockIdx.x / 2 - next_warp) & (warps - 1);
+    for (int i = warp * 32 + threadIdx.x % 32; i < n; i += warps * 32) f(i);
+    next_warp += ceil_div(n, 32);
+  }
+};
+
+struct Shared {
+  SchedulerMemory memory;
+  Team::Memory team;
+  Sequence sequences[1];  // one for each, then ListEntry[num_seqs + 1]
+};
 
 // The last CTA has no sequence: it takes the rows that no sequence owns.
-__global__ void __launch_bounds__(kResolveThreads)
-    resolve_kernel(const __grid_constant__ PlanArgs args, unsigned* counters, int num_counters) {
-  __shared__ int64_t warp_starts[kResolveThreads / 32];
-  __shared__ CtaTeam<kResolveThreads>::Memory team_memory;
-  CtaTeam<kResolveThreads> team(team_memory);
-  const int seq = blockIdx.x, thread = threadIdx.x;
-  wait_for_earlier();
-  allow_later();
-  for (int i = seq * kResolveThreads + thread; i < num_counters; i += gridDim.x * kResolveThreads)
-    counters[i] = 0;
+__device__ void check_sequence(const PlanArgs& args, const Schedule& schedule, Team& team, int seq) {
+  __shared__ int64_t warp_starts[kThreads / 32];
+  const int thread = threadIdx.x;
+  for (int i = seq * kThreads + thread; i < schedule.num_counters; i += (args.shape.num_seqs + 1) * kThreads)
+    schedule.counters[kWide][i] = 0;
 
   int64_t start = 0;
-  for (int i = thread; i <= seq; i += kResolveThreads) start = fold_rows(args, start, row_term(args, i));
+  for (int i = thread; i <= seq; i += kThreads) start = fold_rows(args, start, row_term(args, i));
   for (int step = 16; step; step /= 2) start = fold_rows(args, start, __shfl_xor_sync(~0u, start, step));
   if (thread % 32 == 0) warp_starts[thread / 32] = start;
   __syncthreads();
@@ -42,84 +63,57 @@ __global__ void __launch_bounds__(kResolveThreads)
   const Sequence& sequence = resolved.sequence;
   TokenSlot* slots = plan_slots(args.plan, args.shape);
   for (int first = (seq ? resolved.rows.begin : 0) + thread; first < resolved.rows.end;
-       first += kSlotsInFlight * kResolveThreads) {
+       first += kSlotsInFlight * kThreads) {
     TokenSlot found[kSlotsInFlight];
 #pragma unroll
     for (int i = 0; i < kSlotsInFlight; ++i) {
-      found[i] = token_slot(args, seq, sequence, min(first + i * kResolveThreads, resolved.rows.end - 1));
+      found[i] = token_slot(args, seq, sequence, min(first + i * kThreads, resolved.rows.end - 1));
     }
 #pragma unroll
     for (int i = 0; i < kSlotsInFlight; ++i) {
-      if (first + i * kResolveThreads < resolved.rows.end) slots[first + i * kResolveThreads] = found[i];
+      if (first + i * kThreads < resolved.rows.end) slots[first + i * kThreads] = found[i];
     }
   }
   if (args.mask.reach && sequence.q_len > 0) find_reach(team, args.mask, seq, sequence);
 }
 
-// One of the teams that scheduler.h asks for.
-struct ScheduleTeam : CtaTeam<kScheduleThreads> {
-  using CtaTeam::CtaTeam;
-  unsigned next_warp = 0;
+// fold_rows() as a sum.
+struct RowFold {
+  int64_t sum, largest;
 
-  __device__ bool publishes(Kind kind) const { return gridDim.x == 1 || blockIdx.x % 2 == kind; }
-
-  // Each call starts at the warp after the last one's end, so that the two run side by side.
-  template <class F>
-  __device__ void publish(int n, F f) {
-    const unsigned teams = gridDim.x == 1 ? 1 : kScheduleTeams / 2, warps = teams * kWarps;
-    const unsigned warp = (threadIdx.x / 32 * teams + blockIdx.x / 2 - next_warp) & (warps - 1);
-    for (int i = warp * 32 + threadIdx.x % 32; i < n; i += warps * 32) f(i);
-    next_warp += ceil_div(n, 32);
-  }
+  __device__ RowFold operator+(const RowFold& b) const { return {sum + b.sum, most(largest, b.largest)}; }
 };
 
-struct ScheduleShared {
-  SchedulerMemory memory;
-  Sequence sequences[kSharedListSize];
-  ListEntry lists[kSharedListSize];
-  ScheduleTeam::Memory team;
-};
-
-// A sequence's lengths as they will be if it passes the checks, and harmless if it does not.
-__device__ Sequence presumed(const PlanArgs& args, int seq) {
-  const Claim claim = claim_of(args, seq);
-  const bool live = claim.q_len > 0 && claim.q_len <= least<int64_t>(args.shape.tokens, claim.kv_len) &&
-                    claim.kv_len <= kMaxKvLen && is_selected(args.lengths, seq);
-  return live ? Sequence{0, int(claim.q_len), int(claim.kv_len)} : Sequence{};
-}
-
-// It decides while the sequences are still being checked, and again in the rare step where one is refused.
-// Without kShared, the lists and everything else that it reads are in the plan, so it waits first.
-template <bool kShared>
-__global__ void __launch_bounds__(kScheduleThreads)
-    schedule_kernel(const __grid_constant__ PlanArgs args, const __grid_constant__ Tiling tiling,
-                    const __grid_constant__ Schedule schedule) {
+// With no CTA that checks, the sequences have been checked already. With one team, the lists are in the plan.
+template <bool kOneTeam>
+__global__ void __launch_bounds__(kThreads, 2)
+    plan_kernel(const __grid_constant__ PlanArgs args, const __grid_constant__ Tiling tiling,
+                const __grid_constant__ Schedule schedule, unsigned teams) {
   extern __shared__ uint4 shared_bytes[];
-  auto& shared = *reinterpret_cast<ScheduleShared*>(shared_bytes);
-  ScheduleTeam team(shared.team);
-  const Sequence* checked = plan_sequences(args.plan);
-  Scheduler<ScheduleTeam> scheduler(team, shared.memory, kShared ? shared.lists : schedule.lists,
-                                    kShared ? shared.sequences : checked, args.shape, args.mask, tiling,
-                                    schedule);
-  bool decided = false;
-#pragma unroll 1
-  for (bool presumes = kShared && !args.mask.reach;; presumes = false) {
-    if (presumes) {
-      team.each(args.shape.num_seqs, [&](int seq) { shared.sequences[seq] = presumed(args, seq); });
-    } else {
-      wait_for_earlier();
-      allow_later();
-      const bool differs = team.any(kShared ? args.shape.num_seqs : 0, [&](int seq) {
-        const Sequence before = shared.sequences[seq], after = shared.sequences[seq] = checked[seq];
-        return before.q_len != after.q_len || before.kv_len != after.kv_len;
-      });
-      if (decided && !differs) break;
-    }
-    scheduler.decide();
-    decided = true;
-    if (!presumes) break;
+  auto& shared = *reinterpret_cast<Shared*>(shared_bytes);
+  Team team = {CtaTeam<kThreads>(shared.team), teams};
+  const int num_seqs = args.shape.num_seqs;
+  Scheduler<Team> scheduler(
+      team, shared.memory,
+      kOneTeam ? schedule.lists : reinterpret_cast<ListEntry*>(shared.sequences + num_seqs),
+      kOneTeam ? plan_sequences(args.plan) : shared.sequences, args.shape, args.mask, tiling, schedule);
+  wait_for_earlier();
+  allow_later();
+  if (!kOneTeam && blockIdx.x >= teams) return check_sequence(args, schedule, team, blockIdx.x - teams);
+  if (!kOneTeam && gridDim.x == teams) {
+    team.each(num_seqs, [&](int seq) { shared.sequences[seq] = plan_sequences(args.plan)[seq]; });
+  } else if (!kOneTeam) {
+    const auto term = [&](int seq) {
+      if (args.lengths.kv) asm volatile("prefetch.global.L1 [%0];" ::"l"(args.lengths.kv + seq));
+      return RowFold{row_term(args, seq), row_term(args, seq)};
+    };
+    team.scan(num_seqs, term, [&](int seq, RowFold before, RowFold own) {
+      const RowFold start = before + own;
+      shared.sequences[seq] =
+          resolve(args, seq, args.lengths.form == LengthsForm::kSlots ? start.sum : start.largest).sequence;
+    });
   }
-  scheduler.publish();
+  scheduler.run();
 }
 
 Tiling tiling_for(const PlanArgs& args) {
@@ -144,18 +138,21 @@ FDA_EXPORT const char* fda_plan(const PlanArgs* args) {
   return guarded([&] {
     DeviceGuard guard(args->launch.device);
     const int num_seqs = args->shape.num_seqs;
-    const auto resolve = [&](unsigned* counters, int count) {
-      launch("checking the batch", resolve_kernel, num_seqs + 1, kResolveThreads, 0, args->launch.stream,
-             *args, counters, count);
+    const Tiling tiling = args->attends ? tiling_for(*args) : Tiling{};
+    const Schedule schedule = args->attends ? Schedule(args->plan, args->shape, tiling) : Schedule();
+    const auto shared_bytes = [](int seqs) {
+      return sizeof(Shared) + (seqs + 1) * (sizeof(Sequence) + sizeof(ListEntry));
     };
-    if (!args->attends) return resolve(nullptr, 0);
-    const Tiling tiling = tiling_for(*args);
-    const Schedule schedule(args->plan, args->shape, tiling);
-    resolve(schedule.counters[kWide], schedule.num_counters);
-    const bool few = num_seqs < kSharedListSize;
-    const auto kernel = few ? schedule_kernel<true> : schedule_kernel<false>;
-    allow_shared_bytes(kernel, sizeof(ScheduleShared));
-    launch("scheduling the batch", kernel, few ? kScheduleTeams : 1, kScheduleThreads, sizeof(ScheduleShared),
-           args->launch.stream, *args, tiling, schedule);
+    const auto run = [&](unsigned teams, int checkers) {
+      const auto kernel = teams == 1 ? plan_kernel<true> : plan_kernel<false>;
+      const size_t bytes = shared_bytes(teams > 1 ? num_seqs : 0);
+      if (bytes > 47 * 1024) allow_shared_bytes(kernel, shared_bytes(kMostSharedSeqs));
+      launch("planning", kernel, teams + checkers, kThreads, bytes, args->launch.stream, *args, tiling,
+             schedule, teams);
+    };
+    const unsigned teams = !args->attends ? 0 : num_seqs <= kMostSharedSeqs ? kScheduleTeams : 1;
+    if (teams != 1 && !(teams && args->mask.reach)) return run(teams, num_seqs + 1);
+    run(0, num_seqs + 1);  // the scheduler needs what these write
+    run(teams, 0);
   });
 }

@@ -16,11 +16,12 @@ constexpr bool kIsHalf = std::is_same_v<T, __half>;
 
 // Opaque, or every address that derives from it would be computed once for the whole kernel and hold a
 // register.
-FDA_DEVICE int lane_id() {
+FDA_DEVICE uint32_t thread_id() {
   uint32_t thread = threadIdx.x;
   asm volatile("" : "+r"(thread));
-  return thread % 32;
+  return thread;
 }
+FDA_DEVICE int lane_id() { return thread_id() % 32; }
 
 // Tells the compiler that a value is the same across the warp, so that it can use the uniform registers.
 FDA_DEVICE int uniform(int value) { return __shfl_sync(~0u, value, 0); }

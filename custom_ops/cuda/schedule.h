@@ -114,6 +114,7 @@ struct Schedule {
     return shape.invariant ? least(32 * tiling.workers, 4096) : max_shares(tiling);
   }
 
+  Schedule() = default;
   // Sizes depend on capacities alone, so a graph can replay with any lengths.
   Schedule(void* plan, const Shape& shape, const Tiling& tiling) {
     plan_bytes = plan_common_bytes(shape);

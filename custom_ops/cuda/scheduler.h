@@ -45,7 +45,9 @@ class Scheduler {
                tiling.tile_keys == 128 ? 7 : 6,
                kSectionBytes / (tiling.tile_keys * (shape.qk_dim + shape.v_dim) * 2)} {}
 
-  // Reads only the sequences' lengths, and writes only the team's own memory.
+  FDA_INLINE void run() { decide(), publish(); }
+
+ private:
   FDA_INLINE void decide() {
     const Totals totals = list_sequences();
     const int heads = units_.kv_heads;
@@ -85,7 +87,6 @@ class Scheduler {
     }
   }
 
- private:
   struct Totals {
     int64_t narrow_cost;  // of one head, as are row_tiles and wide_tiles
     int narrow_seqs, longest_narrow, wide_seqs, row_tiles, longest_wide;

@@ -16,8 +16,10 @@ constexpr bool kQuantised = kFormat != Format::kPlain, kByChannel = by_channel(k
                kByToken = by_token(kFormat);
 constexpr int kCacheBits = kQuantised ? code_bits(kFormat) : 16;
 
-// The type of softmax weights and of V's tiles. Codes widen to fp16 in fewer instructions, and only a weight
-// that carries its token's scale needs the model's range.
+// The types of the two products. Codes widen to fp16 in a third of the instructions that bfloat16 takes. Only
+// a weight that carries its token's scale needs the model's range; a query is scaled to fit
+// (cuda/scales.cuh).
+using Query = std::conditional_t<kQuantised, __half, Element>;
 using Weight = std::conditional_t<kQuantised && !kByToken, __half, Element>;
 
 constexpr int kNarrowRows =

@@ -23,13 +23,15 @@ FDA_DEVICE float follow_peak(RowState& row, float peak) {
 }
 
 // With kAdjusts, adjusted scores are exponents already.
-FDA_DEVICE float factor_after_adjusting(float score_factor) { return kAdjusts ? 1.f : score_factor; }
+FDA_DEVICE float after_adjusting(const ScoreFactors& factors, int row) {
+  return kAdjusts ? 1.f : factors.of[row];
+}
 
-// Scales scores to exponents and caps them.
-template <int kScores>
-FDA_DEVICE void scale_and_cap(const Params& p, float factor, float (&scores)[kScores]) {
+// Scales scores to exponents and caps them. A lane's two rows alternate in runs of kRun.
+template <int kRun, int kScores>
+FDA_DEVICE void scale_and_cap(const Params& p, const ScoreFactors& factors, float (&scores)[kScores]) {
 #pragma unroll
-  for (int i = 0; i < kScores; ++i) scores[i] = __fmul_rn(scores[i], factor);
+  for (int i = 0; i < kScores; ++i) scores[i] = __fmul_rn(scores[i], factors.of[i / kRun % 2]);
   if (p.soft_cap == 0) return;
 #pragma unroll
   for (int i = 0; i < kScores; ++i) scores[i] = soft_capped(scores[i], p.soft_cap * kLog2E);
@@ -49,11 +51,11 @@ FDA_DEVICE void scale_columns(const float* scales, float (&scores)[kScores]) {
 
 // All that happens to scores before the mask. `first_row` is the warp's.
 template <int kScores>
-FDA_DEVICE void adjust_scores(const Params& p, const Item& item, float factor, const float* k_scales,
-                              int first_row, int first_key, float (&scores)[kScores]) {
+FDA_DEVICE void adjust_scores(const Params& p, const Item& item, const ScoreFactors& factors,
+                              const float* k_scales, int first_row, int first_key, float (&scores)[kScores]) {
   if constexpr (kByToken) scale_columns(k_scales, scores);
   if constexpr (kAdjusts) {
-    scale_and_cap(p, factor, scores);
+    scale_and_cap<2>(p, factors, scores);
     if (!p.slopes.data) return;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
@@ -111,7 +113,7 @@ struct WideSoftmax {
 
   // Moves the maxima if these scores need it. Returns true, for the whole warp, if rescale() must follow.
   template <int kScores>
-  FDA_DEVICE bool follow(const float (&scores)[kScores], float scale_log2) {
+  FDA_DEVICE bool follow(const float (&scores)[kScores], const ScoreFactors& factors) {
     const auto any_too_high = [&](const float (&peak)[2]) {
       return __any_sync(~0u, !(peak[0] <= rows[0].max + kMaxLag && peak[1] <= rows[1].max + kMaxLag));
     };
@@ -124,13 +126,13 @@ struct WideSoftmax {
       bits[i / 2 % 4] =
           __vimax3_s32(bits[i / 2 % 4], __float_as_int(scores[i]), __float_as_int(scores[i + 1]));
     }
-    if (!any_too_high({__int_as_float(max(bits[0], bits[2])) * scale_log2,
-                       __int_as_float(max(bits[1], bits[3])) * scale_log2})) {
+    if (!any_too_high({__int_as_float(max(bits[0], bits[2])) * after_adjusting(factors, 0),
+                       __int_as_float(max(bits[1], bits[3])) * after_adjusting(factors, 1)})) {
       return false;
     }
 #endif
     float peak[2];
-    find_peaks(scores, scale_log2, peak);
+    find_peaks(scores, factors, peak);
     if (!any_too_high(peak)) return false;
 #pragma unroll
     for (int r = 0; r < 2; ++r) carry[r] = follow_peak(rows[r], over_columns(peak[r]));
@@ -139,20 +141,22 @@ struct WideSoftmax {
 
   // The same for an item's first tile.
   template <int kScores>
-  FDA_DEVICE void start(const float (&scores)[kScores], float scale_log2) {
+  FDA_DEVICE void start(const float (&scores)[kScores], const ScoreFactors& factors) {
     float peak[2];
-    find_peaks(scores, scale_log2, peak);
+    find_peaks(scores, factors, peak);
 #pragma unroll
     for (int r = 0; r < 2; ++r) rows[r] = {over_columns(peak[r]) - kHeadroom, 0};
   }
 
   template <int kScores>
-  FDA_DEVICE static void find_peaks(const float (&scores)[kScores], float scale_log2, float (&peak)[2]) {
+  FDA_DEVICE static void find_peaks(const float (&scores)[kScores], const ScoreFactors& factors,
+                                    float (&peak)[2]) {
     float peaks[4] = {scores[0], scores[1], scores[2], scores[3]};
 #pragma unroll
     for (int i = 4; i < kScores; ++i) peaks[i % 4] = fmaxf(peaks[i % 4], scores[i]);
 #pragma unroll
-    for (int r = 0; r < 2; ++r) peak[r] = __fmul_rn(fmaxf(peaks[2 * r], peaks[2 * r + 1]), scale_log2);
+    for (int r = 0; r < 2; ++r)
+      peak[r] = __fmul_rn(fmaxf(peaks[2 * r], peaks[2 * r + 1]), after_adjusting(factors, r));
   }
 
   FDA_DEVICE static float over_columns(float peak) {
@@ -162,14 +166,14 @@ struct WideSoftmax {
 
   // Turns scores kBegin to kEnd - 1 into weights.
   template <int kBegin, int kEnd, int kScores>
-  FDA_DEVICE void weigh(float (&scores)[kScores], float scale_log2) {
+  FDA_DEVICE void weigh(float (&scores)[kScores], const ScoreFactors& factors) {
     float base[2] = {exponent_base(rows[0].max), exponent_base(rows[1].max)};
     // The neighbour has the same bases. Taking them from it keeps ptxas from moving a later run up to the
     // first.
     if (kBegin > 0) base[0] = __shfl_xor_sync(~0u, base[0], 1), base[1] = __shfl_xor_sync(~0u, base[1], 1);
 #pragma unroll
     for (int i = kBegin; i < kEnd; ++i) {
-      scores[i] = fast_exp2(fmaf(scores[i], scale_log2, -base[i / 2 % 2]));
+      scores[i] = fast_exp2(fmaf(scores[i], after_adjusting(factors, i / 2 % 2), -base[i / 2 % 2]));
       rows[i / 2 % 2].sum += scores[i];
     }
   }

@@ -58,7 +58,8 @@ FDA_INLINE float divide_by_scale(float x, float read) { return x / fmaxf(read, 1
 // `product` is x * write, rounded to the dtype of `write` as FastDeploy's kernels do.
 FDA_INLINE uint8_t encode_integer(Format format, float product, float zero) {
   const float highest = code_bias(format) - 1, lowest = format == Format::kInt4 ? -8 : -127;
-  return uint8_t(int(fminf(fmaxf(rintf(product + zero), lowest), highest)) + code_bias(format));
+  const float sum = product + zero, clamped = sum > lowest ? sum < highest ? sum : highest : lowest;
+  return uint8_t(int(rintf(clamped)) + code_bias(format));
 }
 
 // One value of attention's output. `shift` and `smooth` are 0 and 1 if they were not given.

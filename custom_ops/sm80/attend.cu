@@ -38,7 +38,14 @@ FDA_DEVICE void run_wide(const Params& p, Shared& shared) {
   TileStream<kWideSlots> stream(p, shared, q_tile + kQBytes);
   float out[kRowBlocks][kVDim / 2] = {};
   WideSoftmax softmax[kRowBlocks];
-  const float factor = score_factor(p, item), exponent_factor = factor_after_adjusting(factor);
+  ScoreFactors factors[kRowBlocks];
+  if constexpr (kQuantised) {
+    wait_for_copies<kWideSlots - 2>();  // Q came with the first tile
+    __syncwarp();
+#pragma unroll
+    for (int b = 0; b < kRowBlocks; ++b)
+      factors[b] = convert_queries<kTileRows>(p, item, shared.tiles, first_row + b * kWarpRows);
+  }
 
   const Range keys = uniform(item.keys), seen_by_all = uniform(item.shared);
 #pragma unroll 1
@@ -60,19 +67,20 @@ FDA_DEVICE void run_wide(const Params& p, Shared& shared) {
         load_matrices(k, tile_advance<kTileKeys>(k_at, 2 * i) + n * 16 * 128);
 #pragma unroll
         for (int j = 0; j < 2 * kRowBlocks; ++j)
-          mma<Element>(scores[j / 2] + 8 * n + j % 2 * 4, q[j / 2], k + j % 2 * 2);
+          mma<Query>(scores[j / 2] + 8 * n + j % 2 * 4, q[j / 2], k + j % 2 * 2);
       }
     }
     uint32_t weights[kRowBlocks][kTileKeys / 4];
 #pragma unroll
     for (int b = 0; b < kRowBlocks; ++b) {
-      adjust_scores(p, item, factor, stream.scales().k, first_row + b * kWarpRows, key, scores[b]);
+      adjust_scores(p, item, factors[b].or_plain(p), stream.scales().k, first_row + b * kWarpRows, key,
+                    scores[b]);
       mask_scores(p, item, seen_by_all, first_row + b * kWarpRows, key, scores[b]);
-      if (softmax[b].follow(scores[b], exponent_factor)) softmax[b].rescale(out[b]);
+      if (softmax[b].follow(scores[b], factors[b].or_plain(p))) softmax[b].rescale(out[b]);
     }
 #pragma unroll
     for (int b = 0; b < kRowBlocks; ++b) {
-      softmax[b].weigh<0, kTileKeys / 2>(scores[b], exponent_factor);
+      softmax[b].weigh<0, kTileKeys / 2>(scores[b], factors[b].or_plain(p));
       pack_weights(scores[b], stream.scales().v, weights[b]);
     }
     lane = lane_id();
@@ -101,14 +109,17 @@ __global__ void __launch_bounds__(kThreads) attend_kernel(const __grid_constant_
   Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
   wait_for_earlier();
   allow_later();
+  // Takes the item at `index`, or else the next ticket's.
   const auto take = [&](int index) {
-    if (index < 0) index = shared.tickets.draw(p);
-    shared.item = index < 0 ? Item{} : p.schedule.items[index];
+    do {
+      if (index < 0) index = shared.tickets.draw(p);
+      shared.item = index < 0 ? Item{} : p.schedule.items[index];
+      index = kInvariant ? -1 : shared.item.next;
+    } while (is_refused(p, shared.item));
   };
   if (threadIdx.x == 0) {
-    shared.item = p.schedule.items[blockIdx.x];
     shared.tickets = Tickets(p);
-    if (shared.item.rows == 0) take(-1);
+    take(p.schedule.items[blockIdx.x].rows ? int(blockIdx.x) : -1);
   }
   if (warp_id() == 1) clear_dead_rows(p);
   __syncthreads();
@@ -121,8 +132,10 @@ __global__ void __launch_bounds__(kThreads) attend_kernel(const __grid_constant_
       run_narrow<2>(p, shared);
     __syncthreads();
     Item& item = shared.item;
-    if (threadIdx.x == 0)
-      kInvariant&& item.next >= 0 ? item.keep_segment(item.keys.end, item.next) : take(item.next);
+    if (threadIdx.x == 0 && kInvariant && item.next >= 0)
+      item.keep_segment(item.keys.end, item.next);
+    else if (threadIdx.x == 0)
+      take(item.next);
     __syncthreads();
   }
 }

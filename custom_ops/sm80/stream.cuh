@@ -121,7 +121,7 @@ class TileStream {
   FDA_DEVICE void widen(int slot) {
     const int lane = lane_id();
     const uint32_t offset = tile_offset<kTileKeys>(16 * warp_id() + lane / 8, lane % 8);
-#pragma unroll(kByChannel ? 1 : 2)
+#pragma unroll(kFormat == Format::kInt4 ? 1 : 2)
     for (int column = 0; column < (kIsK ? kQkDim : kVDim); column += 64) {
       const ChunkWidener<kIsK> widener(p_, shared_.item.kv_head, column + lane % 8 * 8);
       const auto at = [&](int i) {

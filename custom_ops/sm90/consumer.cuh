@@ -8,8 +8,6 @@ namespace fda {
 // Exponentials that fit the time between the ends of Q K and P V, chosen on prefill_1x8k.
 constexpr int kEarlyScores = kVDim * kTileKeys > 64 * 128 ? 24 : 16;
 
-constexpr int kEarlyScoresAhead = 40;
-
 class Consumer {
  public:
   FDA_DEVICE Consumer(const Params& p, Shared& shared, int warp) : p_(p), shared_(shared), warp_(warp) {}
@@ -37,16 +35,13 @@ class Consumer {
     uint32_t q[kQInRegisters ? kQkDim / 4 : 1], weights[kTileKeys / 4];
     float out[kVDim / 2];
     bool accumulate;  // false until the item's first P V has replaced `out`
-    float factor;     // of the item's scores
+    ScoreFactors factors;
     WideSoftmax softmax;
   };
 
   FDA_DEVICE int warpgroup() const { return warp_ / 4; }
   FDA_DEVICE const Item& item() const { return shared_.items[item_at_.stage]; }
   FDA_DEVICE uint32_t staging() const { return shared_address(shared_.staging[warp_]); }
-  FDA_DEVICE float exponent_factor(const WideRegisters& r) const {
-    return factor_after_adjusting(kQuantised ? r.factor : p_.scale_log2);
-  }
   FDA_DEVICE static void sync_consumers() { barrier_sync(kConsumersBarrier, kConsumerThreads); }
 
   // The warpgroups take turns to issue their products, so that one's softmax runs under the other's wgmma.
@@ -104,7 +99,7 @@ class Consumer {
   }
 
   // Fetches an item's Q and waits for its first K.
-  FDA_DEVICE void take_queries(WideRegisters& r) {
+  FDA_DEVICE void take_queries(const Item& item, WideRegisters& r) {
     shared_.q_ring.wait_full(q_at_);
     if constexpr (kQInRegisters) {
       const uint32_t offset = tile_offset<kTileRows>(warp_ * kWarpRows + lane_id() % 16, lane_id() / 16);
@@ -113,6 +108,14 @@ class Consumer {
         load_matrices(r.q + 4 * i, shared_address(shared_.q) + tile_advance<kTileRows>(offset, 2 * i));
       }
       shared_.q_ring.release(q_at_);
+#pragma unroll
+      for (int row = 0; row < 2 * kQuantised; ++row)
+        r.factors.of[row] =
+            convert_query<kQkDim / 8>(p_, item, [&](int i) -> uint32_t& { return r.q[2 * i + row]; });
+    } else if constexpr (kQuantised) {
+      r.factors = convert_queries<kTileRows>(p_, item, shared_.q, warp_ * kWarpRows);
+      fence_async();
+      barrier_sync(kWarpgroupBarriers + warpgroup(), 128);
     }
     shared_.k_ring.wait_full(k_at_);
   }
@@ -125,9 +128,9 @@ class Consumer {
 #pragma unroll
     for (int i = 0; i < kQkDim / 16; ++i) {
       if constexpr (kQInRegisters)
-        wgmma<Element, 2 * kScores, false>(scores, r.q + 4 * i, k.at(0, 16 * i), i > 0);
+        wgmma<Query, 2 * kScores, false>(scores, r.q + 4 * i, k.at(0, 16 * i), i > 0);
       else
-        wgmma<Element, 2 * kScores>(scores, q.at(0, 16 * i), k.at(0, 16 * i), i > 0);
+        wgmma<Query, 2 * kScores>(scores, q.at(0, 16 * i), k.at(0, 16 * i), i > 0);
     }
     wgmma_commit();
   }
@@ -184,8 +187,7 @@ class Consumer {
     const auto& scales = shared_.scales_at(k_at_);
     pin(scores);
     shared_.k_ring.release(k_at_);
-    adjust_scores(p_, item(), kQuantised ? r.factor : p_.scale_log2, scales.k, warp_ * kWarpRows, walk.key,
-                  scores);
+    adjust_scores(p_, item(), r.factors.or_plain(p_), scales.k, warp_ * kWarpRows, walk.key, scores);
     if constexpr (!kInner) {
       if (!kQInRegisters && walk.key + kTileKeys >= walk.end) shared_.q_ring.release(q_at_);
       mask_scores(p_, item(), walk.shared, warp_ * kWarpRows, walk.key, scores);
@@ -196,17 +198,16 @@ class Consumer {
 
   // An item's first tile, during this warpgroup's turn. `meanwhile` runs while the tensor cores score it.
   template <class Meanwhile>
-  FDA_DEVICE void first_step(Walk& walk, WideRegisters& r, Meanwhile meanwhile) {
+  FDA_DEVICE void first_step(const Item& item, Walk& walk, WideRegisters& r, Meanwhile meanwhile) {
     float scores[kTileKeys / 2] = {};
-    if (!kQInRegisters) take_queries(r);
+    if (!kQInRegisters) take_queries(item, r);
     issue_scores(r, scores);
     pass_turn();
     meanwhile();
-    r.factor = score_factor(p_, item());
     wgmma_wait<0>();
     const float* v_scales = take_scores<false>(walk, r, scores);
-    r.softmax.start(scores, exponent_factor(r));
-    r.softmax.weigh<0, kTileKeys / 2>(scores, exponent_factor(r));
+    r.softmax.start(scores, r.factors.or_plain(p_));
+    r.softmax.weigh<0, kTileKeys / 2>(scores, r.factors.or_plain(p_));
     pack_weights(scores, v_scales, r.weights);
     pin(r.weights);
     r.accumulate = false;
@@ -226,22 +227,16 @@ class Consumer {
     pass_turn();
     wgmma_wait<1>();
     const float* v_scales = take_scores<kInner>(walk, r, scores);
-    weigh<kEarly>(r, scores, v_scales,
-                  [&] { kInner ? shared_.k_ring.wait_full(k_at_) : shared_.v_ring.wait_full(v_at_); });
-  }
-
-  // P V still reads the registers that the weights go to. The first kEarly exponentials fill the time until
-  // it retires, and the others hide the packing. `wait`, for a barrier, ends the basic block, or ptxas would
-  // hoist the wait for wgmma.
-  template <int kEarly, int kScores, class Wait>
-  FDA_DEVICE void weigh(WideRegisters& r, float (&scores)[kScores], const float* v_scales, Wait wait) {
-    const bool moved = r.softmax.follow(scores, exponent_factor(r));
-    r.softmax.weigh<0, kEarly>(scores, exponent_factor(r));
+    const bool moved = r.softmax.follow(scores, r.factors.or_plain(p_));
+    // P V still reads the registers that the weights go to. These exponentials fill the time until it
+    // retires, and the others hide the packing. The barrier wait ends the basic block, or ptxas would hoist
+    // the wgmma one.
+    r.softmax.weigh<0, kEarly>(scores, r.factors.or_plain(p_));
     pin(scores);
-    wait();
+    kInner ? shared_.k_ring.wait_full(k_at_) : shared_.v_ring.wait_full(v_at_);
     retire_values<0>(r);
     pin(scores);
-    r.softmax.weigh<kEarly, kScores>(scores, exponent_factor(r));
+    r.softmax.weigh<kEarly, kScores>(scores, r.factors.or_plain(p_));
     pack_weights(scores, v_scales, r.weights);
     pin(r.weights);
     if (moved) r.softmax.rescale(r.out);
@@ -249,51 +244,22 @@ class Consumer {
     r.accumulate = true;
   }
 
-  // Takes an odd number of inner tiles, at least three, with their scores a tile ahead.
-  FDA_DEVICE void run_ahead(Walk& walk, WideRegisters& r) {
-    float even[kTileKeys / 2] = {}, odd[kTileKeys / 2] = {};
-    const auto wait = [&] { shared_.v_ring.wait_full(v_at_); };
-    const auto step = [&](float (&scores)[kTileKeys / 2], float (&next)[kTileKeys / 2]) {
-      shared_.k_ring.wait_full(k_at_);
-      take_turn();
-      issue_scores(r, next);
-      issue_values<kTileKeys>(r);
-      pass_turn();
-      weigh<kEarlyScoresAhead>(r, scores, nullptr, wait);
-      take_scores<true>(walk, r, next);
-    };
-    issue_scores(r, even);
-    wgmma_wait<0>();
-    take_scores<true>(walk, r, even);
-#pragma unroll 1
-    do step(even, odd), step(odd, even);
-    while (walk.key + kTileKeys < walk.inner_end);
-    take_turn();
-    issue_values<kTileKeys>(r);
-    pass_turn();
-    weigh<kEarlyScores>(r, even, nullptr, wait);
-  }
-
   // Runs wide items back to back. An item's last P V hides the fetching of the next one's Q, and that one's
   // first Q K hides a part of the output's way to memory.
   FDA_DEVICE void run_wide() {
     WideRegisters r = {};  // left undefined, the accumulators would stay allocated during narrow items too
     Walk walk = walk_at(item_at_);
-    if (kQInRegisters) take_queries(r);
+    if (kQInRegisters) take_queries(item(), r);
     take_turn();
-    first_step(walk, r, [] {});
+    first_step(item(), walk, r, [] {});
     while (true) {
 #pragma unroll 1
       while (walk.key < walk.full_end) {
         if (walk.key < walk.inner_end && walk.key >= walk.shared.begin) {
           shared_.k_ring.wait_full(k_at_);
-          if constexpr (kScoresAhead) {
-            walk.key + 2 * kTileKeys < walk.inner_end ? run_ahead(walk, r) : step<kTileKeys, true>(walk, r);
-          } else {
 #pragma unroll 1
-            do step<kTileKeys, true>(walk, r);
-            while (walk.key < walk.inner_end);
-          }
+          do step<kTileKeys, true>(walk, r);
+          while (walk.key < walk.inner_end);
         } else {
           step<kTileKeys>(walk, r);
         }
@@ -312,10 +278,10 @@ class Consumer {
         retire_values<0>(r);
         break;
       }
-      if (kQInRegisters) take_queries(r);
+      if (kQInRegisters) take_queries(shared_.items[next_at.stage], r);
       take_turn();
       issue_last_values(r, ends_short);
-      first_step(walk, r, [&] {
+      first_step(shared_.items[next_at.stage], walk, r, [&] {
         sum_over_columns(r.softmax.rows);
         retire_values<1>(r);
         finish_unsplit<kTileRows, kStagedColumns>(p_, item(), warp_ * kWarpRows, r.out, r.softmax.rows,

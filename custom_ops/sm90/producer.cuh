@@ -48,7 +48,7 @@ FDA_DEVICE void draw_items(const Params& p, Shared& shared) {
     word = draw();
   }
   int segment = 0;  // the first key of one that continues the item in `word`
-  for (uint32_t draws = 0;; at.advance()) {
+  for (uint32_t draws = 0;;) {
     shared.item_ring.wait_empty(at);
     Item& item = shared.items[at.stage];
     if (lane < 16) reinterpret_cast<int*>(&item)[lane] = word;
@@ -57,6 +57,12 @@ FDA_DEVICE void draw_items(const Params& p, Shared& shared) {
     if (kInvariant) __syncwarp();
     const int key = (item.keys.begin & -kTileKeys) + (lane << box_keys_log2(p.shape));
     const int page = page_of_box(p, item.seq, item.keys, key);
+    if (uniform(is_refused(p, item))) {
+      wait_for_earlier();
+      word = kInvariant || item.next < 0 ? draw() : item_word(item.next);
+      __syncwarp();
+      continue;
+    }
     if (lane < 2) shared.walks[at.stage][lane] = walk_of(p, item, lane);
     shared.first_pages[at.stage][lane] = page;
     shared.item_ring.full[at.stage].warp_arrive();
@@ -65,6 +71,7 @@ FDA_DEVICE void draw_items(const Params& p, Shared& shared) {
       shared.ticket_wanted.wait(draws++ % 2);  // by then the K loader has waited for the earlier kernel
     segment = item.next < 0 ? 0 : item.keys.end;
     word = item.next < 0 ? draw() : kInvariant ? word : item_word(item.next);
+    at.advance();
   }
 }
 

@@ -9,10 +9,10 @@ namespace fda {
 constexpr int kConsumerWarps = 8, kConsumerThreads = 32 * kConsumerWarps;
 constexpr int kWidenerWarps = 2;  // for each of K and V
 constexpr int kThreads = kConsumerThreads + (kQuantised ? 256 : 128);
-// A thread of each warpgroup; together they have 512. Scales by channel stay in the wideners' registers.
-constexpr int kProducerRegisters = kQuantised ? 32 : 40, kWidenerRegisters = !kQuantised  ? 0
-                                                                             : kByChannel ? 48
-                                                                                          : 32;
+// A thread of each warpgroup; together they have 512. Zero points stay in the wideners' registers.
+constexpr int kProducerRegisters = kQuantised ? 32 : 40, kWidenerRegisters = !kQuantised                ? 0
+                                                                             : kFormat == Format::kInt4 ? 48
+                                                                                                        : 32;
 constexpr int kConsumerRegisters = (512 - kProducerRegisters - kWidenerRegisters) / 16 * 8;
 constexpr int kTileRows = kConsumerWarps * kWarpRows;
 // S, P and O must fit the registers, with room to adjust scores, and the codes must find room beside the
@@ -21,11 +21,8 @@ constexpr int kTileKeysLog2 = kVDim <= 128 && kQkDim <= (kQuantised ? 128 : 192)
               kTileKeys = 1 << kTileKeysLog2;
 // The keys that TMA brings under one barrier. Codes come by half tiles, one while the other is widened.
 constexpr int kLoadKeysLog2 = kTileKeysLog2 - kQuantised, kLoadKeys = 1 << kLoadKeysLog2;
-// With small heads softmax outlasts the products, and there are registers for a second tile of scores. So Q K
-// runs a tile ahead, and no warp waits for it.
-constexpr bool kScoresAhead = kQkDim + kVDim == 128 && !kQuantised && !kAdjusts;
 // Q in registers saves a fifth of the operand reads, and frees its buffer for the next item at once.
-constexpr bool kQInRegisters = kQkDim / 4 + kTileKeys * (kScoresAhead ? 5 : 3) / 4 + kVDim / 2 <=
+constexpr bool kQInRegisters = kQkDim / 4 + kTileKeys * 3 / 4 + kVDim / 2 <=
                                kConsumerRegisters - (kAdjusts || (kQuantised && kInvariant) ? 56 : 32);
 
 constexpr int kQBytes = kTileRows * kQkDim * 2, kKBytes = kTileKeys * kQkDim * 2,
@@ -34,7 +31,7 @@ constexpr int kKCodeBytes = kLoadKeys * kQkDim * kCacheBits / 8,
               kVCodeBytes = kLoadKeys * kVDim * kCacheBits / 8;
 constexpr int kNarrowWarps = kTileKeys / 16;
 constexpr int kSharedLimit = 227 * 1024 - (kByToken     ? 12 * 1024
-                                           : kQuantised ? 2304
+                                           : kQuantised ? 1792
                                                         : 1280);  // less the barriers, items and scales
 constexpr int kSumRows =
     !kQuantised && kQBytes + 2 * (kKBytes + kVBytes) + sizeof(NarrowSums<kNarrowWarps, 8>) <= kSharedLimit
@@ -64,6 +61,7 @@ template <int kStages>
 struct Cursor {
   uint32_t stage = 0, lap = 0;
 
+  FDA_DEVICE static Cursor after(uint32_t advances) { return {advances % kStages, advances / kStages % 2}; }
   FDA_DEVICE void advance() {
     if (++stage == kStages) stage = 0, lap ^= 1;
   }
@@ -103,10 +101,10 @@ using RawScales = TokenScales<kLoadKeys>;  // as they are stored, which may take
 // What only a quantised cache needs.
 struct CodeBuffers {
   alignas(128) char k[kCodeStages][kKCodeBytes], v[kCodeStages][kVCodeBytes];
-  char overread[512];  // by the wideners
   RawScales raw_scales[kCodeStages];
   TokenScales<kTileKeys> scales[2][kKStages];  // by K's lap and stage, since V's outlive the tile
   Ring<kCodeStages> k_ring, v_ring;
+  uint32_t items_widened[2 * kWidenerWarps];
 };
 
 // What a warpgroup's loop over a wide item needs, worked out by the warp that draws the item.

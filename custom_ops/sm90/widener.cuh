@@ -17,57 +17,74 @@ FDA_DEVICE void pass_scales(const Params& p, const RawScales& raw, Range keys, i
   to.v[key % unsigned(kTileKeys) + row] = keys.contains(key + row) ? read(p.value_cache, raw.v) : 0;
 }
 
+// A warp widens its share of half a tile. A lane keeps one chunk of channels, and a *pass* is the rows of one
+// store.
+template <bool kIsK>
+class HalfWidener {
+  static constexpr int kDim = kIsK ? kQkDim : kVDim, kRowBytes = kDim * kCacheBits / 8;
+  static constexpr int kRowLanes = kDim == 192 ? 32 : kDim / 8, kPassRows = 32 / kRowLanes;
+  static constexpr int kWarpKeys = kLoadKeys / kWidenerWarps, kPasses = kWarpKeys / kPassRows, kInFlight = 4;
+
+ public:
+  FDA_DEVICE HalfWidener(const Params& p, int kv_head) : chunk_(p, kv_head, own_chunk() * 8) {}
+
+  // Unrolled whole, since a loop's own instructions would hold this lone warp up by a third.
+  FDA_DEVICE void run(uint32_t codes, uint32_t half_tile, int warp) const {
+    const int row = warp * kWarpKeys + lane_id() / kRowLanes;
+    const uint32_t from = codes + row * kRowBytes + own_chunk() * kCacheBits,
+                   to = half_tile + tile_offset<kTileKeys>(row, own_chunk());
+    Codes loaded[kInFlight];
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) loaded[i] = chunk_.load(from + i * kPassRows * kRowBytes);
+#pragma unroll
+    for (int i = 0; i < kPasses; ++i) {
+      const uint4 widened = chunk_.widen(loaded[i % kInFlight]);
+      if (i + kInFlight < kPasses)
+        loaded[i % kInFlight] = chunk_.load(from + (i + kInFlight) * kPassRows * kRowBytes);
+      store_shared((to ^ (i * kPassRows % 8 * 16)) + i * kPassRows * 128, widened);
+    }
+  }
+
+ private:
+  FDA_DEVICE static int own_chunk() { return min(lane_id() % kRowLanes, kDim / 8 - 1); }
+
+  const ChunkWidener<kIsK> chunk_;
+};
+
+// There are no registers for cursors, so the rings' places are worked out from counts, one in shared memory.
 template <bool kIsK, class Tiles, class Raw>
 FDA_DEVICE void widen_tiles(const Params& p, Shared& shared, Tiles tiles, Raw codes, int warp) {
-  constexpr int kDim = kIsK ? kQkDim : kVDim, kRowBytes = kDim * kCacheBits / 8;
-  // A lane keeps one chunk of channels. A *pass* is the rows that a warp widens with one store.
-  constexpr int kRowLanes = kDim == 192 ? 32 : kDim / 8, kPassRows = 32 / kRowLanes,
-                kWarpKeys = kLoadKeys / kWidenerWarps;
-  constexpr int kPassesInFlight = 2, kRoundRows = kPassesInFlight * kPassRows;
-  Cursor<kItemStages> item_at;
-  typename Tiles::At at;
-  typename Raw::At codes_at;
   wait_for_earlier();
-  for (;; shared.item_ring.release(item_at)) {
+  const auto items = [&]()->volatile uint32_t& { return shared.codes().items_widened[thread_id() / 32 % 4]; };
+  items() = 0;
+  for (uint32_t halves = 0;;) {
+    auto item_at = Cursor<kItemStages>::after(uniform(items()));
     shared.item_ring.wait_full(item_at);
     const Item& item = shared.items[item_at.stage];
     if (uniform(item.rows) == 0) return;
-    const int chunk = min(lane_id() % kRowLanes, kDim / 8 - 1),
-              row = warp * kWarpKeys + lane_id() / kRowLanes;
-    const ChunkWidener<kIsK> widener(p, item.kv_head, chunk * 8);
-    const uint32_t from_lane = row * kRowBytes + chunk * kCacheBits,
-                   to_lane = tile_offset<kTileKeys>(row, chunk);
-    const int end = uniform(item.keys.end + kTileKeys - 1) & -kTileKeys;
+    const HalfWidener<kIsK> widener(p, item.kv_head);
+    const uint32_t end = halves + 2 * uniform(tiles_of(item.keys, kTileKeysLog2).size());
 #pragma unroll 1
-    for (int key = uniform(item.keys.begin) & -kTileKeys; key < end; key += kLoadKeys) {
-      const bool starts_tile = key % unsigned(kTileKeys) == 0;
-      if (starts_tile) tiles.ring.wait_empty(at);
+    for (; halves != end; ++halves) {
+      const auto at = Tiles::At::after(halves / 2);
+      auto codes_at = Raw::At::after(halves);
+      if (halves % 2 == 0) tiles.ring.wait_empty(at);
       codes.ring.wait_full(codes_at);
-      uint32_t from = codes.address(codes_at) + from_lane;
-      uint32_t to = tiles.address(at) + (starts_tile ? 0 : kLoadKeys * 128) + to_lane;
-      Codes loaded[kPassesInFlight];
-#pragma unroll
-      for (int i = 0; i < kPassesInFlight; ++i) loaded[i] = widener.load(from + i * kPassRows * kRowBytes);
-#pragma unroll 1  // or ptxas loads so far ahead that it spills
-      for (int left = kWarpKeys; left > 0; left -= kRoundRows) {
-        from += kRoundRows * kRowBytes;  // the last round's loads are not used
-#pragma unroll
-        for (int i = 0; i < kPassesInFlight; ++i) {
-          const uint4 widened = widener.widen(loaded[i]);
-          loaded[i] = widener.load(from + i * kPassRows * kRowBytes);
-          store_shared((to ^ (i * kPassRows % 8 * 16)) + i * kPassRows * 128, widened);
-        }
-        to = (to ^ (kRoundRows % 8 * 16)) + kRoundRows * 128;
-      }
-      if constexpr (kIsK && kByToken)
+      widener.run(codes.address(codes_at), tiles.address(at) + halves % 2 * kLoadKeys * 128, warp);
+      if constexpr (kIsK && kByToken) {
+        const int key = tiles_of(item.keys, kTileKeysLog2).end * kTileKeys - (end - halves) * kLoadKeys;
         pass_scales(p, shared.codes().raw_scales[codes_at.stage], item.keys, key, warp * 32 + lane_id(),
                     shared.scales_at(at));
+      }
       codes.ring.release(codes_at);
-      if (starts_tile) continue;
+      if (halves % 2 == 0) continue;
       fence_async();
       tiles.ring.full[at.stage].warp_arrive();
-      at.advance();
     }
+    item_at = Cursor<kItemStages>::after(uniform(items()));
+    shared.item_ring.release(item_at);
+    if (lane_id() == 0) items() = items() + 1;
+    __syncwarp();
   }
 }
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from fd_attention.core.checks import Arguments
 from fd_attention.core.layout import Layout
-from fd_attention.core.operands import Caller
+from fd_attention.core.operands import Caller, Options
 from fd_attention.core.plan import Lengths, LengthsForm, Metadata, Plan
 from fd_attention.core.signature import BatchKind
 from fd_attention.runtime import native
@@ -57,6 +57,7 @@ class Batch:
             self._device, FaultFlag(self._kernels, self._device.number)
         )
         self._plans: tuple[int, dict[Layout, Plan]] = (0, {})
+        self._repeats: dict[Options, Any] = {}  # for operations.write_and_attend()
 
     def check(self) -> None:
         """Raises ValueError, once, if the GPU has refused a sequence of this batch for bad metadata.

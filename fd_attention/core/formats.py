@@ -91,5 +91,9 @@ def _check_scales(arguments: Arguments, options: Options, dtype: str, encoding: 
                 arguments.expect_dense(
                     name, cache.kv_heads * dim, "float32", dtype, hint=": kv_heads * head_dim"
                 )
+                if arguments[name].misalignment_bytes % 4:
+                    raise arguments.error(
+                        f"{arguments[name].name} must start on a 4-byte boundary; pass a copy"
+                    )
             else:
                 arguments.expect_dense(name, cache.kv_heads, "float32", dtype, hint=": one for each KV head")

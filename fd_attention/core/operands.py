@@ -75,4 +75,8 @@ class Caller:
 
 def split_scale(scale: Tensor | float | None) -> tuple[Tensor | None, float | None]:
     """A cache's scale as Operands and as Options take it."""
-    return (None, float(scale)) if isinstance(scale, numbers.Real) else (scale, None)
+    return (
+        (None, float(scale))
+        if isinstance(scale, numbers.Real) and not isinstance(scale, bool)
+        else (scale, None)
+    )

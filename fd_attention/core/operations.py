@@ -11,7 +11,7 @@ from fd_attention.runtime.frameworks import Tensor
 
 def _prepare(
     caller: Caller, batch: Batch, operands: Operands, options: Options, work: str, out: Tensor = None
-) -> tuple[Plan, Layout, bytes]:
+) -> tuple[Plan, Layout, bytes, bytes]:
     records = native.binding().describe(*operands, out)
     layout, numbers, rope_tables = check_call(caller, records, batch._kind, options, work)
     if rope_tables < batch._num_seqs:
@@ -19,12 +19,12 @@ def _prepare(
             f"{caller.call}: {caller.name_of('rope')} has tables for {rope_tables} sequences, "
             f"but the step has {batch._num_seqs}"
         )
-    return batch._plan(caller.call, layout, operands.key_cache), layout, numbers
+    return batch._plan(caller.call, layout, operands.key_cache), layout, numbers, records
 
 
 def write(caller: Caller, batch: Batch, operands: Operands, options: Options) -> None:
     """Stores k and v as they are."""
-    plan, _, numbers = _prepare(caller, batch, operands, options, "write")
+    plan, _, numbers, _ = _prepare(caller, batch, operands, options, "write")
     plan.run(True, numbers, None, None, None, operands)
 
 
@@ -32,7 +32,7 @@ def attend(
     caller: Caller, batch: Batch, operands: Operands, options: Options, out: Tensor = None, lse: bool = False
 ) -> tuple[Tensor, Tensor | None]:
     """Attends a finished q to what the cache holds. Returns out, and the log-sum-exp if asked for."""
-    plan, layout, numbers = _prepare(caller, batch, operands, options, "attend", out)
+    plan, layout, numbers, _ = _prepare(caller, batch, operands, options, "attend", out)
     rows = (layout.tokens, layout.q_heads)
     if out is None:
         out = frameworks.empty(operands.q, (*rows, layout.v_dim), layout.dtype)
@@ -48,7 +48,14 @@ def write_and_attend(
 
     With a q of three axes and no k and v, nothing is stored. `out` must not overlap the inputs.
     """
-    plan, layout, numbers = _prepare(caller, batch, operands, options, "write_attend", out)
+    # A step's layers mostly differ in addresses alone. Leaving that test to the native call saves a fifth of the
+    # host's time.
+    if out is None and options in batch._repeats:
+        shape, dtype, repeat = batch._repeats[options]
+        result = frameworks.empty(batch._any, shape, dtype)
+        if repeat(result, None, None, *operands):
+            return result
+    plan, layout, numbers, records = _prepare(caller, batch, operands, options, "write_attend", out)
     shape = (layout.tokens, layout.q_heads * layout.v_dim)
     if out is None:
         out = frameworks.empty(operands.q, shape, options.output[0] if options.output else layout.dtype)
@@ -56,6 +63,9 @@ def write_and_attend(
         plan.run(True, numbers, frameworks.empty(operands.q, shape, layout.dtype), None, out, operands)
     else:
         plan.run(True, numbers, out, None, None, operands)
+        if batch._kernels.arch and layout.tokens:  # the CPU plans again on every call
+            repeat = plan.repeater(records, batch._kernels.capture_id, batch._plans[0], numbers)
+            batch._repeats[options] = (shape, layout.dtype, repeat)
     return out
 
 
@@ -68,7 +78,7 @@ def write_and_gather(
         The fused rows after the prologue, and k and v [key_rows, kv_heads, dim]: each sequence's earlier
         tokens, dequantised, and then its new ones. Rows that belong to no live sequence are 0.
     """
-    plan, layout, numbers = _prepare(caller, batch, operands, options, "write_gather")
+    plan, layout, numbers, _ = _prepare(caller, batch, operands, options, "write_gather")
     width = (layout.q_heads + 2 * layout.kv_heads) * layout.qk_dim
     finished = frameworks.zeros(operands.q, (layout.tokens, width), layout.dtype)
     shape = (batch._lengths.key_rows, layout.kv_heads, layout.qk_dim)

@@ -1,7 +1,9 @@
 """A step's plan, and the native calls that use it. Their arguments have been checked."""
 
 import enum
+import functools
 import struct
+from collections.abc import Callable
 from typing import NamedTuple
 
 from fd_attention.core.layout import Layout
@@ -68,6 +70,12 @@ class Plan:
         if self._has_tokens:
             self._binding.run(*self._opening, self._settled, writes, numbers, out, lse, quantised, *operands)
             self._settled = True
+
+    def repeater(self, records: bytes, capture_id: int, context: int, numbers: bytes) -> Callable[..., bool]:
+        """A function of out, None, None and Operands. It writes and attends if nothing has changed but their
+        addresses, and says whether it did."""
+        again = self._binding.run_again
+        return functools.partial(again, records, capture_id, context, *self._opening, True, True, numbers)
 
     def write_and_gather(
         self, numbers: bytes, finished: Tensor, k: Tensor, v: Tensor, operands: Operands

@@ -28,6 +28,8 @@ def check_tensor(like: Tensor) -> None:
 
 def empty(like: Tensor, shape: Sequence[int], dtype: str) -> Tensor:
     """An uninitialised tensor of `like`'s framework and device, from that framework's allocator."""
+    if _framework_name(like.__class__) == "torch":  # a third quicker than naming the device
+        return like.new_empty(shape, dtype=getattr(sys.modules["torch"], dtype))
     framework, device = _framework(like)
     return framework.empty(shape, dtype=getattr(framework, dtype), device=device)
 

@@ -19,6 +19,7 @@ class Binding:
         self.plan_bytes: Callable[..., int] = module["plan_bytes"]()
         self.plan: Callable[..., None] = module["plan"]()
         self.run: Callable[..., None] = module["run"]()
+        self.run_again: Callable[..., bool] = module["run_again"]()
         self.write_and_gather: Callable[..., None] = module["write_and_gather"]()
         self.context: Callable[..., int] = module["context"]
         self.mapped_words: Callable[..., int] = module["mapped_words"]

@@ -1,4 +1,4 @@
-// Runs a step's tasks on the two kernels, merges split tiles and stores the results.
+// Runs a step's tasks on the kernels, merges split tiles and stores the results.
 // q and out may be the same memory: a row belongs to one tile, and is stored once all the tile's tasks have
 // read it.
 #include <atomic>
@@ -40,14 +40,15 @@ class Attention {
     const std::vector<Task>& tasks = schedule_.tasks;
     const bool small = schedule_.cost * (args_.shape.qk_dim + args_.shape.v_dim) < kMinThreadedCost;
     const int threads = small ? 1 : args_.launch.threads;
+#ifdef __AMX_BF16__
+    if (amx::serves(args_)) return run_on_amx(threads);
+#endif
     const bool all_decode =
         std::all_of(tasks.begin(), tasks.end(), [](const Task& t) { return t.decodes(); });
     const std::unique_ptr<Prefill[]> prefills(all_decode ? nullptr : new Prefill[threads]);
     const std::unique_ptr<Partial[]> totals(new Partial[threads * schedule_.folded_rows]);
 
-    clear_padding();
-    run_tasks(tasks.size(), threads, [&](int64_t index, int worker) {
-      const Task& task = tasks[index];
+    run_all(threads, [&](const Task& task, int worker) {
       Partial* own_totals = totals.get() + worker * schedule_.folded_rows;
       if (task.decodes()) {
         with_cache_element(args_.shape, [&](auto element) {
@@ -58,11 +59,37 @@ class Attention {
         prefills[worker].start(task.tile);
         run_task(task, prefills[worker], own_totals);
       }
-      if (task.splits > 1 && ++finished_splits_[task.merge] == task.splits) merge(task);
     });
   }
 
  private:
+#ifdef __AMX_BF16__
+  void run_on_amx(int threads) {
+    const auto decodes = [](const Task& task) { return task.tile.rows <= amx::Decode::kMaxRows; };
+    const bool all_decode = std::all_of(schedule_.tasks.begin(), schedule_.tasks.end(), decodes);
+    const std::unique_ptr<amx::Prefill[]> prefills(all_decode ? nullptr : new amx::Prefill[threads]);
+    run_all(threads, [&](const Task& task, int worker) {
+      if (decodes(task)) {
+        amx::Decode decode(task.tile);
+        run_task(task, decode, nullptr);
+      } else {
+        prefills[worker].start(task.tile);
+        run_task(task, prefills[worker], nullptr);
+      }
+    });
+  }
+#endif
+
+  template <class Attend>
+  void run_all(int threads, Attend attend) {
+    clear_padding();
+    run_tasks(schedule_.tasks.size(), threads, [&](int64_t index, int worker) {
+      const Task& task = schedule_.tasks[index];
+      attend(task, worker);
+      if (task.splits > 1 && ++finished_splits_[task.merge] == task.splits) merge(task);
+    });
+  }
+
   template <class Kernel>
   void run_task(const Task& task, Kernel& kernel, Partial* totals) const {
     for (Range keys = task.keys; keys.size() > 0; keys = {keys.end, task.keys.end}) {

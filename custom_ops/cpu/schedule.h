@@ -7,6 +7,9 @@
 
 #include "cpu/decode.h"
 #include "cpu/prefill.h"
+#ifdef __AMX_BF16__
+#include "cpu/amx/kernels.h"
+#endif
 
 namespace fda::cpu {
 
@@ -53,14 +56,19 @@ inline int count_splits(const Task& task, double share) {
 }
 
 // Tall tiles widen K and V less often; a small step takes shorter ones to have some for every thread.
-inline int tile_rows(const Shape& shape) {
-  const int rows = align_up(shape.tokens * shape.q_heads / (kEnoughTasks / 4), kPanelRows);
-  return std::clamp(rows, 48, kMaxPrefillRows);
+inline int tile_rows(const AttendArgs& args) {
+  const int rows = args.shape.tokens * args.shape.q_heads / (kEnoughTasks / 4);
+#ifdef __AMX_BF16__
+  // Its products take less time, so preparing K and V counts for more.
+  if (amx::serves(args))
+    return std::clamp<int>(align_up(2 * rows, amx::Prefill::kPanelRows), 128, amx::Prefill::kMaxRows);
+#endif
+  return std::clamp<int>(align_up(rows, kPanelRows), 48, kMaxPrefillRows);
 }
 
 inline Schedule make_schedule(const AttendArgs& args) {
   const Shape& shape = args.shape;
-  const int height = tile_rows(shape);
+  const int height = tile_rows(args);
   Schedule schedule;
   std::vector<Task> whole;
   for (int seq = 0; seq < shape.num_seqs; ++seq) {

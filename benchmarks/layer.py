@@ -56,7 +56,7 @@ class LayerStep(Step):
             keys[page, :, row], values[page, :, row] = k, self.raw_v
 
 
-def ours(step: LayerStep, *, plan_every_layer: bool = False, **settings: Any) -> Run:
+def ours(step: LayerStep, **settings: Any) -> Run:
     config = SimpleNamespace(
         model_config=SimpleNamespace(
             head_dim=step.head_dim, max_model_len=max(step.kv_lens), num_hidden_layers=CALLS
@@ -78,7 +78,7 @@ def ours(step: LayerStep, *, plan_every_layer: bool = False, **settings: Any) ->
     )
 
     def run(call: int) -> Any:
-        if call == 0 or plan_every_layer:
+        if call == 0:
             backend.init_attention_metadata(meta)
         return backend.forward(None, None, None, step.qkv, None, None, layers[call], meta)
 
@@ -136,13 +136,24 @@ def contenders(peers: Sequence[str], workload: Workload) -> dict[str, Contender]
 
 
 def planning_us(step: LayerStep, seconds: float) -> dict[str, float]:
-    """GPU time of one plan: in a graph of nothing else, and as what it adds in front of a layer."""
+    """GPU time of one plan: in a graph of nothing else, and between two kernels that it cannot overlap."""
     batch = fda.Batch(step.cu_q, step.lens, step.table)
     fda.paged_attention(step.q, *step.cache(0), batch)
     (plan,) = batch._plans[1].values()  # no public call plans alone
-    alone = time_calls({"plan": lambda _: plan.fill(batch._lengths, batch._flag)}, seconds)["plan"]
-    us = time_calls({"once": ours(step), "always": ours(step, plan_every_layer=True)}, 3 * seconds)
-    return {"alone": alone, "in a step": (us["always"] - us["once"]) * CALLS / (CALLS - 1)}
+    counter = torch.zeros(1, device="cuda")
+
+    def fill(_: int) -> None:
+        plan.fill(batch._lengths, batch._flag)
+
+    def other(_: int) -> Tensor:
+        return counter.add_(1)
+
+    def both(call: int) -> Tensor:
+        fill(call)
+        return other(call)
+
+    us = time_calls({"plan": fill, "other": other, "both": both}, seconds)
+    return {"alone": us["plan"], "between other kernels": us["both"] - us["other"]}
 
 
 def scratch_mib(step: LayerStep) -> float:

@@ -25,6 +25,9 @@ constexpr float kWideFinishShare = 0.6f;
 // Nor does splitting pay in such a step if no wide unit is longer than this share of it: narrow work fills
 // in.
 constexpr float kShortWideShare = 0.25f;
+// Beside wide work the clock drops and L2 is busier, so it takes this many times the workers to saturate
+// memory.
+constexpr float kBesideWide = 1.3f;
 // In invariant mode, narrow units longer than this share of a step are split into their segments.
 constexpr float kLongNarrowShare = 0.1f;
 
@@ -48,7 +51,7 @@ FDA_INLINE float step_ns(const Tiling& t, Load wide, Load narrow) {
 FDA_INLINE int wide_workers(const Tiling& t, Load wide, Load narrow) {
   if (wide.units == 0 || narrow.units == 0) return wide.units ? t.workers : 0;
   const float in_time = fast_divide(wide.tiles * t.wide_tile_ns, 0.95f * step_ns(t, wide, narrow));
-  const float spare = t.workers - saturating_workers(t);
+  const float spare = t.workers - kBesideWide * saturating_workers(t);
   return most(1, least(t.workers, int(ceilf(most(in_time, spare)))));
 }
 

@@ -10,7 +10,7 @@ namespace fda {
 class StoredRows {
  public:
   static constexpr int kQuads = kVDim / 16;
-  struct Half {
+  struct Eight {
     float4 quads[kQuads];
     float2 state;
   };
@@ -82,15 +82,14 @@ FDA_DEVICE bool fold_segment(const Params& p, const Item& item, int part, float 
 
 // The same for a piece: the last to arrive folds them all. The loads of kBatch pieces are in flight together.
 template <int kPartsPerSlot, int kBatch>
-FDA_DEVICE bool fold_pieces(const Params& p, const Item& item, int part, bool idle, float (&out)[kVDim / 2],
+FDA_DEVICE bool fold_pieces(const Params& p, const Item& item, int part, float (&out)[kVDim / 2],
                             RowState (&rows)[2]) {
   const int live_rows = item.rows - part * kWarpRows, stride = item.kind == kWide ? kPartsPerSlot : 1;
   const int first = item.first_slot * stride + part, pieces = item.pieces;
   float* parts = item.kind == kWide ? p.schedule.partials[kWide] : p.schedule.partials[kNarrow];
   unsigned* counters = item.kind == kWide ? p.schedule.counters[kWide] : p.schedule.counters[kNarrow];
   StoredRows(parts, first + item.piece * stride).store(out, rows, live_rows);
-  if (!warp_arrives_last(counters + first, pieces, idle && stride > 1 && part % pieces == item.piece))
-    return false;
+  if (!warp_arrives_last(counters + first, pieces)) return false;
 
 #pragma unroll
   for (float& value : out) value = 0;
@@ -99,7 +98,7 @@ FDA_DEVICE bool fold_pieces(const Params& p, const Item& item, int part, bool id
     rows[r] = {-INFINITY, 0};
 #pragma unroll 1
     for (int piece = 0; piece < pieces && 8 * r < live_rows; piece += kBatch) {
-      StoredRows::Half halves[kBatch];
+      StoredRows::Eight halves[kBatch];
 #pragma unroll
       for (int b = 0; b < kBatch; ++b) {
         const StoredRows stored(parts, first + min(piece + b, pieces - 1) * stride);
@@ -109,7 +108,7 @@ FDA_DEVICE bool fold_pieces(const Params& p, const Item& item, int part, bool id
         for (int i = 0; i < StoredRows::kQuads; ++i) halves[b].quads[i] = __ldcg(stored.quad(r, i));
       }
 #pragma unroll
-      for (const StoredRows::Half& half : halves) {
+      for (const StoredRows::Eight& half : halves) {
         const Join join(rows[r], half.state);
 #pragma unroll
         for (int i = 0; i < StoredRows::kQuads; ++i) join.add(out + 8 * i + 2 * r, half.quads[i]);

@@ -18,14 +18,15 @@ FDA_DEVICE uint4 read_chunk(Format format, const Pages& cache, int page, int hea
   const auto scaled = [&](float value, int c) {
     const Scales& scales = cache.scales;
     const int64_t index = scale_index(format, scales, page, head, offset, channel + c);
+    if (format == Format::kInt4) value = value * kNibbleUnit - code_bias(format);
     return (value - load_float<T>(scales.zero, index, 0)) * load_float<T>(scales.read, index, scales.number);
   };
   uint32_t pairs[4];
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    const float2 pair = unpack<__half>(format == Format::kInt4 ? widen_pair<Format::kInt4, __half>(codes, i)
-                                       : is_fp8(format)        ? widen_pair<Format::kFp8, __half>(codes, i)
-                                                               : widen_pair<Format::kInt8, __half>(codes, i));
+    const float2 pair = unpack<__half>(format == Format::kInt4 ? widen_pair<Format::kInt4>(codes, i)
+                                       : is_fp8(format)        ? widen_pair<Format::kFp8>(codes, i)
+                                                               : widen_pair<Format::kInt8>(codes, i));
     pairs[i] = pack<T>(scaled(pair.x, 2 * i), scaled(pair.y, 2 * i + 1));
   }
   return {pairs[0], pairs[1], pairs[2], pairs[3]};

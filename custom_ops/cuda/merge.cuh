@@ -1,19 +1,14 @@
 // Merges the pieces of a split unit inside the attention kernel, one part (schedule.h) per warp.
-// Each warp stores its result and counts itself in, and the last to arrive merges; nobody depends on another
-// to start. Pieces are folded by index, kMergeFanIn at a time, so the bits do not depend on who came last.
+// Each warp stores its result and counts itself in, and the last to arrive merges; nobody waits. Pieces are
+// folded by index, kMergeFanIn at a time, so the bits do not depend on who came last.
 #pragma once
 
 #include "cuda/attend.cuh"
 
 namespace fda {
 
-// Counts a warp in among `members` once its stores are done. A `patient` one first gives the others a moment,
-// so that the parts of a unit are merged by different SMs and not all by the one that finishes last.
-FDA_DEVICE bool warp_arrives_last(unsigned* counter, unsigned members, bool patient) {
-  constexpr int kMostLooks = 8;  // some 3 us
-#pragma unroll 1
-  for (int look = 0; patient && look < kMostLooks; ++look)
-    patient = uniform(*static_cast<volatile unsigned*>(counter)) + 1 < members;
+// Counts a warp in among `members` once its stores are done.
+FDA_DEVICE bool warp_arrives_last(unsigned* counter, unsigned members) {
   __syncwarp();
   const bool last = lane_id() == 0 && arrive_last(counter, members);
   __syncwarp();
@@ -21,9 +16,9 @@ FDA_DEVICE bool warp_arrives_last(unsigned* counter, unsigned members, bool pati
 }
 
 // Pair i of `values` belongs to states[i % kStates]. Returns true if they now hold the whole unit's result.
-// The loads of kBatch pieces are in flight together. An `idle` warp has nothing to do afterwards.
+// The loads of kBatch pieces are in flight together.
 template <Kind kKind, int kPartsPerSlot, int kBatch, int kValues, int kStates>
-FDA_DEVICE bool merge_pieces(const Params& p, const Item& item, int part, bool idle, float (&values)[kValues],
+FDA_DEVICE bool merge_pieces(const Params& p, const Item& item, int part, float (&values)[kValues],
                              RowState (&states)[kStates]) {
   constexpr int kPairs = kValues / 2, kPartPairs = part_pairs(kKind, kVDim);
   static_assert(kPartPairs == kPairs + kStates);
@@ -45,9 +40,7 @@ FDA_DEVICE bool merge_pieces(const Params& p, const Item& item, int part, bool i
 
     // A group counts at its second member, which is no other group's second at any level.
     const int members = (end - first + stride - 1) >> (__ffs(stride) - 1);
-    const bool patient = idle && stride == 1 && part % members == piece - first;
-    if (!warp_arrives_last(p.schedule.counters[kKind] + index_of(first + stride), members, patient))
-      return false;
+    if (!warp_arrives_last(p.schedule.counters[kKind] + index_of(first + stride), members)) return false;
 
 #pragma unroll
     for (float& value : values) value = 0;

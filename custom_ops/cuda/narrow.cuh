@@ -36,7 +36,7 @@ class NarrowWarp {
       for (int i = 0; i < kQkDim / 32; ++i)
         load_matrices(q_[b] + 4 * i, q_tile + tile_advance<kQRows>(offset, 4 * i));
       if constexpr (kQuantised) {  // here a lane holds row lane / 4
-        const float factor = convert_query<kQkDim / 8>(p, item, [&](int i) -> uint32_t& { return q_[b][i]; });
+        const float factor = convert_query(p, item, [&](int i) -> uint32_t& { return q_[b][i]; });
         factors_[b] = {__shfl_sync(~0u, factor, lane % 4 * 8), __shfl_sync(~0u, factor, lane % 4 * 8 + 4)};
       }
 #pragma unroll
@@ -55,7 +55,7 @@ class NarrowWarp {
       uint32_t k[4];
       load_matrices(k, k_tile + tile_advance<kTileKeys>(offset, 2 * i));
 #pragma unroll
-      for (int b = 0; b < kBlocks; ++b) mma<Query>(halves[b][i % 2], k, q_[b] + 2 * i);
+      for (int b = 0; b < kBlocks; ++b) mma<Half>(halves[b][i % 2], k, q_[b] + 2 * i);
     }
 #pragma unroll
     for (int i = 0; i < 4 * kBlocks; ++i)
@@ -67,10 +67,10 @@ class NarrowWarp {
                         int first_key, int first_new = 0) {
     const int lane = lane_id();
     const auto row_at = [&](int i) { return i / 4 * 8 + lane % 4 * 2 + i % 2; };
+    const auto place_at = [&](int i) { return first_key_ + scales.place(lane / 4 + i / 2 % 2 * 8); };
     const auto key_at = [&](int i) { return lane / 4 + i / 2 % 2 * 8; };
 #pragma unroll
-    for (int i = 0; i < 4 * kBlocks * kByToken; ++i)
-      scores_[i / 4][i % 4] *= scales.k[first_key_ + key_at(i)];
+    for (int i = 0; i < 4 * kBlocks * kByToken; ++i) scores_[i / 4][i % 4] *= scales.k[place_at(i)];
     if constexpr (kAdjusts) {
 #pragma unroll
       for (int b = 0; b < kBlocks; ++b) scale_and_cap<1>(p, factors_[b].or_plain(p), scores_[b]);
@@ -80,6 +80,11 @@ class NarrowWarp {
         if (p.slopes.data)
           score = RowBias(p, item, row_at(i), first_key + lane / 4).add_to(score, i / 2 % 2 * 8);
       }
+    }
+#pragma unroll
+    for (int i = 0; i < 4 * kBlocks * kByToken; ++i) {
+      float& score = scores_[i / 4][i % 4];
+      score = fmaf(score, kAdjusts ? 1.f : factors_[i / 4].of[i % 2], scales.v_log2[place_at(i)]);
     }
     if (first_key < max(shared.begin, first_new) || first_key + 16 > shared.end) {
 #pragma unroll
@@ -110,11 +115,10 @@ class NarrowWarp {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         s[i] = fast_exp2(fmaf(s[i], factor(i % 2), -exponent_base(rows[i % 2].max)));
-        rows[i % 2].sum += s[i];
-        if (kByToken) s[i] *= scales.v[first_key_ + key_at(i)];
+        rows[i % 2].sum += kByToken ? s[i] * scales.v_inverse[place_at(i)] : s[i];
       }
-      weights_[b][0] = transpose_matrix(pack<Weight>(s[0], s[1]));
-      weights_[b][1] = transpose_matrix(pack<Weight>(s[2], s[3]));
+      weights_[b][0] = transpose_matrix(pack<Half>(s[0], s[1]));
+      weights_[b][1] = transpose_matrix(pack<Half>(s[2], s[3]));
     }
   }
 
@@ -130,7 +134,7 @@ class NarrowWarp {
 #pragma unroll
         for (int j = 0; j < 4; ++j) v[j] &= j < 2 ? keep_low : keep_high;
 #pragma unroll
-        for (int b = 0; b < kBlocks; ++b) mma<Weight>(out_[b] + 4 * i, v, weights_[b]);
+        for (int b = 0; b < kBlocks; ++b) mma<Half>(out_[b] + 4 * i, v, weights_[b]);
       }
     };
     const auto keep = [&](int key) {
@@ -178,6 +182,7 @@ class NarrowWarp {
   FDA_DEVICE static void finish_one(const Params& p, const Item& item, const NarrowSums<kWarps, kRows>& sums,
                                     int r, int row) {
     const int lane = lane_id();
+    const OutputScales scales(p, item);
     float values[kVDim / 32] = {};
     RowState state[1] = {{-INFINITY, 0}};
 #pragma unroll
@@ -193,15 +198,14 @@ class NarrowWarp {
         values[2 * i + 1] += pair.y * carry;
       }
     }
-    if (!merge_pieces<kNarrow, kNarrowRows, 8>(p, item, row, false, values, state)) return;
+    if (!merge_pieces<kNarrow, kNarrowRows, 8>(p, item, row, values, state)) return;
     const Row at = row_of(p, item, row);
     const float factor = finish_row(p, at, state[0], lane == 0) * head_scale(p.value_cache, item);
     uint32_t* target = reinterpret_cast<uint32_t*>(p.out.at<Element>(at.token, at.head));
 #pragma unroll
     for (int i = 0; i < kVDim / 64; ++i) {
       if (64 * i + 2 * lane < p.shape.v_dim)
-        target[32 * i + lane] =
-            pack_output(p, item, 64 * i + 2 * lane, {values[2 * i], values[2 * i + 1]}, factor);
+        target[32 * i + lane] = scales.pack_own(i, {values[2 * i], values[2 * i + 1]}, state[0].sum, factor);
     }
   }
 

@@ -16,11 +16,9 @@ constexpr bool kQuantised = kFormat != Format::kPlain, kByChannel = by_channel(k
                kByToken = by_token(kFormat);
 constexpr int kCacheBits = kQuantised ? code_bits(kFormat) : 16;
 
-// The types of the two products. Codes widen to fp16 in a third of the instructions that bfloat16 takes. Only
-// a weight that carries its token's scale needs the model's range; a query is scaled to fit
-// (cuda/scales.cuh).
-using Query = std::conditional_t<kQuantised, __half, Element>;
-using Weight = std::conditional_t<kQuantised && !kByToken, __half, Element>;
+// The type of both products. Codes widen to fp16 in a third of the instructions that bfloat16 would take, and
+// cuda/scales.cuh keeps queries and weights within its range.
+using Half = std::conditional_t<kQuantised, __half, Element>;
 
 constexpr int kNarrowRows =
     kQkDim + kVDim <= 256 || kInvariant ? 16 : 8;  // their Q and O must fit the registers

@@ -9,10 +9,8 @@ namespace fda {
 
 // A row's `max` is set this far below its largest exponent, which keeps small fp16 weights from underflow. It
 // stays until an exponent exceeds it by kMaxLag, so after the first tiles the output is almost never
-// rescaled. A weight times its token's scale, which is at most 65504 / 448 in an fp16 model, must not
-// overflow.
-constexpr float kHeadroom = !kIsHalf<Weight> ? 0 : 6;
-constexpr float kMaxLag = kIsHalf<Weight> && kByToken ? 8 : kHeadroom + 8;
+// rescaled.
+constexpr float kHeadroom = kIsHalf<Half> ? 6 : 0, kMaxLag = kHeadroom + 8;
 
 // Returns the factor for the row's output so far.
 FDA_DEVICE float follow_peak(RowState& row, float peak) {
@@ -22,9 +20,9 @@ FDA_DEVICE float follow_peak(RowState& row, float peak) {
   return carry;
 }
 
-// With kAdjusts, adjusted scores are exponents already.
+// With kAdjusts or kByToken, adjusted scores are exponents already.
 FDA_DEVICE float after_adjusting(const ScoreFactors& factors, int row) {
-  return kAdjusts ? 1.f : factors.of[row];
+  return kAdjusts || kByToken ? 1.f : factors.of[row];
 }
 
 // Scales scores to exponents and caps them. A lane's two rows alternate in runs of kRun.
@@ -37,29 +35,24 @@ FDA_DEVICE void scale_and_cap(const Params& p, const ScoreFactors& factors, floa
   for (int i = 0; i < kScores; ++i) scores[i] = soft_capped(scores[i], p.soft_cap * kLog2E);
 }
 
-// Multiplies each column by its entry.
-template <int kScores>
-FDA_DEVICE void scale_columns(const float* scales, float (&scores)[kScores]) {
-  const float2* pairs = reinterpret_cast<const float2*>(scales) + lane_id() % 4;
-#pragma unroll
-  for (int i = 0; i < kScores; i += 4) {
-    const float2 pair = pairs[i];
-#pragma unroll
-    for (int j = 0; j < 4; ++j) scores[i + j] = __fmul_rn(scores[i + j], j % 2 ? pair.y : pair.x);
-  }
+// The entry, in an array of TokenScales, for a lane's value i.
+FDA_DEVICE float of_column(const float* entries, int lane, int i) {
+  const float4 four = reinterpret_cast<const float4*>(entries)[i / 8 * 4 + lane % 4];
+  return i % 8 < 4 ? i % 2 ? four.y : four.x : i % 2 ? four.w : four.z;
 }
 
 // All that happens to scores before the mask. `first_row` is the warp's.
-template <int kScores>
+template <int kScores, class Scales>
 FDA_DEVICE void adjust_scores(const Params& p, const Item& item, const ScoreFactors& factors,
-                              const float* k_scales, int first_row, int first_key, float (&scores)[kScores]) {
-  if constexpr (kByToken) scale_columns(k_scales, scores);
-  if constexpr (kAdjusts) {
-    scale_and_cap<2>(p, factors, scores);
-    if (!p.slopes.data) return;
+                              const Scales& scales, int first_row, int first_key, float (&scores)[kScores]) {
+  const int lane = kByToken || kAdjusts ? lane_id() : 0;
+#pragma unroll
+  for (int i = 0; i < kScores * kByToken; ++i) scores[i] = __fmul_rn(scores[i], of_column(scales.k, lane, i));
+  if constexpr (kAdjusts) scale_and_cap<2>(p, factors, scores);
+  if (kAdjusts && p.slopes.data) {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const RowBias bias(p, item, first_row + lane_id() / 4 + 8 * r, first_key + lane_id() % 4 * 2);
+      const RowBias bias(p, item, first_row + lane / 4 + 8 * r, first_key + lane % 4 * 2);
 #pragma unroll
       for (int column = 0; column < kScores / 2; ++column) {
         float& score = scores[column / 2 * 4 + 2 * r + column % 2];
@@ -67,6 +60,9 @@ FDA_DEVICE void adjust_scores(const Params& p, const Item& item, const ScoreFact
       }
     }
   }
+#pragma unroll
+  for (int i = 0; i < kScores * kByToken; ++i)
+    scores[i] = fmaf(scores[i], kAdjusts ? 1.f : factors.of[i / 2 % 2], of_column(scales.v_log2, lane, i));
 }
 
 // Replaces the scores of the keys that a row does not see, which may be NaN. `first_row` is the warp's.
@@ -166,7 +162,8 @@ struct WideSoftmax {
 
   // Turns scores kBegin to kEnd - 1 into weights.
   template <int kBegin, int kEnd, int kScores>
-  FDA_DEVICE void weigh(float (&scores)[kScores], const ScoreFactors& factors) {
+  FDA_DEVICE void weigh(float (&scores)[kScores], const ScoreFactors& factors, const float* v_inverse) {
+    const int lane = kByToken ? lane_id() : 0;
     float base[2] = {exponent_base(rows[0].max), exponent_base(rows[1].max)};
     // The neighbour has the same bases. Taking them from it keeps ptxas from moving a later run up to the
     // first.
@@ -174,7 +171,8 @@ struct WideSoftmax {
 #pragma unroll
     for (int i = kBegin; i < kEnd; ++i) {
       scores[i] = fast_exp2(fmaf(scores[i], after_adjusting(factors, i / 2 % 2), -base[i / 2 % 2]));
-      rows[i / 2 % 2].sum += scores[i];
+      float& sum = rows[i / 2 % 2].sum;
+      sum = kByToken ? fmaf(scores[i], of_column(v_inverse, lane, i), sum) : sum + scores[i];
     }
   }
 
@@ -186,10 +184,9 @@ struct WideSoftmax {
 
 // Weights as A operands: registers 4k to 4k + 3 hold keys 16k to 16k + 15.
 template <int kScores, int kPairs>
-FDA_DEVICE void pack_weights(float (&weights)[kScores], const float* v_scales, uint32_t (&packed)[kPairs]) {
-  if constexpr (kByToken) scale_columns(v_scales, weights);
+FDA_DEVICE void pack_weights(const float (&weights)[kScores], uint32_t (&packed)[kPairs]) {
 #pragma unroll
-  for (int i = 0; i < kScores / 2; ++i) packed[i] = pack<Weight>(weights[2 * i], weights[2 * i + 1]);
+  for (int i = 0; i < kScores / 2; ++i) packed[i] = pack<Half>(weights[2 * i], weights[2 * i + 1]);
 }
 
 FDA_DEVICE void sum_over_columns(RowState (&rows)[2]) {
@@ -205,6 +202,7 @@ template <int kColumns>
 FDA_DEVICE void store_rows(const Params& p, const Item& item, int first_row, const float (&out)[kVDim / 2],
                            const RowState (&rows)[2], uint32_t staging) {
   const int lane = lane_id();
+  const OutputScales scales(p, item);
   float factor[2] = {finish_factor(rows[0]), finish_factor(rows[1])};
   if (p.sinks.data || p.lse) {
 #pragma unroll
@@ -230,10 +228,8 @@ FDA_DEVICE void store_rows(const Params& p, const Item& item, int first_row, con
       const float* values = out + first / 2 + 8 * block;
       uint32_t pairs[4];
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const int channel = first + 16 * block + i / 2 * 8 + lane % 4 * 2;
-        pairs[i] = pack_output(p, item, channel, {values[2 * i], values[2 * i + 1]}, factor[i % 2]);
-      }
+      for (int i = 0; i < 2; ++i)
+        scales.pack_quad(first / 8 + 2 * block + i, lane, values + 4 * i, rows, factor, pairs + 2 * i);
       store_block(staging, lane, 2 * block, pairs);
     }
     __syncwarp();
@@ -264,17 +260,17 @@ FDA_DEVICE void finish_unsplit(const Params& p, const Item& item, int first_row,
 
 // Ends a warp's rows of any item. A merge may use kMergeBatch times as many registers as `out` has.
 template <int kTileRows, int kStagedColumns, int kMergeBatch>
-FDA_DEVICE void finish_wide(const Params& p, const Item& item, int first_row, bool idle,
-                            float (&out)[kVDim / 2], RowState (&rows)[2], uint32_t staging) {
+FDA_DEVICE void finish_wide(const Params& p, const Item& item, int first_row, float (&out)[kVDim / 2],
+                            RowState (&rows)[2], uint32_t staging) {
   constexpr int kParts = kTileRows / kWarpRows;
   if (first_row >= item.rows) return;
   sum_over_columns(rows);
   const int part = first_row / kWarpRows;
   bool whole;
   if constexpr (!kInvariant)
-    whole = merge_pieces<kWide, kParts, kMergeBatch>(p, item, part, idle, out, rows);
+    whole = merge_pieces<kWide, kParts, kMergeBatch>(p, item, part, out, rows);
   else if (item.pieces > 1)
-    whole = fold_pieces<kParts, 2 * kMergeBatch - 1>(p, item, part, idle, out, rows);
+    whole = fold_pieces<kParts, 2 * kMergeBatch - 1>(p, item, part, out, rows);
   else
     whole = fold_segment<kParts>(p, item, part, out, rows);
   if (whole) store_rows<kStagedColumns>(p, item, first_row, out, rows, staging);

@@ -3,6 +3,7 @@
 // Narrow: each warp owns 16 keys of a tile (cuda/narrow.cuh), and the ring grows over Q's buffer.
 // Budget: at head size 128, Q 32 + ring 3 x 16 KB, so two CTAs share an A100's SM.
 // Sync:   K and V tiles alternate in one ring. One barrier a tile publishes it and frees the one before.
+#define FDA_AS_SM80  // so that a later GPU tests the conversion that sm_80 needs
 #include "cuda/entry.cuh"
 #include "sm80/stream.cuh"
 
@@ -67,21 +68,21 @@ FDA_DEVICE void run_wide(const Params& p, Shared& shared) {
         load_matrices(k, tile_advance<kTileKeys>(k_at, 2 * i) + n * 16 * 128);
 #pragma unroll
         for (int j = 0; j < 2 * kRowBlocks; ++j)
-          mma<Query>(scores[j / 2] + 8 * n + j % 2 * 4, q[j / 2], k + j % 2 * 2);
+          mma<Half>(scores[j / 2] + 8 * n + j % 2 * 4, q[j / 2], k + j % 2 * 2);
       }
     }
     uint32_t weights[kRowBlocks][kTileKeys / 4];
 #pragma unroll
     for (int b = 0; b < kRowBlocks; ++b) {
-      adjust_scores(p, item, factors[b].or_plain(p), stream.scales().k, first_row + b * kWarpRows, key,
+      adjust_scores(p, item, factors[b].or_plain(p), stream.scales(), first_row + b * kWarpRows, key,
                     scores[b]);
       mask_scores(p, item, seen_by_all, first_row + b * kWarpRows, key, scores[b]);
       if (softmax[b].follow(scores[b], factors[b].or_plain(p))) softmax[b].rescale(out[b]);
     }
 #pragma unroll
     for (int b = 0; b < kRowBlocks; ++b) {
-      softmax[b].weigh<0, kTileKeys / 2>(scores[b], factors[b].or_plain(p));
-      pack_weights(scores[b], stream.scales().v, weights[b]);
+      softmax[b].weigh<0, kTileKeys / 2>(scores[b], factors[b].or_plain(p), stream.scales().v_inverse);
+      pack_weights(scores[b], weights[b]);
     }
     lane = lane_id();
     const uint32_t v_at = stream.next<false>() + tile_offset<kTileKeys>(lane % 16, lane / 16);
@@ -93,18 +94,18 @@ FDA_DEVICE void run_wide(const Params& p, Shared& shared) {
         load_matrices_transposed(v, tile_advance<kTileKeys>(v_at, 2 * n) + i * 16 * 128);
 #pragma unroll
         for (int j = 0; j < 2 * kRowBlocks; ++j)
-          mma<Weight>(out[j / 2] + 8 * n + j % 2 * 4, weights[j / 2] + 4 * i, v + j % 2 * 2);
+          mma<Half>(out[j / 2] + 8 * n + j % 2 * 4, weights[j / 2] + 4 * i, v + j % 2 * 2);
       }
     }
   }
 #pragma unroll
   for (int b = 0; b < kRowBlocks; ++b) {  // staged over the warp's own rows of Q
-    finish_wide<kTileRows, 64, 1>(p, item, first_row + b * kWarpRows, false, out[b], softmax[b].rows,
+    finish_wide<kTileRows, 64, 1>(p, item, first_row + b * kWarpRows, out[b], softmax[b].rows,
                                   q_tile + first_row * 128);
   }
 }
 
-__global__ void __launch_bounds__(kThreads) attend_kernel(const __grid_constant__ Params p) {
+__global__ void __launch_bounds__(kThreads, 2) attend_kernel(const __grid_constant__ Params p) {
   extern __shared__ __align__(128) char shared_bytes[];
   Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
   wait_for_earlier();

@@ -104,8 +104,10 @@ class TileStream {
     return (lane_id() < 16 ? p_.key_cache : p_.value_cache).scales;
   }
   FDA_DEVICE float& own_scale(int slot) const {
-    return (lane_id() < 16 ? shared_.scales[slot].k
-                           : shared_.scales[slot].v)[16 * warp_id() + lane_id() % 16];
+    return (
+        lane_id() < 16
+            ? shared_.scales[slot].k
+            : shared_.scales[slot].v_log2)[TokenScales<kTileKeys>::place(16 * warp_id() + lane_id() % 16)];
   }
   FDA_DEVICE void copy_scale(int slot) {
     const Scales& scales = own_scales();
@@ -132,9 +134,11 @@ class TileStream {
 #pragma unroll
       for (int i = 0; i < 4; ++i) store_shared(at(i), widener.widen(codes[i]));
     }
-    if (kIsK && kByToken && own_scales().read.dtype != Dtype::kFloat32) {
-      const float2 pair = unpack<Element>(__float_as_uint(own_scale(slot)));
-      own_scale(slot) = lane % 2 ? pair.y : pair.x;
+    if constexpr (kIsK && kByToken) {
+      float& own = own_scale(slot);
+      const float2 pair = unpack<Element>(__float_as_uint(own));
+      if (own_scales().read.dtype != Dtype::kFloat32) own = lane % 2 ? pair.y : pair.x;
+      if (lane >= 16) shared_.scales[slot].set_v(16 * warp_id() + lane % 16, own);
     }
   }
 

@@ -100,7 +100,13 @@ class Consumer {
 
   // Fetches an item's Q and waits for its first K.
   FDA_DEVICE void take_queries(const Item& item, WideRegisters& r) {
+    constexpr bool kConvertsInRegisters = kQuantised && kQInRegisters;
     shared_.q_ring.wait_full(q_at_);
+    if constexpr (kQuantised && !kConvertsInRegisters) {
+      r.factors = convert_queries<kTileRows>(p_, item, shared_.q, warp_ * kWarpRows);
+      fence_async();
+      barrier_sync(kWarpgroupBarriers + warpgroup(), 128);
+    }
     if constexpr (kQInRegisters) {
       const uint32_t offset = tile_offset<kTileRows>(warp_ * kWarpRows + lane_id() % 16, lane_id() / 16);
 #pragma unroll
@@ -108,15 +114,10 @@ class Consumer {
         load_matrices(r.q + 4 * i, shared_address(shared_.q) + tile_advance<kTileRows>(offset, 2 * i));
       }
       shared_.q_ring.release(q_at_);
-#pragma unroll
-      for (int row = 0; row < 2 * kQuantised; ++row)
-        r.factors.of[row] =
-            convert_query<kQkDim / 8>(p_, item, [&](int i) -> uint32_t& { return r.q[2 * i + row]; });
-    } else if constexpr (kQuantised) {
-      r.factors = convert_queries<kTileRows>(p_, item, shared_.q, warp_ * kWarpRows);
-      fence_async();
-      barrier_sync(kWarpgroupBarriers + warpgroup(), 128);
     }
+#pragma unroll
+    for (int row = 0; row < 2 * kConvertsInRegisters; ++row)
+      r.factors.of[row] = convert_query(p_, item, [&](int i) -> uint32_t& { return r.q[2 * i + row]; });
     shared_.k_ring.wait_full(k_at_);
   }
 
@@ -128,9 +129,9 @@ class Consumer {
 #pragma unroll
     for (int i = 0; i < kQkDim / 16; ++i) {
       if constexpr (kQInRegisters)
-        wgmma<Query, 2 * kScores, false>(scores, r.q + 4 * i, k.at(0, 16 * i), i > 0);
+        wgmma<Half, 2 * kScores, false>(scores, r.q + 4 * i, k.at(0, 16 * i), i > 0);
       else
-        wgmma<Query, 2 * kScores>(scores, q.at(0, 16 * i), k.at(0, 16 * i), i > 0);
+        wgmma<Half, 2 * kScores>(scores, q.at(0, 16 * i), k.at(0, 16 * i), i > 0);
     }
     wgmma_commit();
   }
@@ -145,11 +146,11 @@ class Consumer {
       const bool accumulate = r.accumulate || i > 0;
 #pragma unroll
       for (int column = 0; column + 128 <= kVDim; column += 128) {
-        wgmma<Weight, 128, true>(r.out + column / 2, r.weights + 4 * i, v.at(16 * i, column), accumulate);
+        wgmma<Half, 128, true>(r.out + column / 2, r.weights + 4 * i, v.at(16 * i, column), accumulate);
       }
       if constexpr (kVDim % 128) {
-        wgmma<Weight, 64, true>(r.out + kVDim / 2 - 32, r.weights + 4 * i, v.at(16 * i, kVDim - 64),
-                                accumulate);
+        wgmma<Half, 64, true>(r.out + kVDim / 2 - 32, r.weights + 4 * i, v.at(16 * i, kVDim - 64),
+                              accumulate);
       }
     }
     wgmma_commit();
@@ -181,19 +182,19 @@ class Consumer {
   }
 
   // Lets go of what a retired Q K has read, adjusts and masks its scores and moves on a tile.
-  // Returns the tile's scales of V.
+  // Returns what weigh() needs of the tile's scales.
   template <bool kInner, int kScores>
   FDA_DEVICE const float* take_scores(Walk& walk, const WideRegisters& r, float (&scores)[kScores]) {
     const auto& scales = shared_.scales_at(k_at_);
     pin(scores);
     shared_.k_ring.release(k_at_);
-    adjust_scores(p_, item(), r.factors.or_plain(p_), scales.k, warp_ * kWarpRows, walk.key, scores);
+    adjust_scores(p_, item(), r.factors.or_plain(p_), scales, warp_ * kWarpRows, walk.key, scores);
     if constexpr (!kInner) {
       if (!kQInRegisters && walk.key + kTileKeys >= walk.end) shared_.q_ring.release(q_at_);
       mask_scores(p_, item(), walk.shared, warp_ * kWarpRows, walk.key, scores);
     }
     walk.key += kTileKeys;
-    return scales.v;
+    return scales.v_inverse;
   }
 
   // An item's first tile, during this warpgroup's turn. `meanwhile` runs while the tensor cores score it.
@@ -205,10 +206,10 @@ class Consumer {
     pass_turn();
     meanwhile();
     wgmma_wait<0>();
-    const float* v_scales = take_scores<false>(walk, r, scores);
+    const float* v_inverse = take_scores<false>(walk, r, scores);
     r.softmax.start(scores, r.factors.or_plain(p_));
-    r.softmax.weigh<0, kTileKeys / 2>(scores, r.factors.or_plain(p_));
-    pack_weights(scores, v_scales, r.weights);
+    r.softmax.weigh<0, kTileKeys / 2>(scores, r.factors.or_plain(p_), v_inverse);
+    pack_weights(scores, r.weights);
     pin(r.weights);
     r.accumulate = false;
     if (walk.key - kTileKeys < walk.clean.begin) clean_values(walk);
@@ -226,18 +227,18 @@ class Consumer {
     issue_values<kTileKeys>(r);
     pass_turn();
     wgmma_wait<1>();
-    const float* v_scales = take_scores<kInner>(walk, r, scores);
+    const float* v_inverse = take_scores<kInner>(walk, r, scores);
     const bool moved = r.softmax.follow(scores, r.factors.or_plain(p_));
     // P V still reads the registers that the weights go to. These exponentials fill the time until it
     // retires, and the others hide the packing. The barrier wait ends the basic block, or ptxas would hoist
     // the wgmma one.
-    r.softmax.weigh<0, kEarly>(scores, r.factors.or_plain(p_));
+    r.softmax.weigh<0, kEarly>(scores, r.factors.or_plain(p_), v_inverse);
     pin(scores);
     kInner ? shared_.k_ring.wait_full(k_at_) : shared_.v_ring.wait_full(v_at_);
     retire_values<0>(r);
     pin(scores);
-    r.softmax.weigh<kEarly, kScores>(scores, r.factors.or_plain(p_));
-    pack_weights(scores, v_scales, r.weights);
+    r.softmax.weigh<kEarly, kScores>(scores, r.factors.or_plain(p_), v_inverse);
+    pack_weights(scores, r.weights);
     pin(r.weights);
     if (moved) r.softmax.rescale(r.out);
     pin(r.out);
@@ -289,8 +290,7 @@ class Consumer {
         shared_.item_ring.release(item_at_);
       });
     }
-    const bool idle = shared_.items[(item_at_.stage + 1) % kItemStages].rows == 0;
-    finish_wide<kTileRows, kStagedColumns, kVDim <= 128 ? 2 : 1>(p_, item(), warp_ * kWarpRows, idle, r.out,
+    finish_wide<kTileRows, kStagedColumns, kVDim <= 128 ? 2 : 1>(p_, item(), warp_ * kWarpRows, r.out,
                                                                  r.softmax.rows, staging());
     shared_.item_ring.release(item_at_);
   }

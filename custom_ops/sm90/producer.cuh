@@ -9,8 +9,6 @@ namespace fda {
 // dependent misses, and late enough that the worker who draws it is the next to be free.
 constexpr int kDrawAheadTiles = 3;
 constexpr int kPrefetchTiles = 2;  // while the earlier kernel ends; 5% on decode_1x32k
-// The ring of codes is too short to cover memory's latency, so narrow items fetch this far ahead into L2.
-constexpr int kCodeLeadKeys = kQuantised ? 384 : 0;
 
 // The page of the box that starts at `key`. Boxes with no live key get -1, which TMA answers with zeros.
 // To TMA, contiguous keys are all in page 0.
@@ -105,6 +103,8 @@ FDA_DEVICE void load_tiles(const Params& p, const CUtensorMap& map, Shared& shar
     const bool narrow = uniform(item.kind) == kNarrow;
     const uint64_t policy = l2_policy(narrow);  // a narrow item's keys are read once
     int key = uniform(item.keys.begin) & -kTileKeys;
+    // Were every SM to ask for a whole ring at once, its first tile would land as late as its last.
+    const int paced_end = first && !narrow ? key + To::kCount * kLoadKeys : 0;
     int page = shared.first_pages[item_at.stage][lane_id()];
     const int draw_key = kIsK && item.next < 0 ? max(key, end - (kDrawAheadTiles + 1) * kTileKeys) : -1;
     const int last_start = kMovesLastBox && !kInvariant && narrow ? last_key + 1 - box_keys : INT_MAX;
@@ -112,22 +112,22 @@ FDA_DEVICE void load_tiles(const Params& p, const CUtensorMap& map, Shared& shar
     const auto offset_of = [&](int box_key) {
       return first_row + (box_key & (p.shape.page_size() - 1)) - max(0, box_key - last_start);
     };
-    const auto prefetch = [&](int box_key, int box_page) {
-      for (int column = 0; column < kDim; column += kBoxColumns)
-        prefetch_box(map, {column, offset_of(box_key), head, box_page}, policy);
-    };
 
-    // The earlier kernel may still be writing these pages, but L2 stays coherent with it.
-    const int lead = narrow ? kCodeLeadKeys : 0;
-    if (lane_key < max(lead, first && p.plan_settled ? kPrefetchTiles * kTileKeys : 0) && page >= 0)
-      prefetch(key + lane_key, page);
-    if (first) wait_for_earlier();
+    if (first) {
+      // The earlier kernel may still be writing these pages, but L2 stays coherent with it.
+      if (p.plan_settled && lane_key < (narrow ? kPrefetchTiles : 1) * kTileKeys && page >= 0) {
+        for (int column = 0; column < kDim; column += kBoxColumns)
+          prefetch_box(map, {column, offset_of(key + lane_key), head, page}, policy);
+      }
+      wait_for_earlier();
+    }
     while (key < end) {
       const int batch_end = min(end, key + 32 * box_keys);
       const int next_page = page_of_box(p, item.seq, item.keys, key + lane_key + 32 * box_keys);
 #pragma unroll 1
       for (int lane = 0; key < batch_end; key += kLoadKeys, at.advance()) {
         if (key == draw_key) shared.ticket_wanted.warp_arrive();
+        if (key < paced_end && at.stage > 0) to.ring.full[at.stage - 1].wait(0);
         to.ring.wait_empty(at);
         Barrier& landed = to.ring.full[at.stage];
         landed.warp_expect(bytes);
@@ -135,7 +135,6 @@ FDA_DEVICE void load_tiles(const Params& p, const CUtensorMap& map, Shared& shar
 #pragma unroll 1
         for (int row = 0; row < kLoadKeys; row += box_keys) {
           const Box box = {0, offset_of(key + row), head, box_page};
-          const int lead_lane = lane + (lead >> box_log2);
           box_page = __shfl_sync(~0u, page, ++lane);
           if (elect_one()) {
 #pragma unroll
@@ -148,11 +147,6 @@ FDA_DEVICE void load_tiles(const Params& p, const CUtensorMap& map, Shared& shar
               load_scales(p.key_cache, box, row, box_keys, raw.k, landed);
               load_scales(p.value_cache, box, row, box_keys, raw.v, landed);
             }
-          }
-          if (lead && key + row + lead <= last_key) {
-            const int lead_page =
-                lead_lane < 32 ? __shfl_sync(~0u, page, lead_lane) : __shfl_sync(~0u, next_page, lead_lane);
-            if (elect_one()) prefetch(key + row + lead, lead_page);
           }
         }
       }

@@ -9,30 +9,31 @@ namespace fda {
 constexpr int kConsumerWarps = 8, kConsumerThreads = 32 * kConsumerWarps;
 constexpr int kWidenerWarps = 2;  // for each of K and V
 constexpr int kThreads = kConsumerThreads + (kQuantised ? 256 : 128);
-// A thread of each warpgroup; together they have 512. Zero points stay in the wideners' registers.
-constexpr int kProducerRegisters = kQuantised ? 32 : 40, kWidenerRegisters = !kQuantised                ? 0
-                                                                             : kFormat == Format::kInt4 ? 48
-                                                                                                        : 32;
+// A thread of each warpgroup; together they have 512.
+constexpr int kProducerRegisters = kQuantised ? 32 : 40;
+constexpr int kWidenerRegisters = kQuantised ? 32 : 0;
 constexpr int kConsumerRegisters = (512 - kProducerRegisters - kWidenerRegisters) / 16 * 8;
 constexpr int kTileRows = kConsumerWarps * kWarpRows;
 // S, P and O must fit the registers, with room to adjust scores, and the codes must find room beside the
 // tiles.
 constexpr int kTileKeysLog2 = kVDim <= 128 && kQkDim <= (kQuantised ? 128 : 192) && !kAdjusts ? 7 : 6,
               kTileKeys = 1 << kTileKeysLog2;
-// The keys that TMA brings under one barrier. Codes come by half tiles, one while the other is widened.
-constexpr int kLoadKeysLog2 = kTileKeysLog2 - kQuantised, kLoadKeys = 1 << kLoadKeysLog2;
+// The keys that TMA brings under one barrier. Codes of 8 bits come by half tiles, as there is room for three.
+constexpr int kLoadKeysLog2 = kTileKeysLog2 - (kCacheBits == 8), kLoadKeys = 1 << kLoadKeysLog2;
+// Registers that a consumer needs besides Q, S, P and O.
+constexpr int kSpareRegisters =
+    kAdjusts || kByToken || kFormat == Format::kInt4 || (kQuantised && kInvariant) ? 56 : 32;
 // Q in registers saves a fifth of the operand reads, and frees its buffer for the next item at once.
-constexpr bool kQInRegisters = kQkDim / 4 + kTileKeys * 3 / 4 + kVDim / 2 <=
-                               kConsumerRegisters - (kAdjusts || (kQuantised && kInvariant) ? 56 : 32);
+constexpr bool kQInRegisters =
+    kQkDim / 4 + kTileKeys * 3 / 4 + kVDim / 2 + kSpareRegisters <= kConsumerRegisters;
 
 constexpr int kQBytes = kTileRows * kQkDim * 2, kKBytes = kTileKeys * kQkDim * 2,
               kVBytes = kTileKeys * kVDim * 2;
 constexpr int kKCodeBytes = kLoadKeys * kQkDim * kCacheBits / 8,
               kVCodeBytes = kLoadKeys * kVDim * kCacheBits / 8;
 constexpr int kNarrowWarps = kTileKeys / 16;
-constexpr int kSharedLimit = 227 * 1024 - (kByToken     ? 12 * 1024
-                                           : kQuantised ? 1792
-                                                        : 1280);  // less the barriers, items and scales
+// What is left beside the barriers, the items and the scales.
+constexpr int kSharedLimit = 227 * 1024 - 1280 - 512 * kQuantised - 10 * 1024 * kByToken;
 constexpr int kSumRows =
     !kQuantised && kQBytes + 2 * (kKBytes + kVBytes) + sizeof(NarrowSums<kNarrowWarps, 8>) <= kSharedLimit
         ? 8
@@ -85,6 +86,7 @@ struct Ring {
 // A ring and its buffers.
 template <int kStages, int kBytes>
 struct Buffers {
+  static constexpr int kCount = kStages;
   using At = Cursor<kStages>;
   Ring<kStages>& ring;
   char (&data)[kStages][kBytes];
@@ -96,7 +98,10 @@ FDA_DEVICE Buffers<kStages, kBytes> buffers(Ring<kStages>& ring, char (&data)[kS
   return {ring, data};
 }
 
-using RawScales = TokenScales<kLoadKeys>;  // as they are stored, which may take half the room
+// As they are stored, which may take half the room.
+struct alignas(16) RawScales {
+  float k[kByToken ? kLoadKeys : 1], v[kByToken ? kLoadKeys : 1];
+};
 
 // What only a quantised cache needs.
 struct CodeBuffers {

@@ -6,33 +6,31 @@
 
 namespace fda {
 
-// The K warps also pass on both tokens' scales, which are needed before V is.
-FDA_DEVICE void pass_scales(const Params& p, const RawScales& raw, Range keys, int key, int row,
-                            TokenScales<kTileKeys>& to) {
+// The K warps also pass on the scales by token of both K and V, which are needed before V is.
+FDA_DEVICE void pass_scales(const Params& p, RawScales& raw, int first_key, TokenScales<kTileKeys>& to) {
+  const int row = thread_id() % (32 * kWidenerWarps);
   if (row >= kLoadKeys) return;
-  const auto read = [&](const Pages& cache, const float* from) {
-    return load_float<Element>({const_cast<float*>(from), cache.scales.read.dtype}, row);
-  };
-  to.k[key % unsigned(kTileKeys) + row] = read(p.key_cache, raw.k);
-  to.v[key % unsigned(kTileKeys) + row] = keys.contains(key + row) ? read(p.value_cache, raw.v) : 0;
+  to.k[to.place(first_key + row)] = load_float<Element>({raw.k, p.key_cache.scales.read.dtype}, row);
+  to.set_v(first_key + row, load_float<Element>({raw.v, p.value_cache.scales.read.dtype}, row));
 }
 
-// A warp widens its share of half a tile. A lane keeps one chunk of channels, and a *pass* is the rows of one
+// A warp widens its share of a load. A lane keeps one chunk of channels, and a *pass* is the rows of one
 // store.
 template <bool kIsK>
-class HalfWidener {
+class LoadWidener {
   static constexpr int kDim = kIsK ? kQkDim : kVDim, kRowBytes = kDim * kCacheBits / 8;
   static constexpr int kRowLanes = kDim == 192 ? 32 : kDim / 8, kPassRows = 32 / kRowLanes;
-  static constexpr int kWarpKeys = kLoadKeys / kWidenerWarps, kPasses = kWarpKeys / kPassRows, kInFlight = 4;
+  static constexpr int kWarpKeys = kLoadKeys / kWidenerWarps, kPasses = kWarpKeys / kPassRows,
+                       kInFlight = kByToken ? 3 : 4;
 
  public:
-  FDA_DEVICE HalfWidener(const Params& p, int kv_head) : chunk_(p, kv_head, own_chunk() * 8) {}
+  FDA_DEVICE LoadWidener(const Params& p, int kv_head) : chunk_(p, kv_head, own_chunk() * 8) {}
 
   // Unrolled whole, since a loop's own instructions would hold this lone warp up by a third.
-  FDA_DEVICE void run(uint32_t codes, uint32_t half_tile, int warp) const {
+  FDA_DEVICE void run(uint32_t codes, uint32_t tile_rows, int warp) const {
     const int row = warp * kWarpKeys + lane_id() / kRowLanes;
     const uint32_t from = codes + row * kRowBytes + own_chunk() * kCacheBits,
-                   to = half_tile + tile_offset<kTileKeys>(row, own_chunk());
+                   to = tile_rows + tile_offset<kTileKeys>(row, own_chunk());
     Codes loaded[kInFlight];
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) loaded[i] = chunk_.load(from + i * kPassRows * kRowBytes);
@@ -54,30 +52,29 @@ class HalfWidener {
 // There are no registers for cursors, so the rings' places are worked out from counts, one in shared memory.
 template <bool kIsK, class Tiles, class Raw>
 FDA_DEVICE void widen_tiles(const Params& p, Shared& shared, Tiles tiles, Raw codes, int warp) {
+  constexpr uint32_t kLoads = kTileKeys / kLoadKeys;  // in a tile
   wait_for_earlier();
   const auto items = [&]()->volatile uint32_t& { return shared.codes().items_widened[thread_id() / 32 % 4]; };
   items() = 0;
-  for (uint32_t halves = 0;;) {
+  for (uint32_t loads = 0;;) {
     auto item_at = Cursor<kItemStages>::after(uniform(items()));
     shared.item_ring.wait_full(item_at);
     const Item& item = shared.items[item_at.stage];
     if (uniform(item.rows) == 0) return;
-    const HalfWidener<kIsK> widener(p, item.kv_head);
-    const uint32_t end = halves + 2 * uniform(tiles_of(item.keys, kTileKeysLog2).size());
+    const LoadWidener<kIsK> widener(p, item.kv_head);
+    const uint32_t end = loads + kLoads * uniform(tiles_of(item.keys, kTileKeysLog2).size());
 #pragma unroll 1
-    for (; halves != end; ++halves) {
-      const auto at = Tiles::At::after(halves / 2);
-      auto codes_at = Raw::At::after(halves);
-      if (halves % 2 == 0) tiles.ring.wait_empty(at);
+    for (; loads != end; ++loads) {
+      const auto at = Tiles::At::after(loads / kLoads);
+      auto codes_at = Raw::At::after(loads);
+      if (loads % kLoads == 0) tiles.ring.wait_empty(at);
       codes.ring.wait_full(codes_at);
-      widener.run(codes.address(codes_at), tiles.address(at) + halves % 2 * kLoadKeys * 128, warp);
-      if constexpr (kIsK && kByToken) {
-        const int key = tiles_of(item.keys, kTileKeysLog2).end * kTileKeys - (end - halves) * kLoadKeys;
-        pass_scales(p, shared.codes().raw_scales[codes_at.stage], item.keys, key, warp * 32 + lane_id(),
+      if constexpr (kIsK && kByToken)
+        pass_scales(p, shared.codes().raw_scales[codes_at.stage], loads % kLoads * kLoadKeys,
                     shared.scales_at(at));
-      }
+      widener.run(codes.address(codes_at), tiles.address(at) + loads % kLoads * kLoadKeys * 128, warp);
       codes.ring.release(codes_at);
-      if (halves % 2 == 0) continue;
+      if ((loads + 1) % kLoads) continue;
       fence_async();
       tiles.ring.full[at.stage].warp_arrive();
     }

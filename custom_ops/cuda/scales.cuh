@@ -100,7 +100,7 @@ template <int kTileRows>
 FDA_DEVICE ScoreFactors convert_queries(const Params& p, const Item& item, char* tile, int first_row) {
   const auto convert = [&](int row) {
     const uint32_t offset = tile_offset<kTileRows>(row, 0) + lane_id() % 4 * 4;
-    return convert_query<2>(p, item, [&](int i) -> uint32_t& {
+    return convert_query<kQkDim <= 128 ? 8 : 2>(p, item, [&](int i) -> uint32_t& {
       return *reinterpret_cast<uint32_t*>(tile + tile_advance<kTileRows>(offset, i));
     });
   };

@@ -48,8 +48,8 @@ def write_and_attend(
 
     With a q of three axes and no k and v, nothing is stored. `out` must not overlap the inputs.
     """
-    # A step's layers mostly differ in addresses alone. Leaving that test to the native call saves a fifth of the
-    # host's time.
+    # A step's layers mostly differ in addresses alone. Leaving that test to the native call saves a fifth
+    # of the host's time.
     if out is None and options in batch._repeats:
         shape, dtype, repeat = batch._repeats[options]
         result = frameworks.empty(batch._any, shape, dtype)

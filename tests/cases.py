@@ -37,6 +37,8 @@ GPU_VARIANTS = [
     Variant("float16", 64, 64, "fp8_by_token", invariant=True, adjusts=True),
     Variant("bfloat16", 64, 64, invariant=True, adjusts=True),
     Variant("bfloat16", 256, 256, "fp8"),
+    Variant("bfloat16", 256, 256, "fp8_by_token"),  # on Hopper, the one with a single buffer for V
+    Variant("bfloat16", 192, 192, "int4"),
     Variant("bfloat16", 256, 256, invariant=True, adjusts=True),
     Variant("bfloat16", 192, 128, "fp8_by_token", adjusts=True),
     Variant("float16", 256, 256, "int8", invariant=True),

@@ -83,7 +83,12 @@ def table(rows):
             "seq_lens_decoder has stride 2",
         ),
         ({"meta.block_tables": zeros(1, 4, dtype=INT32)}, ValueError, "block_tables has 1 slots"),
-        ({"meta.max_len_tensor_cpu": on_host(5, dtype=INT32)}, ValueError, "max_len_tensor_cpu .* 6 entries"),
+        ({"meta.max_len_tensor_cpu": on_host(5, dtype=INT32)}, ValueError, "max_len_tensor_cpu .* least 6"),
+        (
+            {"meta.max_len_tensor_cpu": on_host(9, dtype=INT32), "meta.seq_lens_encoder": None},
+            TypeError,
+            "seq_lens_encoder must be a tensor",
+        ),
         (
             {"meta.caches": lambda device: [zeros(6, 2, 32, 128)(device)] * 2},
             ValueError,

@@ -66,9 +66,7 @@ def get_block_shape_and_split_kv_block(
         return min(int(counts.sum()), INT32_MAX)
 
     new, prompt, cached = read_lengths(call, seq_lens_this_time, seq_lens_encoder, seq_lens_decoder)
-    total, live, prefill = cached + new, new > 0, prompt > 0
-    columns = (new, prompt, cached, total[live], cached[live & ~prefill], total[live & (cached > 0)])
-    maxima[:] = [column.max(initial=0) for column in columns]
+    maxima[:], prefill = max_lengths(new, prompt, cached), prompt > 0
     if cached.any():
         if room["decoder_batch_ids"]:
             decoder_batch_ids[:] = -1  # FastDeploy's decode kernels stop at this
@@ -113,6 +111,13 @@ def pre_cache_len_concat(
         tensor(counts.sum(keepdims=True), True),
         tensor(sums[-1:], True),
     )
+
+
+def max_lengths(new: Integers, prompt: Integers, cached: Integers) -> Integers:
+    """The six entries of max_len_tensor_cpu."""
+    total, live = cached + new, new > 0
+    columns = (new, prompt, cached, total[live], cached[live & (prompt <= 0)], total[live & (cached > 0)])
+    return np.array([min(column.max(initial=0), INT32_MAX) for column in columns], np.int64)
 
 
 def _ceil_div(counts: Integers, by: int) -> Integers:

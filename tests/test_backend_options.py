@@ -235,3 +235,9 @@ def test_a_layer_of_the_framework(device, defaults_on_class):
 
     layer.sinks = runner.options[0]["sinks"] = None
     runner.check()
+
+
+def test_a_quant_min_bound_of_none_is_0_as_an_absent_one_is(cpu):
+    runner = Runner(cpu, [(70, 1), (0, 5)], [random_output("int8", (8, 2), 128) | {"quant_min_bound": 0.0}])
+    runner.layers[0].quant_min_bound = None
+    assert runner.check()[0].min() == 0

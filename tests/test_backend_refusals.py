@@ -32,6 +32,7 @@ def table(rows):
     [
         ({"qkv": None}, TypeError, "qkv must be a tensor"),
         ({"qkv": zeros(6, 1024)}, ValueError, "qkv has shape"),
+        ({"qkv": zeros(6, 8, 128)}, ValueError, r"qkv has shape \[6, 8, 128\]"),
         ({"qkv": zeros(6, 1536, dtype=INT32)}, ValueError, "qkv has dtype int32, but qkv_scale"),
         ({"qkv": zeros(6, 1536, dtype=FP16)}, TypeError, "key_cache has dtype bfloat16"),
         ({"qkv": zeros(6, 1544, view=lambda x: x[:, 1:1537])}, ValueError, "qkv starts 2 bytes past"),
@@ -39,6 +40,7 @@ def table(rows):
         ({"k_pe": zeros(6, 64)}, ValueError, "k_pe is not supported"),
         ({"layer.layer_id": 1}, ValueError, "layer_id is 1"),
         ({"layer.layer_id": -1}, ValueError, "layer_id is -1"),
+        ({"layer.layer_id": None}, TypeError, "layer_id must be a whole number"),
         ({"layer.qkv_bias": zeros(1024)}, ValueError, "qkv_bias has shape"),
         ({"layer.qkv_bias": zeros(1536, dtype=FP32)}, TypeError, "qkv_bias has dtype float32"),
         ({"layer.q_norm_weight": zeros(128, dtype=FP16)}, TypeError, "q_norm_weight has dtype float16"),

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fd_attention.core import operations
-from fd_attention.core.checks import refuse_options
+from fd_attention.core.checks import refuse_options, whole_number
 from fd_attention.core.layout import check_head_and_page
 from fd_attention.core.operands import Caller, Operands, Options
 from fd_attention.fastdeploy import attributes, staged
@@ -191,6 +191,13 @@ class FlashAttentionBackend(CacheAllocation):
         self, qkv: Tensor, layer_id: int, get: attributes.Reader, forward_meta: Any
     ) -> tuple[Caller, Operands, Options]:
         """Reads only the attributes that apply, since this runs for every layer of every eager step."""
+        if getattr(qkv, "ndim", 2) == 3:  # the core would take it for a q alone, and store nothing
+            raise ValueError(
+                f"{CALL}: qkv has shape {list(qkv.shape)}, "
+                "but must be [tokens, (heads + 2 * kv_heads) * head_dim]"
+            )
+        if not isinstance(layer_id, int):
+            layer_id = whole_number(CALL, "layer_id", layer_id, 0)
         quant_type, caches = get("cache_quant_type_str", None), getattr(forward_meta, "caches", None)
         per_layer = 4 if quant_type == BY_TOKEN else 2
         first = per_layer * layer_id
@@ -222,7 +229,7 @@ class FlashAttentionBackend(CacheAllocation):
         if out_scale is not None and not out_scale <= 0:
             more.update(
                 out_linear_in_scale=float(out_scale),
-                quant_max_bound=get("quant_max_bound", 0.0), quant_min_bound=get("quant_min_bound", 0.0),
+                quant_max_bound=get("quant_max_bound", None), quant_min_bound=get("quant_min_bound", None),
                 linear_shift=get("linear_shift", None), linear_smooth=get("linear_smooth", None),
             )  # fmt: skip
         q_norm, k_norm, eps = get("q_norm_weight", None), get("k_norm_weight", None), 1e-6

@@ -70,8 +70,8 @@ def translate(
     qkv_scale: Tensor = None,
     compute_type: str = "bf16",
     out_linear_in_scale: float | None = -1.0,
-    quant_max_bound: float = 0.0,
-    quant_min_bound: float = 0.0,
+    quant_max_bound: float | None = 0.0,
+    quant_min_bound: float | None = 0.0,
     linear_shift: Tensor = None,
     linear_smooth: Tensor = None,
     sink_size: int = 0,
@@ -143,8 +143,8 @@ def _options(
     neox: bool,
     eps: float,
     out_scale: float | None,
-    highest: float,
-    lowest: float,
+    highest: float | None,
+    lowest: float | None,
 ) -> Options:
     if compute_type not in _COMPUTE_TYPES:
         raise ValueError(
@@ -179,4 +179,4 @@ def _output(caller: Caller, scale: Any, highest: Any, lowest: Any) -> tuple[str,
             f"{caller.call}: {name} is above 0, so quant_max_bound must be 127 for an int8 output or 448 for "
             f"an fp8 one, not {highest}"
         )
-    return _OUTPUT_DTYPES[highest], float(scale), float(lowest), float(highest)
+    return _OUTPUT_DTYPES[highest], float(scale), float(lowest or 0), float(highest)

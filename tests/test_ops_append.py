@@ -258,6 +258,14 @@ def test_bad_arguments_are_named_and_nothing_is_written(cpu, op, given, message)
     runner.assert_untouched()
 
 
+def test_an_out_that_overlaps_qkv_is_refused(cpu):
+    runner = Runner(cpu, MIXED)
+    out = runner.tensors["qkv0"][:, 512:]
+    with pytest.raises(ValueError, match="append_attention_with_output: out lies in the memory"):
+        bind(ops.append_attention_with_output, runner, out=out)()
+    runner.assert_untouched()
+
+
 def check_gather(runner, format):
     device, step, dtype, (heads, kv_heads) = runner.device, runner.step, runner.dtype, runner.heads
     sums = np.cumsum([0, *(step.cached * (step.prompt > 0) + step.new)]).astype(np.int32)

@@ -143,7 +143,7 @@ class PagedAttentionImpl:
             attn_metadata = step.attn_metadata
         q, k, v = self._inputs(query, key, value, qkv)
         if output is not None:
-            tensors.check_apart(_CALL, output, q, k, v)
+            tensors.check_apart(_CALL, "output", output, q, k, v)
         if attn_metadata is None or getattr(attn_metadata, "is_dummy_run", False):
             return tensors.zeros(_CALL, q, self.num_heads, self.head_dim, output)
 

@@ -42,13 +42,13 @@ def _span(tensor: Tensor) -> tuple[int, int]:
     return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()
 
 
-def check_apart(call: str, output: Tensor, *inputs: Tensor | None) -> None:
+def check_apart(call: str, name: str, output: Tensor, *inputs: Tensor | None) -> None:
     """The write leaves the finished q in `output` while it still reads the inputs."""
-    if 0 in _shape_of(call, "output", output):
+    if 0 in _shape_of(call, name, output):
         return
     begin, end = _span(output)
     if any(first < end and begin < last for first, last in (_span(x) for x in inputs if x is not None)):
-        raise ValueError(f"{call}: output lies in the memory of the inputs; give it a tensor of its own")
+        raise ValueError(f"{call}: {name} lies in the memory of the inputs; give it a tensor of its own")
 
 
 def zeros(call: str, q: Tensor, heads: int, dim: int, output: Tensor | None) -> Tensor:

@@ -7,6 +7,7 @@ from fd_attention.core.checks import refuse_options, whole_number
 from fd_attention.core.operands import Caller
 from fd_attention.core.plan import Lengths, LengthsForm, Metadata, Select
 from fd_attention.fastdeploy.layer import NAMES, translate
+from fd_attention.layers.tensors import check_apart
 from fd_attention.ops._batch import OpBatch, layer_of
 from fd_attention.ops._host import host_view
 from fd_attention.runtime import frameworks, settings
@@ -71,7 +72,7 @@ def append_attention_with_output(
     encoder_max_partition_size: int = 32768, speculate_max_draft_token_num: int = 1, causal: bool = True,
     speculate_decoder: bool = False, sliding_window: int = 0,
 ) -> Tensor:  # fmt: skip
-    """append_attention() into `out`, which is returned. Every row of it is written."""
+    """append_attention() into `out`, which lies apart from qkv and is returned. Every row is written."""
     if out is None:
         raise TypeError(f"{_WITH_OUTPUT.call}: out must be a tensor, not None")
     return _append(_WITH_OUTPUT, locals(), out)
@@ -83,6 +84,8 @@ def _append(
     call = caller.call
     refuse_options(call, kv_signal_data=given["kv_signal_data"])
     device, sizes = layer_of(call, given["qkv"], given["key_cache"], given["cache_quant_type"])
+    if out is not None:
+        check_apart(call, "out", out, given["qkv"])
     full_columns = whole_number(call, "head_wise_full_hidden", full_columns, 0, sizes[0] * sizes[2])
     caller, operands, options = translate(
         caller,

@@ -391,6 +391,16 @@ def test_the_cache_must_have_the_layers_kv_cache_dtype(cpu, format, claimed):
         case.call(case.layer(cpu, t, kv_cache_dtype=claimed), t)
 
 
+@pytest.mark.parametrize("side", [0, 1])
+def test_scales_by_token_on_one_side_only_are_refused(cpu, side):
+    case = LayerCase(DECODES, format="fp8_by_token")
+    t = case.upload(cpu)
+    scales = (t.k_scale, 0.5) if side else (0.5, t.v_scale)
+    with pytest.raises(ValueError, match="k_scale and v_scale must both be"):
+        case.call(case.layer(cpu, t), t, kv_cache=(t.key_cache, t.value_cache, *scales))
+    assert_untouched(cpu, case, t)
+
+
 def test_a_sharing_layer_refuses_scales_of_its_own(cpu):
     case = LayerCase(DECODES, format="fp8")
     t = case.upload(cpu)

@@ -150,6 +150,10 @@ class PagedAttentionImpl:
         k_cache, v_cache, *scales = self._cache(layer, kv_cache, step)
         (k_tensor, k_number), (v_tensor, v_number) = map(self._split_scale, scales)
         by_token = len(getattr(k_tensor, "shape", ())) == 3
+        if by_token != (len(getattr(v_tensor, "shape", ())) == 3):
+            raise ValueError(
+                f"{_CALL}: k_scale and v_scale must both be [pages, kv_heads, page_size], or neither"
+            )
         rotary_emb, q_norm, k_norm = self.rotary_emb, self.q_norm, self.k_norm
         batch = self._batch(attn_metadata, None if rotary_emb is None else position)
         operands = Operands(

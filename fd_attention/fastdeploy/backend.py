@@ -2,7 +2,6 @@
 
 import collections
 import logging
-import numbers
 import os
 from dataclasses import dataclass
 from typing import Any
@@ -11,10 +10,10 @@ from fd_attention.core import operations
 from fd_attention.core.checks import refuse_options, whole_number
 from fd_attention.core.layout import check_head_and_page
 from fd_attention.core.operands import Caller, Operands, Options
-from fd_attention.fastdeploy import attributes, staged
+from fd_attention.fastdeploy import attributes, config, staged
 from fd_attention.fastdeploy.allocation import CacheAllocation
 from fd_attention.fastdeploy.host import with_host_base
-from fd_attention.fastdeploy.layer import BY_TOKEN, CONFIG_ENCODINGS, encoding_of, translate
+from fd_attention.fastdeploy.layer import BY_TOKEN, COMPUTE_DTYPES, CONFIG_ENCODINGS, encoding_of, translate
 from fd_attention.fastdeploy.step import CALL, CALLER, SlotBatch
 from fd_attention.runtime import frameworks, settings
 from fd_attention.runtime.faults import FaultFlag
@@ -23,7 +22,7 @@ from fd_attention.runtime.specs import Device
 
 _DECODE, _MIXED, _NATIVE = 2, 3, 4  # of ForwardMode. FastDeploy's GPU runner uses only MIXED
 _ROUTES = ("fused", "staged")
-_COMPUTE_TYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
+_COMPUTE_TYPES = {dtype: name for name, dtype in COMPUTE_DTYPES.items()}
 _log = logging.getLogger("fd_attention")
 
 
@@ -75,16 +74,16 @@ class FlashAttentionBackend(CacheAllocation):
         check_head_and_page(f"{CALL}: fd_config", self.head_dim, self.block_size)
         self._sizes = (num_heads, kv_num_heads, self.head_dim)
         self._compute_type = _COMPUTE_TYPES.get(_dtype(model), "bf16")
-        self._rope_3d = _has_rope_3d(fd_config)
+        self._rope_3d = config.has_rope_3d(fd_config)
         self._invariant = settings.switch("FD_DETERMINISTIC_MODE")
         self._route = route or os.environ.get("FDA_ROUTE") or None
         if self._route not in (None, *_ROUTES):
             name = "route" if route else "FDA_ROUTE"
             raise ValueError(f"{CALL}: {name} is {self._route!r}, but must be {' or '.join(_ROUTES)}")
-        self._exchange = None if settings.switch("FDA_ALL_INSTANCES") else _page_exchange(fd_config)
-        if isinstance(quant_type := _setting(fd_config, "quant_config", "kv_cache_quant_type"), str):
+        self._exchange = None if settings.switch("FDA_ALL_INSTANCES") else config.page_exchange(fd_config)
+        if isinstance(quant_type := config.setting(fd_config, "quant_config", "kv_cache_quant_type"), str):
             self._encoding(quant_type)
-        _refuse_unimplemented(fd_config)
+        config.refuse_unimplemented(CALL, fd_config)
         refuse_options(
             CALL,
             **{"FD_DETERMINISTIC_MODE with the staged route": self._invariant and self._route == "staged"},
@@ -270,37 +269,6 @@ class FlashAttentionBackend(CacheAllocation):
                 f"backends order a page of {quant_type} differently. Set FDA_ALL_INSTANCES=1 to confirm that "
                 "every instance runs fd_attention"
             )
-
-
-def _setting(fd_config: Any, section: str, name: str, default: Any = None) -> Any:
-    return getattr(getattr(fd_config, section, None), name, default)
-
-
-def _has_rope_3d(fd_config: Any) -> bool:
-    """A draft model never has it. Older versions keep the switch in the model's config."""
-    older = any(_setting(fd_config, "model_config", name) for name in ("rope_3d", "use_3d_rope"))
-    is_main = _setting(fd_config, "speculative_config", "model_type", "main") == "main"
-    return is_main and bool(getattr(fd_config, "enable_rope_3d_runtime", older))
-
-
-def _page_exchange(fd_config: Any) -> str | None:
-    """The setting, if any, under which this instance's pages reach another."""
-    for section, name, off in (
-        ("parallel_config", "pd_disaggregation_mode", "None"),
-        ("scheduler_config", "splitwise_role", "mixed"),
-        ("cache_config", "kvcache_storage_backend", ""),
-    ):
-        if isinstance(value := _setting(fd_config, section, name), str) and value != off:
-            return f"{name}={value!r}"
-    return None
-
-
-def _refuse_unimplemented(fd_config: Any) -> None:
-    mode = _setting(fd_config, "parallel_config", "pd_disaggregation_mode")
-    refuse_options(CALL, pd_disaggregation_mode=mode not in (None, "None"))
-    for name in ("window_size", "sink_size", "head_wise_swa_ratio"):  # FastDeploy's default backend has them
-        value = _setting(fd_config, "model_config", name)
-        refuse_options(CALL, **{f"model_config.{name}": isinstance(value, numbers.Real) and float(value) > 0})
 
 
 def _dtype(owner: Any) -> str:

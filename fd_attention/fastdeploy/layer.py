@@ -23,7 +23,7 @@ LAYER_ENCODINGS = {
     "cache_int4_zp": "int4",
 }
 CONFIG_ENCODINGS = {"none": "none", "int8": "int8", FP8: "fp8", BY_TOKEN: "fp8_by_token", "int4_zp": "int4"}
-_COMPUTE_TYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+COMPUTE_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 _OUTPUT_DTYPES = {127: "int8", 448: FP8}
 
 # What errors call the core's fields, in append_attention's words: Caller(call, **NAMES | your own).
@@ -146,14 +146,14 @@ def _options(
     highest: float | None,
     lowest: float | None,
 ) -> Options:
-    if compute_type not in _COMPUTE_TYPES:
+    if compute_type not in COMPUTE_DTYPES:
         raise ValueError(
-            f"{caller.call}: compute_type is {compute_type!r}, but must be one of {', '.join(_COMPUTE_TYPES)}"
+            f"{caller.call}: compute_type is {compute_type!r}, but must be one of {', '.join(COMPUTE_DTYPES)}"
         )
     return Options(
         sizes,
         page_size,
-        _COMPUTE_TYPES[compute_type],
+        COMPUTE_DTYPES[compute_type],
         encoding_of(caller.call, caller.name_of("encoding"), quant_type),
         causal=bool(causal),
         window=check_window(caller.call, window or None, causal=True) or None,  # mask offsets may stand in

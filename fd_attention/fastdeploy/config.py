@@ -1,0 +1,37 @@
+"""Reads FastDeploy's config, any section or field of which may be absent."""
+
+import numbers
+from typing import Any
+
+from fd_attention.core.checks import refuse_options
+
+
+def setting(fd_config: Any, section: str, name: str, default: Any = None) -> Any:
+    return getattr(getattr(fd_config, section, None), name, default)
+
+
+def has_rope_3d(fd_config: Any) -> bool:
+    """A draft model never has it. Older versions keep the switch in the model's config."""
+    older = any(setting(fd_config, "model_config", name) for name in ("rope_3d", "use_3d_rope"))
+    is_main = setting(fd_config, "speculative_config", "model_type", "main") == "main"
+    return is_main and bool(getattr(fd_config, "enable_rope_3d_runtime", older))
+
+
+def page_exchange(fd_config: Any) -> str | None:
+    """The setting, if any, under which this instance's pages reach another."""
+    for section, name, off in (
+        ("parallel_config", "pd_disaggregation_mode", "None"),
+        ("scheduler_config", "splitwise_role", "mixed"),
+        ("cache_config", "kvcache_storage_backend", ""),
+    ):
+        if isinstance(value := setting(fd_config, section, name), str) and value != off:
+            return f"{name}={value!r}"
+    return None
+
+
+def refuse_unimplemented(call: str, fd_config: Any) -> None:
+    mode = setting(fd_config, "parallel_config", "pd_disaggregation_mode")
+    refuse_options(call, pd_disaggregation_mode=mode not in (None, "None"))
+    for name in ("window_size", "sink_size", "head_wise_swa_ratio"):  # FastDeploy's default backend has them
+        value = setting(fd_config, "model_config", name)
+        refuse_options(call, **{f"model_config.{name}": isinstance(value, numbers.Real) and float(value) > 0})

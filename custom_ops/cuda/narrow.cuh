@@ -36,8 +36,12 @@ class NarrowWarp {
       for (int i = 0; i < kQkDim / 32; ++i)
         load_matrices(q_[b] + 4 * i, q_tile + tile_advance<kQRows>(offset, 4 * i));
       if constexpr (kQuantised) {  // here a lane holds row lane / 4
-        const float factor = convert_query(p, item, [&](int i) -> uint32_t& { return q_[b][i]; });
-        factors_[b] = {__shfl_sync(~0u, factor, lane % 4 * 8), __shfl_sync(~0u, factor, lane % 4 * 8 + 4)};
+        const float2 own = convert_query(p, item, [&](int i) -> uint32_t& { return q_[b][i]; });
+#pragma unroll
+        for (int r = 0; r < 2; ++r) {
+          factors_[b].of[r] = __shfl_sync(~0u, own.x, lane % 4 * 8 + 4 * r);
+          if (kHasZeros) factors_[b].offsets[r] = __shfl_sync(~0u, own.y, lane % 4 * 8 + 4 * r);
+        }
       }
 #pragma unroll
       for (float& value : out_[b]) value = 0;
@@ -71,6 +75,8 @@ class NarrowWarp {
     const auto key_at = [&](int i) { return lane / 4 + i / 2 % 2 * 8; };
 #pragma unroll
     for (int i = 0; i < 4 * kBlocks * kByToken; ++i) scores_[i / 4][i % 4] *= scales.k[place_at(i)];
+#pragma unroll
+    for (int i = 0; i < 4 * kBlocks * kHasZeros; ++i) scores_[i / 4][i % 4] += factors_[i / 4].offsets[i % 2];
     if constexpr (kAdjusts) {
 #pragma unroll
       for (int b = 0; b < kBlocks; ++b) scale_and_cap<1>(p, factors_[b].or_plain(p), scores_[b]);

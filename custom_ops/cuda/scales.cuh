@@ -6,8 +6,8 @@
 //   by token      the scores                        the weights (see TokenScales)
 //   by channel    the query, which is rounded       the output
 //
-// A zero point, rounded to fp16, is subtracted as the tile is widened. What V's rounding leaves goes on the
-// output.
+// A zero point, rounded to fp16, is subtracted as the tile is widened. What that rounding leaves goes on the
+// scores and on the output.
 #pragma once
 
 #include "cuda/attend.cuh"
@@ -15,7 +15,7 @@
 namespace fda {
 
 FDA_DEVICE float head_scale(const Pages& cache, const Item& item) {
-  if (!kQuantised || kByChannel || kByToken) return kFormat == Format::kInt4 ? kNibbleUnit : 1;
+  if (!kQuantised || kByChannel || kByToken) return kHasZeros ? kNibbleUnit : 1;
   return load_float<Element>(cache.scales.read, item.kv_head, cache.scales.number);
 }
 
@@ -33,6 +33,13 @@ FDA_DEVICE float2 channel_pair(const Floats& floats, int kv_head, int dim, int c
 FDA_DEVICE float2 nibble_shifts(const Pages& cache, int kv_head, int dim, int channel) {
   const float2 zero = channel_pair(cache.scales.zero, kv_head, dim, channel);
   return {(zero.x + code_bias(kFormat)) / -kNibbleUnit, (zero.y + code_bias(kFormat)) / -kNibbleUnit};
+}
+
+// What the wideners' rounding of those leaves out.
+FDA_DEVICE float2 nibble_residues(const Pages& cache, int kv_head, int dim, int channel) {
+  const float2 exact = nibble_shifts(cache, kv_head, dim, channel),
+               added = unpack<Half>(pack<Half>(exact.x, exact.y));
+  return {exact.x - added.x, exact.y - added.y};
 }
 
 // A number for each channel of a head, spread over a warp, so that one round of loads brings them all.
@@ -56,23 +63,27 @@ struct ByChannel {
 // of 2.
 struct ScoreFactors {
   float of[2];
+  float offsets[2];  // added to the products first, with zero points
 
   // Without a quantised K they are a constant, which takes no register.
   FDA_DEVICE ScoreFactors or_plain(const Params& p) const {
-    return kQuantised ? *this : ScoreFactors{p.scale_log2, p.scale_log2};
+    return kQuantised ? *this : ScoreFactors{{p.scale_log2, p.scale_log2}};
   }
 };
 
-// Turns a row's query into fp16 for a quantised K, and returns its score factor. Four neighbouring lanes
-// share the row, and pair(i) is a reference to channel 8i + 2 * (lane % 4) and the next. A power of two
+// Turns a row's query into fp16 for a quantised K, and returns its score factor and offset. Four neighbouring
+// lanes share the row, and pair(i) is a reference to channel 8i + 2 * (lane % 4) and the next. A power of two
 // brings the largest near the top of fp16's range, so bfloat16 loses nothing that counts.
 template <int kUnroll = 8, class Pair>
-FDA_DEVICE float convert_query(const Params& p, const Item& item, Pair pair) {
+FDA_DEVICE float2 convert_query(const Params& p, const Item& item, Pair pair) {
   const float factor = __fmul_rn(p.scale_log2, head_scale(p.key_cache, item));
-  if (kIsHalf<Element> && !kByChannel) return factor;
+  if (kIsHalf<Element> && !kByChannel) return {factor, 0};
   const int lane = lane_id();
   const ByChannel<kQkDim> scales(kByChannel, [&](int channel) {
     return channel_pair(p.key_cache.scales.read, item.kv_head, p.shape.qk_dim, channel);
+  });
+  const ByChannel<kQkDim> residues(kHasZeros, [&](int channel) {
+    return nibble_residues(p.key_cache, item.kv_head, p.shape.qk_dim, channel);
   });
   const auto each_pair = [&](auto use) {
 #pragma unroll
@@ -81,18 +92,27 @@ FDA_DEVICE float convert_query(const Params& p, const Item& item, Pair pair) {
       for (int i = 0; i < 8; ++i) {
         const float2 q = unpack<Element>(pair(8 * block + i)),
                      by = kByChannel ? scales.of_quad(block, i, lane) : float2{1, 1};
-        use(pair(8 * block + i), q.x * by.x, q.y * by.y);
+        use(block, i, q.x * by.x, q.y * by.y);
       }
     }
   };
   float largest = 0;
-  each_pair([&](uint32_t&, float x, float y) { largest = fmaxf(largest, fmaxf(fabsf(x), fabsf(y))); });
+  each_pair([&](int, int, float x, float y) { largest = fmaxf(largest, fmaxf(fabsf(x), fabsf(y))); });
   largest = fmaxf(largest, __shfl_xor_sync(~0u, largest, 1));
   largest = fmaxf(largest, __shfl_xor_sync(~0u, largest, 2));
   const int shift = max(__float_as_int(largest) >> 23, 14) - 140;  // to 2^13 and up
   const float up = __int_as_float((127 - shift) << 23);
-  each_pair([&](uint32_t& to, float x, float y) { to = pack<Half>(x * up, y * up); });
-  return fmaxf(factor * __int_as_float((127 + shift) << 23), 1e-37f);  // 0 would make a masked score NaN
+  float offset = 0;
+  each_pair([&](int block, int i, float x, float y) {
+    pair(8 * block + i) = pack<Half>(x * up, y * up);
+    if constexpr (kHasZeros) {
+      const float2 residue = residues.of_quad(block, i, lane);
+      offset = fmaf(x * up, residue.x, fmaf(y * up, residue.y, offset));
+    }
+  });
+  if (kHasZeros) offset += __shfl_xor_sync(~0u, offset, 1), offset += __shfl_xor_sync(~0u, offset, 2);
+  return {fmaxf(factor * __int_as_float((127 + shift) << 23), 1e-37f),
+          offset};  // 0 would make a masked score NaN
 }
 
 // The same for a warp's 16 rows from `first_row` on, in a tile in shared memory.
@@ -104,7 +124,8 @@ FDA_DEVICE ScoreFactors convert_queries(const Params& p, const Item& item, char*
       return *reinterpret_cast<uint32_t*>(tile + tile_advance<kTileRows>(offset, i));
     });
   };
-  return {convert(first_row + lane_id() / 4), convert(first_row + lane_id() / 4 + 8)};
+  const float2 first = convert(first_row + lane_id() / 4), second = convert(first_row + lane_id() / 4 + 8);
+  return {{first.x, second.x}, {first.y, second.y}};
 }
 
 // From accumulators to a row's result. The whole warp uses it together.
@@ -115,10 +136,8 @@ class OutputScales {
                 [&](int channel) {
                   return channel_pair(p.value_cache.scales.read, item.kv_head, p.shape.v_dim, channel);
                 }),
-        residues_(kFormat == Format::kInt4, [&](int channel) {
-          const float2 exact = nibble_shifts(p.value_cache, item.kv_head, p.shape.v_dim, channel);
-          const float2 added = unpack<Half>(pack<Half>(exact.x, exact.y));
-          return float2{exact.x - added.x, exact.y - added.y};
+        residues_(kHasZeros, [&](int channel) {
+          return nibble_residues(p.value_cache, item.kv_head, p.shape.v_dim, channel);
         }) {}
 
   // For channel 64i + 2 * lane and the next.
@@ -129,7 +148,7 @@ class OutputScales {
   FDA_DEVICE void pack_quad(int i, int lane, const float* values, const RowState (&rows)[2],
                             const float (&factors)[2], uint32_t* pairs) const {
     const float2 scales = kByChannel ? scales_.of_quad(i / 8, i % 8, lane) : float2{};
-    const float2 residues = kFormat == Format::kInt4 ? residues_.of_quad(i / 8, i % 8, lane) : float2{};
+    const float2 residues = kHasZeros ? residues_.of_quad(i / 8, i % 8, lane) : float2{};
 #pragma unroll
     for (int r = 0; r < 2; ++r)
       pairs[r] = pack_pair({values[2 * r], values[2 * r + 1]}, rows[r].sum, factors[r], scales, residues);
@@ -139,7 +158,7 @@ class OutputScales {
   FDA_DEVICE static uint32_t pack_pair(float2 values, float sum, float factor, float2 scales,
                                        float2 residues) {
     const auto finish = [&](float value, float scale, float residue) {
-      if (kFormat == Format::kInt4) value = fmaf(residue, sum, value);
+      if (kHasZeros) value = fmaf(residue, sum, value);
       if (kByChannel) value = __fmul_rn(value, scale);
       return kInvariant ? fmaf(value, factor, 0) : value * factor;  // the sum with 0 leaves one kind of zero
     };
@@ -168,12 +187,10 @@ struct alignas(16) TokenScales {
 // Widens the codes of 8 channels of one head, from `channel` on.
 template <bool kIsK>
 class ChunkWidener {
-  static constexpr bool kShifts = kFormat == Format::kInt4;
-
  public:
   FDA_DEVICE ChunkWidener(const Params& p, int kv_head, int channel) {
 #pragma unroll
-    for (int i = 0; i < 4 * kShifts; ++i) {
+    for (int i = 0; i < 4 * kHasZeros; ++i) {
       const float2 both = nibble_shifts(kIsK ? p.key_cache : p.value_cache, kv_head,
                                         kIsK ? p.shape.qk_dim : p.shape.v_dim, channel + 2 * i);
       shifts_[i] = pack<Half>(both.x, both.y);

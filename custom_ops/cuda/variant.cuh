@@ -14,6 +14,7 @@ constexpr bool kAdjusts = FDA_ADJUSTS;  // a soft cap, ALiBi, or a mask that is 
 
 constexpr bool kQuantised = kFormat != Format::kPlain, kByChannel = by_channel(kFormat),
                kByToken = by_token(kFormat);
+constexpr bool kHasZeros = kFormat == Format::kInt4;
 constexpr int kCacheBits = kQuantised ? code_bits(kFormat) : 16;
 
 // The type of both products. Codes widen to fp16 in a third of the instructions that bfloat16 would take, and

@@ -48,6 +48,8 @@ FDA_DEVICE void adjust_scores(const Params& p, const Item& item, const ScoreFact
   const int lane = kByToken || kAdjusts ? lane_id() : 0;
 #pragma unroll
   for (int i = 0; i < kScores * kByToken; ++i) scores[i] = __fmul_rn(scores[i], of_column(scales.k, lane, i));
+#pragma unroll
+  for (int i = 0; i < kScores * kHasZeros; ++i) scores[i] = __fadd_rn(scores[i], factors.offsets[i / 2 % 2]);
   if constexpr (kAdjusts) scale_and_cap<2>(p, factors, scores);
   if (kAdjusts && p.slopes.data) {
 #pragma unroll

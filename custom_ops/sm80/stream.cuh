@@ -123,7 +123,7 @@ class TileStream {
   FDA_DEVICE void widen(int slot) {
     const int lane = lane_id();
     const uint32_t offset = tile_offset<kTileKeys>(16 * warp_id() + lane / 8, lane % 8);
-#pragma unroll(kFormat == Format::kInt4 ? 1 : 2)
+#pragma unroll(kHasZeros ? 1 : 2)
     for (int column = 0; column < (kIsK ? kQkDim : kVDim); column += 64) {
       const ChunkWidener<kIsK> widener(p_, shared_.item.kv_head, column + lane % 8 * 8);
       const auto at = [&](int i) {
@@ -138,7 +138,8 @@ class TileStream {
       float& own = own_scale(slot);
       const float2 pair = unpack<Element>(__float_as_uint(own));
       if (own_scales().read.dtype != Dtype::kFloat32) own = lane % 2 ? pair.y : pair.x;
-      if (lane >= 16) shared_.scales[slot].set_v(16 * warp_id() + lane % 16, own);
+      const int key = 16 * warp_id() + lane % 16;  // by the whole warp
+      if (lane >= 16) shared_.scales[slot].set_v(key, own);
     }
   }
 

@@ -116,8 +116,10 @@ class Consumer {
       shared_.q_ring.release(q_at_);
     }
 #pragma unroll
-    for (int row = 0; row < 2 * kConvertsInRegisters; ++row)
-      r.factors.of[row] = convert_query(p_, item, [&](int i) -> uint32_t& { return r.q[2 * i + row]; });
+    for (int row = 0; row < 2 * kConvertsInRegisters; ++row) {
+      const float2 both = convert_query(p_, item, [&](int i) -> uint32_t& { return r.q[2 * i + row]; });
+      r.factors.of[row] = both.x, r.factors.offsets[row] = both.y;
+    }
     shared_.k_ring.wait_full(k_at_);
   }
 

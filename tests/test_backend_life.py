@@ -137,6 +137,16 @@ def test_an_mtp_instance_drafts_between_the_main_model_s_steps(device):
         draft.check()
 
 
+def test_a_later_layer_follows_a_new_block_table(cpu):
+    runner = Runner(cpu, MIXED, [{}, {}])
+    meta, table = runner.meta, runner.meta.block_tables
+    runner.backend.init_attention_metadata(meta)
+    runner.backend.forward(None, None, None, runner.tensors["qkv0"], None, None, runner.layers[0], meta)
+    meta.block_tables = table * 0 - 1
+    with pytest.raises(ValueError, match="page id outside the cache"):
+        runner.backend.forward(None, None, None, runner.tensors["qkv1"], None, None, runner.layers[1], meta)
+
+
 def _micro_batch(runner, number, rows, lengths, slots, by_copy):
     """A ForwardMeta for some of a step's rows, whose slots are numbered from 0."""
     meta = ForwardMeta(**vars(runner.meta)) if by_copy else runner.new_meta()

@@ -36,9 +36,10 @@ class SlotBatch(AdapterBatch):
         super().__init__(CALLER, lengths, Metadata(table, offsets, tree, prompt), flags)
 
     def describes(self, forward_meta: Any) -> bool:
-        """False once a model has given later layers other masks, or a micro-batch's copy other lengths."""
+        """False once a model has given later layers other masks or pages, or a micro-batch other lengths."""
         return (
             getattr(forward_meta, "seq_lens_this_time", None) is self._lengths.new
+            and getattr(forward_meta, "block_tables", None) is self._metadata.table
             and getattr(forward_meta, "attn_mask_offsets", None) is self._metadata.offsets
             and getattr(forward_meta, "attn_mask", None) is self._metadata.tree
         )

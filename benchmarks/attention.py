@@ -8,7 +8,7 @@ Suites:
   sweep      lengths, batch sizes and head ratios off the grid, for cliffs
   formats    each quantised cache against our bf16, and on decode against XQA with an fp8 cache
   invariant  the bf16 rows in invariant mode, against our default
-  options    a soft cap, ALiBi and tree masks, against our kernel without them
+  options    a soft cap, ALiBi, mask offsets and trees, against our kernel without them
   previous   the bf16 rows against the commit that --previous holds
 
 Each contender is a CUDA graph of 32 calls. Ours plans once in it, FlashInfer plans outside it.
@@ -49,10 +49,10 @@ _CALLER = Caller("benchmark")
 
 
 def _batch(step: Step) -> fda.Batch:
-    if step.tree is None:
+    if step.tree is None and step.offsets is None:
         return fda.Batch(step.cu_q, step.lens, step.table)
-    new = step.cu_q.diff()  # a tree comes with FastDeploy's form of lengths alone
-    metadata = Metadata(step.table, tree=step.tree, prompt=new * 0)
+    new = step.cu_q.diff()  # these come with FastDeploy's form of lengths alone
+    metadata = Metadata(step.table, step.offsets, step.tree, prompt=new * 0)
     return AdapterBatch(_CALLER, Lengths(LengthsForm.SLOTS, new, step.lens - new), metadata, {})
 
 
@@ -122,7 +122,7 @@ def _ours_by_suite(suite: str, checkout: Path, step: Step) -> dict[str, Contende
         drafts = 1 < step.q_lens[0] < step.kv_lens[0]
         return {"ours_plain": Contender("plain kernel", step, ours)} | {
             f"{OURS}+{name}": Contender(OURS, step.adjusted(name), ours)
-            for name in (["tree"] if drafts else ["cap", "alibi"])
+            for name in (["tree"] if drafts else ["cap", "alibi", "offsets"])
         }
     if suite == "previous":
         return {

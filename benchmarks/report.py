@@ -21,7 +21,7 @@ TITLES = {
     "sweep": "Shapes off the grid",
     "formats": "Quantised caches against our bf16",
     "invariant": "Invariant mode against the default",
-    "options": "A soft cap, ALiBi and tree masks against the plain kernel",
+    "options": "A soft cap, ALiBi, mask offsets and trees against the plain kernel",
     "previous": "This build against the previous one",
     "layer": "A whole layer: plan, RoPE, cache write and attention",
 }

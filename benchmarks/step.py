@@ -27,6 +27,7 @@ class Step:
     writes = False  # whether a contender has to store the new tokens itself
     adjustment: str | None = None  # see adjusted()
     slopes: Tensor | None = None
+    offsets: Tensor | None = None
     tree: Tensor | None = None  # [sequences, drafts, drafts]: true hides a draft from a row
 
     def __init__(self, workload: Workload, device: str = "cuda") -> None:
@@ -91,12 +92,15 @@ class Step:
         return part
 
     def adjusted(self, adjustment: str) -> "Step":
-        """The same tensors with a soft "cap", with "alibi", or with the new tokens as a binary "tree"."""
+        """The same tensors with a soft "cap", "alibi", the causal rule as "offsets", or a binary "tree"."""
         step = copy.copy(self)
         step.__dict__.pop("reference", None)
         step.adjustment = adjustment
         if adjustment == "alibi":
             step.slopes = 2 ** (-8 * torch.arange(1, self.q_heads + 1, device=self.device) / self.q_heads)
+        if adjustment == "offsets":
+            ends = self.last_tokens(self.cu_q)[1].int() + 1
+            step.offsets = torch.stack([ends * 0, ends], 1)
         if adjustment == "tree":
             sees = torch.eye(max(self.q_lens), dtype=torch.bool)
             for draft in range(1, len(sees)):

@@ -48,7 +48,7 @@ QUANTISED = [  # the shapes that are timed in every format
         "mixed_512_chunk_64_decodes",
     )
 ]
-ADJUSTED = [  # with a soft cap and with ALiBi, or, for drafts, with a tree
+ADJUSTED = [  # with a soft cap, ALiBi or offsets, or, for drafts, with a tree
     *(MAIN[name] for name in ("prefill_1x8k", "decode_64x4k", "decode_spec4_64x4k")),
     Workload("decode_spec16_16x4k", [(16, 16, 4096)]),
 ]

@@ -52,6 +52,12 @@ struct Range {
   FDA_INLINE bool contains(int i) const { return begin <= i && i < end; }
 };
 
+// Bounds on the keys of a token, which never move back from one token to the next.
+struct Reach {
+  Range any;  // covers the keys that it sees
+  Range all;  // it sees each of these, unless a tree hides them
+};
+
 // rules/mask.h has the rule. Any of the pointers may be null.
 struct Mask {
   bool causal;
@@ -67,7 +73,7 @@ struct Mask {
   const int* key_bounds;  // [keys, key_bound_count]: FlashMask's rows that do not see each key
   int key_bound_count;    // 2 or 4
 
-  const Range* reach;  // [tokens], in the plan, with `offsets` or `key_bounds`: see rules/reach.h
+  const Reach* reach;  // [tokens], in the plan, with `offsets` or `key_bounds`: see rules/reach.h
 
   FDA_INLINE bool is_plain() const { return !offsets && !tree && !key_bounds; }
 };

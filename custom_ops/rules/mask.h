@@ -33,8 +33,8 @@ FDA_INLINE bool has_tree(const Mask& mask, int seq) { return mask.tree && mask.p
 // Covers the keys that any of a sequence's new tokens from `first` to `last` sees, and is never empty.
 FDA_INLINE Range keys_of_any(const Mask& mask, const Sequence& s, int first, int last) {
   if (mask.reach) {
-    const int begin = least(mask.reach[s.q_start + first].begin, s.kv_len - 1);
-    return {begin, most(mask.reach[s.q_start + last].end, begin + 1)};
+    const int begin = least(mask.reach[s.q_start + first].any.begin, s.kv_len - 1);
+    return {begin, most(mask.reach[s.q_start + last].any.end, begin + 1)};
   }
   return {visible_keys(mask, s.first_position() + first, s.kv_len).begin,
           visible_keys(mask, s.first_position() + last, s.kv_len).end};
@@ -42,10 +42,11 @@ FDA_INLINE Range keys_of_any(const Mask& mask, const Sequence& s, int first, int
 
 // Keys that each of those tokens sees, and that need no test. Its end may lie before its begin.
 FDA_INLINE Range keys_of_all(const Mask& mask, int seq, const Sequence& s, int first, int last) {
-  if (mask.reach) return {};
-  const int end = visible_keys(mask, s.first_position() + first, s.kv_len).end;
-  return {visible_keys(mask, s.first_position() + last, s.kv_len).begin,
-          has_tree(mask, seq) ? s.first_position() + 1 : end};
+  const Range keys =
+      mask.reach ? Range{mask.reach[s.q_start + last].all.begin, mask.reach[s.q_start + first].all.end}
+                 : Range{visible_keys(mask, s.first_position() + last, s.kv_len).begin,
+                         visible_keys(mask, s.first_position() + first, s.kv_len).end};
+  return {keys.begin, has_tree(mask, seq) ? least(keys.end, s.first_position() + 1) : keys.end};
 }
 
 // The two runs of rows that FlashMask's bounds hide a key from.
@@ -75,6 +76,9 @@ class RowMask {
     }
     if (has_tree(mask, seq)) tree_row_ = mask.tree + (int64_t(seq) * mask.tree_size + token) * mask.tree_size;
   }
+
+  // The keys that the offsets and the window leave in one run.
+  FDA_INLINE Range after_gap() const { return {most(keys.begin, gap_.end), keys.end}; }
 
   // False if hides() is false for every key below `end`.
   FDA_INLINE bool may_hide_below(int end) const {

@@ -1,7 +1,7 @@
 // The part of a plan that every back end shares: the step's sequences, checked, and each token's place in the
 // cache. A sequence that fails a check is kept with no tokens, so no later kernel needs to check anything.
 //
-//   plan = Sequence[num_seqs] | TokenSlot[tokens] | reach: Range[tokens] | whatever the back end adds
+//   plan = Sequence[num_seqs] | TokenSlot[tokens] | Reach[tokens] | whatever the back end adds
 #pragma once
 
 #include <cstdint>
@@ -28,11 +28,11 @@ FDA_INLINE Sequence* plan_sequences(const void* plan) {
 FDA_INLINE TokenSlot* plan_slots(const void* plan, const Shape& shape) {
   return reinterpret_cast<TokenSlot*>(plan_sequences(plan) + shape.num_seqs);
 }
-FDA_INLINE Range* plan_reach(const void* plan, const Shape& shape) {
-  return reinterpret_cast<Range*>(plan_slots(plan, shape) + shape.tokens);
+FDA_INLINE Reach* plan_reach(const void* plan, const Shape& shape) {
+  return reinterpret_cast<Reach*>(plan_slots(plan, shape) + shape.tokens);
 }
 FDA_INLINE int64_t plan_common_bytes(const Shape& shape) {
-  return align_up(shape.num_seqs * sizeof(Sequence) + shape.tokens * (sizeof(TokenSlot) + sizeof(Range)) + 1,
+  return align_up(shape.num_seqs * sizeof(Sequence) + shape.tokens * (sizeof(TokenSlot) + sizeof(Reach)) + 1,
                   256);
 }
 // The page table of contiguous K and V.

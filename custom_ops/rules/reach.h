@@ -1,6 +1,6 @@
-// Offsets and key bounds let a row see any keys. A token's *reach* begins at the first key that it or a later
-// token sees, and ends after the last that it or an earlier one sees. So neither end decreases, as with a
-// plain mask, and the keys of a tile of rows can be read off its first and last token.
+// Offsets and key bounds let a row see any keys. A token's Reach bounds them, from outside and from inside,
+// with ranges that never move back as tokens go on. So the keys of a tile of rows can be read off its first
+// and last token, as with a plain mask.
 #pragma once
 
 #include "rules/mask.h"
@@ -17,34 +17,52 @@ FDA_INLINE Range rows_that_see(HiddenRows hidden, Range rows) {
   return rows;
 }
 
-// A fold whose zero is the empty range.
-struct Hull {
-  int from_top, end;  // begin = INT32_MAX - from_top
+// Maxima over the tokens so far, and minima over those to come, which are stored as INT32_MAX less them.
+struct Extremes {
+  int any_end, all_begin, any_begin, all_end;
 
-  FDA_INLINE Hull operator+(const Hull& b) const { return {most(from_top, b.from_top), most(end, b.end)}; }
+  FDA_INLINE Extremes operator+(const Extremes& b) const {
+    return {most(any_end, b.any_end), most(all_begin, b.all_begin), most(any_begin, b.any_begin),
+            most(all_end, b.all_end)};
+  }
 };
+
+// Marks a key at the two ends of the rows that see it. find_reach() spreads the marks.
+template <class Team>
+FDA_INLINE void mark_key(Team& team, HiddenRows hidden, int key, int tokens, Reach* reach) {
+  const Range rows = rows_that_see(hidden, {0, tokens});
+  const auto splits = [&](Range run) { return most(run.begin, rows.begin) < least(run.end, rows.end); };
+  if (rows.begin < rows.end) {
+    team.lower(reach[rows.end - 1].any.begin, key);
+    team.raise(reach[rows.begin].any.end, key + 1);
+  }
+  if (rows.begin >= rows.end || splits(hidden.a) || splits(hidden.b))
+    return team.lower(reach[tokens - 1].all.end, key);
+  if (rows.begin > 0) team.lower(reach[rows.begin - 1].all.end, key);
+  if (rows.end < tokens) team.raise(reach[rows.end].all.begin, key + 1);
+}
 
 // Fills in one live sequence's reach. The team is that of rules/team.h.
 template <class Team>
 FDA_INLINE void find_reach(Team& team, const Mask& mask, int seq, const Sequence& s) {
-  Range* reach = const_cast<Range*>(mask.reach) + s.q_start;
+  Reach* reach = const_cast<Reach*>(mask.reach) + s.q_start;
   team.each(s.q_len, [&](int token) {
-    const Range keys = mask.key_bounds ? Range{} : RowMask(mask, seq, s, token).keys;
-    reach[token] = keys.size() > 0 ? keys : Range{s.kv_len, 0};
+    const RowMask row(mask, seq, s, token);
+    reach[token] = {!mask.key_bounds && row.keys.size() > 0 ? row.keys : Range{s.kv_len, 0}, row.after_gap()};
   });
-  team.each(mask.key_bounds ? s.kv_len : 0, [&](int key) {
-    const Range rows = rows_that_see(hidden_rows(mask, key), {0, s.q_len});
-    if (rows.begin < rows.end)
-      team.lower(reach[rows.end - 1].begin, key), team.raise(reach[rows.begin].end, key + 1);
-  });
-  // One pass takes the begins from the back and the ends from the front.
+  team.each(mask.key_bounds ? s.kv_len : 0,
+            [&](int key) { mark_key(team, hidden_rows(mask, key), key, s.q_len, reach); });
+  // One pass goes forwards and backwards at once.
   const int last = s.q_len - 1;
-  team.scan(
-      s.q_len, [&](int i) { return Hull{INT32_MAX - reach[last - i].begin, reach[i].end}; },
-      [&](int i, Hull before, Hull own) {
-        reach[last - i].begin = INT32_MAX - (before + own).from_top;
-        reach[i].end = (before + own).end;
-      });
+  const auto own = [&](int i) -> Extremes {
+    return {reach[i].any.end, reach[i].all.begin, INT32_MAX - reach[last - i].any.begin,
+            INT32_MAX - reach[last - i].all.end};
+  };
+  team.scan(s.q_len, own, [&](int i, Extremes before, Extremes at) {
+    const Extremes e = before + at;
+    reach[i].any.end = e.any_end, reach[i].all.begin = e.all_begin;
+    reach[last - i].any.begin = INT32_MAX - e.any_begin, reach[last - i].all.end = INT32_MAX - e.all_end;
+  });
 }
 
 }  // namespace fda

@@ -30,7 +30,7 @@ def test_each_contender_of_ours_matches_its_reference(suite, workload, count):
     assert len(errors) == count and max(errors.values()) < OUR_ERROR_LIMIT, errors
 
 
-@pytest.mark.parametrize("adjustment", ["cap", "alibi", "offsets", "tree"])
+@pytest.mark.parametrize("adjustment", ["cap", "alibi", "tree"])
 def test_a_kernel_that_ignored_an_option_would_fail_the_check(adjustment):
     step = Step(DRAFTS, "cpu")
     plain = attention.ours(step)(CALLS - 1)

@@ -10,7 +10,7 @@ class Operands(NamedTuple):
     """Read in this order by custom_ops/binding.cc. "Floats" have float32 or the model's dtype."""
 
     q: Tensor = None  # [tokens, heads, dim], or q, k and v fused as [tokens, (heads + 2 * kv_heads) * dim]
-    k: Tensor = None  # [tokens, kv_heads, dim]; with v, None if nothing is to be stored
+    k: Tensor = None  # [tokens, kv_heads, dim]; None, like v, unless they are given apart and stored
     v: Tensor = None
     key_cache: Tensor = None  # [pages, kv_heads, page_size, dim], or contiguous: [keys, kv_heads, dim]
     value_cache: Tensor = None
@@ -61,6 +61,7 @@ class Options(NamedTuple):
     q_eps: float = 1e-6
     k_eps: float = 1e-6
     output: tuple[str, float, float, float] | None = None  # "int8" or "float8_e4m3fn", scale, lowest, highest
+    stores: bool = True  # False for a q alone, of three axes, whose keys another layer stores
 
 
 class Caller:

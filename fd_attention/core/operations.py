@@ -46,7 +46,7 @@ def write_and_attend(
 ) -> Tensor:
     """The prologue, the write and attention: [tokens, heads * dim], quantised if options.output says so.
 
-    With a q of three axes and no k and v, nothing is stored. `out` must not overlap the inputs.
+    `out` must not overlap the inputs.
     """
     # A step's layers mostly differ in addresses alone. Leaving that test to the native call saves a fifth
     # of the host's time.

@@ -88,7 +88,7 @@ def _check_inputs(arguments: Arguments, options: Options, work: str) -> _Inputs:
     if work == "write":
         k = arguments.expect("k", ("tokens", "kv_heads", "head_dim"), *dtypes)
         return _check_new_keys(arguments, _Inputs(k.dtype, k.shape[0], None, None, k.shape[2], None))
-    if options.sizes and "k" not in arguments and len(arguments["q"].shape) != 3:
+    if options.sizes and options.stores and "k" not in arguments:
         return _check_fused(arguments, options, *options.sizes)
     q_heads, kv_heads, dim = options.sizes or (None, None, None)
     q = arguments.expect("q", ("tokens", q_heads or "heads", dim or "head_dim"), *dtypes)

@@ -17,7 +17,7 @@ from fd_attention.fastdeploy.layer import BY_TOKEN, COMPUTE_DTYPES, CONFIG_ENCOD
 from fd_attention.fastdeploy.step import CALL, CALLER, SlotBatch
 from fd_attention.runtime import frameworks, settings
 from fd_attention.runtime.faults import FaultFlag
-from fd_attention.runtime.frameworks import Tensor
+from fd_attention.runtime.frameworks import Tensor, dtype_name
 from fd_attention.runtime.specs import Device
 
 _DECODE, _MIXED, _NATIVE = 2, 3, 4  # of ForwardMode. FastDeploy's GPU runner uses only MIXED
@@ -73,7 +73,7 @@ class FlashAttentionBackend(CacheAllocation):
         self.causal = bool(getattr(model, "causal", True))
         check_head_and_page(f"{CALL}: fd_config", self.head_dim, self.block_size)
         self._sizes = (num_heads, kv_num_heads, self.head_dim)
-        self._compute_type = _COMPUTE_TYPES.get(_dtype(model), "bf16")
+        self._compute_type = _COMPUTE_TYPES.get(dtype_name(model), "bf16")
         self._rope_3d = config.has_rope_3d(fd_config)
         self._invariant = settings.switch("FD_DETERMINISTIC_MODE")
         self._route = route or os.environ.get("FDA_ROUTE") or None
@@ -190,11 +190,6 @@ class FlashAttentionBackend(CacheAllocation):
         self, qkv: Tensor, layer_id: int, get: attributes.Reader, forward_meta: Any
     ) -> tuple[Caller, Operands, Options]:
         """Reads only the attributes that apply, since this runs for every layer of every eager step."""
-        if getattr(qkv, "ndim", 2) == 3:  # the core would take it for a q alone, and store nothing
-            raise ValueError(
-                f"{CALL}: qkv has shape {list(qkv.shape)}, "
-                "but must be [tokens, (heads + 2 * kv_heads) * head_dim]"
-            )
         if not isinstance(layer_id, int):
             layer_id = whole_number(CALL, "layer_id", layer_id, 0)
         quant_type, caches = get("cache_quant_type_str", None), getattr(forward_meta, "caches", None)
@@ -222,7 +217,7 @@ class FlashAttentionBackend(CacheAllocation):
                 )  # fmt: skip
         if (qkv_scale := get("qkv_scale", None)) is not None:
             # An int32 qkv does not show the model's dtype.
-            shown = _COMPUTE_TYPES.get(_dtype(caches[first])) or _COMPUTE_TYPES.get(_dtype(bias))
+            shown = _COMPUTE_TYPES.get(dtype_name(caches[first])) or _COMPUTE_TYPES.get(dtype_name(bias))
             more.update(qkv_scale=qkv_scale, compute_type=shown or self._compute_type)
         out_scale = get("out_scale", None)
         if out_scale is not None and not out_scale <= 0:
@@ -247,7 +242,7 @@ class FlashAttentionBackend(CacheAllocation):
         )  # fmt: skip
 
     def _no_rows(self, qkv: Tensor, options: Options) -> Tensor:
-        dtype = options.compute_dtype if _dtype(qkv) == "int32" else _dtype(qkv)
+        dtype = options.compute_dtype if dtype_name(qkv) == "int32" else dtype_name(qkv)
         shape = (0, self.num_heads * self.head_dim)
         return frameworks.empty(qkv, shape, options.output[0] if options.output else str(dtype))
 
@@ -269,11 +264,6 @@ class FlashAttentionBackend(CacheAllocation):
                 f"backends order a page of {quant_type} differently. Set FDA_ALL_INSTANCES=1 to confirm that "
                 "every instance runs fd_attention"
             )
-
-
-def _dtype(owner: Any) -> str:
-    """The name of a tensor's or a config's dtype, without its framework's."""
-    return str(getattr(owner, "dtype", None)).rpartition(".")[2]
 
 
 def _has_no_rows(qkv: Tensor) -> bool:

@@ -56,7 +56,7 @@ def _convert(
 def _host_bytes(call: str, name: str, pages: Tensor, row_bytes: int) -> Any:
     if not isinstance(pages, np.ndarray):
         frameworks.check_tensor(pages)
-    if (dtype := str(pages.dtype).rpartition(".")[2]) != "uint8":
+    if (dtype := frameworks.dtype_name(pages)) != "uint8":
         raise TypeError(f"{call}: {name} has dtype {dtype}, but must be uint8; pass a view as that")
     if tuple(pages.shape)[-2:] != (_PAGE_SIZE, row_bytes):
         raise ValueError(

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from fd_attention.core import operations
+from fd_attention.core import operations, tensors
 from fd_attention.core.batch import Batch
 from fd_attention.core.checks import UnsupportedOptionError, positive_number, refuse_options, whole_number
 from fd_attention.core.layout import MAX_HEADS, PAGE_SIZES, check_head_and_page, check_window
 from fd_attention.core.operands import Caller, Operands, Options, split_scale
 from fd_attention.core.plan import Lengths, LengthsForm, Metadata
-from fd_attention.layers import context, tensors
+from fd_attention.layers import context
 from fd_attention.runtime import frameworks
 from fd_attention.runtime.frameworks import Tensor
 
@@ -165,6 +165,7 @@ class PagedAttentionImpl:
         options = Options(
             (self.num_heads, self.num_kv_heads, self.head_dim),
             encoding="none" if self.kv_cache_dtype != "fp8" else "fp8_by_token" if by_token else "fp8",
+            stores=self.kv_sharing_target_layer_name is None,
             k_scale=k_number, v_scale=v_number, window=self.sliding_window, scale=self.scale,
             soft_cap=self.logits_soft_cap, invariant=self.invariant,
             rope_form="joined", neox=bool(getattr(rotary_emb, "is_neox_style", False)), norm_first=True,

@@ -6,8 +6,8 @@ from fd_attention.core import operations
 from fd_attention.core.checks import refuse_options, whole_number
 from fd_attention.core.operands import Caller
 from fd_attention.core.plan import Lengths, LengthsForm, Metadata, Select
+from fd_attention.core.tensors import check_apart
 from fd_attention.fastdeploy.layer import NAMES, translate
-from fd_attention.layers.tensors import check_apart
 from fd_attention.ops._batch import OpBatch, layer_of
 from fd_attention.ops._host import host_view
 from fd_attention.runtime import frameworks, settings

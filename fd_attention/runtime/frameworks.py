@@ -26,6 +26,11 @@ def check_tensor(like: Tensor) -> None:
     _framework_name(like.__class__)
 
 
+def dtype_name(owner: Any) -> str:
+    """The name of a tensor's, an array's or a config's dtype, without its framework's."""
+    return str(getattr(owner, "dtype", None)).rpartition(".")[2]
+
+
 def empty(like: Tensor, shape: Sequence[int], dtype: str) -> Tensor:
     """An uninitialised tensor of `like`'s framework and device, from that framework's allocator."""
     if _framework_name(like.__class__) == "torch":  # a third quicker than naming the device

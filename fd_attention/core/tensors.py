@@ -1,4 +1,4 @@
-"""Views and checks of a layer's tensors before the core sees them, in calls that both frameworks have."""
+"""Views and checks that adapters make before a call, in calls that both frameworks have."""
 
 import math
 
@@ -54,7 +54,7 @@ def check_apart(call: str, name: str, output: Tensor, *inputs: Tensor | None) ->
 def zeros(call: str, q: Tensor, heads: int, dim: int, output: Tensor | None) -> Tensor:
     """A dummy run's result."""
     if output is None:
-        return frameworks.zeros(q, (q.shape[0], heads * dim), str(q.dtype).rpartition(".")[2])
+        return frameworks.zeros(q, (q.shape[0], heads * dim), frameworks.dtype_name(q))
     check_shape(
         call, "output", output, q.shape[0], *((heads, dim) if len(output.shape) == 3 else [heads * dim])
     )

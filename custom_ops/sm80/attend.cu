@@ -1,5 +1,5 @@
 // Paged attention for sm_80 and later, on mma.sync and cp.async. A CTA of four warps takes item after item.
-// Wide:   each warp owns 32 rows, or 16 with heads above 128, and reads Q from shared memory.
+// Wide:   each warp owns 32 rows, or 16 where registers are short, and reads Q from shared memory.
 // Narrow: each warp owns 16 keys of a tile (cuda/narrow.cuh), and the ring grows over Q's buffer.
 // Budget: at head size 128, Q 32 + ring 3 x 16 KB, so two CTAs share an A100's SM.
 // Sync:   K and V tiles alternate in one ring. One barrier a tile publishes it and frees the one before.

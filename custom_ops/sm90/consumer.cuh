@@ -14,11 +14,13 @@ class Consumer {
 
   FDA_DEVICE void run() {
     if (warpgroup() == 1) pass_turn();
-    while (true) {
+    for (bool after_narrow = false;;) {
       shared_.item_ring.wait_full(item_at_);
       const int rows = uniform(item().rows);
       if (rows == 0) return;
       const bool wide = kInvariant || !uniform(runs_narrow(item()));
+      if (wide && after_narrow) sync_consumers();  // the staging buffers lie over the sums
+      after_narrow = !wide;
       if (wide)
         rows > 64 * warpgroup() ? run_wide() : skip_wide();
       else if (kNarrowRows == 8 || rows <= 8)
@@ -53,11 +55,9 @@ class Consumer {
     const Range seen_by_all = uniform(it.shared);
     const int early = align_up_to_box(p_.shape, keys.end) - keys.end,
               last_box = kMovesLastBox ? keys.end & -(1 << box_keys_log2(p_.shape)) : INT_MAX;
-    // Addresses that derive from warp_ would keep their registers through wide items too.
-    const int own_warp = uniform(thread_id() / 32) - 4;
     NarrowWarp<kBlocks, kTileKeys, kConsumerWarps> warp;
     shared_.q_ring.wait_full(q_at_);
-    warp.template start<kTileRows>(p_, it, shared_address(shared_.q), own_warp);
+    warp.template start<kTileRows>(p_, it, shared_address(shared_.q), warp_);
     shared_.q_ring.release(q_at_);
 #pragma unroll 1
     for (int tile = tiles.begin; tile < tiles.end; ++tile) {
@@ -72,10 +72,8 @@ class Consumer {
       warp.accumulate(shared_address(shared_.v[v_at_.stage]), keys, first_key);
       shared_.v_ring.release(v_at_);
     }
-    warp.finish(p_, it, own_warp, shared_.sums, sync_consumers);
+    warp.finish(p_, it, warp_, shared_.sums, sync_consumers);
     shared_.item_ring.release(item_at_);
-    shared_.item_ring.wait_full(item_at_);
-    if (uniform(item().kind) == kWide) sync_consumers();  // its staging buffers lie over the sums
   }
 
   // Keeps in step with the other warpgroup through a wide item that has no rows for this one.

@@ -54,8 +54,11 @@ class Engine:
             request.append(token)
             request.done = token in request.stop_tokens or len(request.answer) == request.max_tokens
             if request.done:
-                self.pool.release(request)
-                self.queue.remove(request)
+                self.finish(request)
+
+    def finish(self, request: Request) -> None:
+        self.pool.release(request)
+        self.queue.remove(request)
 
     def schedule(self) -> tuple[list[Request], list[int]]:
         """Shares out chunk_size tokens. The oldest requests are decoding; prompts get what they leave."""

@@ -1,6 +1,7 @@
 """A Llama-style model in Paddle whose attention is FlashAttentionBackend. It reads a Hugging Face folder."""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -75,6 +76,7 @@ class Layer:
     use_neox_rotary_style = True
     cache_quant_type_str = "none"  # formats.py sets this and the scales
     dtype = "float32"  # of qkv
+    on_written: Callable[[int], None] | None = None  # told the layer_id once the step's K and V are cached
 
     def __init__(
         self, weights: dict[str, Tensor], layer_id: int, eps: float, backend: fda.FlashAttentionBackend
@@ -93,6 +95,8 @@ class Layer:
         qkv = (rms_norm(x, self.attention_norm, self.eps) @ self.qkv_proj).astype(self.dtype)
         # RoPE, the cache write and attention, for prefill and decode rows alike.
         attended = self.backend.forward(None, None, None, qkv, None, None, self, forward_meta)
+        if self.on_written:
+            self.on_written(self.layer_id)
         x = x + attended.astype(x.dtype) @ self.o_proj
         return x + F.swiglu(rms_norm(x, self.mlp_norm, self.eps) @ self.gate_up_proj) @ self.down_proj
 

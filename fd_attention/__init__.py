@@ -5,6 +5,7 @@ from typing import Any
 from fd_attention import ops
 from fd_attention.core.attention import paged_attention
 from fd_attention.core.batch import Batch
+from fd_attention.core.mla.calls import mla_attention, select_top_k, write_mla_cache
 from fd_attention.core.scratch import scratch_bytes
 from fd_attention.core.write import write_cache
 from fd_attention.fastdeploy.backend import FlashAttentionBackend, FlashAttentionMetadata
@@ -26,12 +27,15 @@ __all__ = [
     "flash_attn_func",
     "forward_context",
     "init_flash_attn_version",
+    "mla_attention",
     "ops",
     "paged_attention",
     "pages_from_stock_order",
     "pages_to_stock_order",
     "scratch_bytes",
+    "select_top_k",
     "write_cache",
+    "write_mla_cache",
 ]
 
 

@@ -6,6 +6,7 @@
 #include <new>
 #include <vector>
 
+#include "cpu/fold.h"
 #include "cpu/schedule.h"
 #include "cpu/threads.h"
 
@@ -14,19 +15,7 @@ namespace {
 
 constexpr double kMinThreadedCost = 1 << 19;  // Task::cost() times channels; some 30 us of work
 
-struct Partial {
-  RowState state;
-  float out[kMaxDim];
-};
-
-// Adds a later range of keys to a row's total. An empty state on either side leaves the other as it is, but
-// for the sign of zeros. Never inlined, so that it rounds alike wherever it is called.
-__attribute__((noinline)) void fold(Partial& total, RowState state, const float* out, int dim) {
-  const float max = std::max(total.state.max, state.max);
-  const float old_carry = carry_factor(total.state.max, max), carry = carry_factor(state.max, max);
-  total.state = {max, total.state.sum * old_carry + state.sum * carry};
-  for (int c = 0; c < dim; ++c) total.out[c] = total.out[c] * old_carry + out[c] * carry;
-}
+using Partial = PartialRow<kMaxDim>;
 
 class Attention {
  public:

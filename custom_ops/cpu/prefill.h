@@ -1,18 +1,12 @@
 // Attention for a tile of many rows, where arithmetic is the cost.
-// Lanes run over rows: Q and the output are kept transposed, in panels of up to kPanelVecs vectors, and
-// elements of K and V are broadcast. So softmax never crosses lanes, and a block of K and V is only widened,
-// once for all panels. The products know nothing of dtypes or pages.
+// Rows go in the panels of panel.h, so a block of K and V is only widened, once for all of them.
 #pragma once
 
-#include "cpu/prefetch.h"
+#include "cpu/panel.h"
 #include "cpu/tile.h"
 
 namespace fda::cpu {
 
-// A product's accumulators are kStrip x kPanelVecs registers: 24 of AVX-512's 32, 12 of AVX2's 16, and 8
-// where a multiplication needs a register of its own.
-constexpr int kStrip = kLanes == 16 ? 8 : 4, kPanelVecs = kLanes == 4 ? 2 : 3;
-constexpr int kPanelRows = kPanelVecs * kLanes;
 constexpr int kMaxPrefillRows = 192;
 
 // Too large for a stack. It keeps nothing from one start() to the next.
@@ -46,7 +40,8 @@ class Prefill {
         widen_block<decltype(element)>(block);
         locate<decltype(element)>(next);
       });
-      for (int p = 0; p < panels; ++p) step<kPanelVecs>(panels_[p], block);
+      for (int p = 0; p < panels; ++p)
+        with_vecs(panels_[p].vecs, [&](auto vecs) { step<vecs>(panels_[p], block); });
       block = next;
     }
     for (int row = 0; row < tile.rows; ++row) {
@@ -61,7 +56,6 @@ class Prefill {
  private:
   static constexpr int kBlock = 64, kMaxSteps = kBlock / kInvariantStep;
   static constexpr int kPitch = kMaxDim + 16;  // an odd number of cache lines: a column spreads over all sets
-  using Column = Vec[kPanelVecs];              // one number for each row of a panel
 
   struct Panel {
     Column query[kMaxDim], out[kMaxDim];
@@ -119,22 +113,8 @@ class Prefill {
     tile_->load_token_scales(tile_->args->value_cache, block, value_scales_);
   }
 
-  // sums[s] += a[s * kStripStride + i * kDepthStride] * b[i], for every kStep-th i below depth.
-  template <int kStripStride, int kDepthStride, int kStep = 1, int kVecs>
-  static FDA_HOT void multiply(const float* a, const Column* b, int depth, Vec (&sums)[kStrip][kVecs]) {
-    _Pragma("GCC unroll 4") for (int i = 0; i < depth; i += kStep) {
-      FDA_UNROLL for (int s = 0; s < kStrip; ++s) {
-        const Vec factor = splat(a[s * kStripStride + i * kDepthStride]);
-        FDA_UNROLL for (int v = 0; v < kVecs; ++v) sums[s][v] = mul_add(factor, b[i][v], sums[s][v]);
-      }
-    }
-  }
-
   template <int kVecs>
   void step(Panel& panel, Range block) {
-    if constexpr (kVecs > 1) {
-      if (panel.vecs < kVecs) return step<kVecs - 1>(panel, block);
-    }
     const Range keys = intersect(block, panel.keys_of_any);
     if (keys.size() <= 0) return;
     const Range slots = {keys.begin - block.begin, keys.end - block.begin};
@@ -168,11 +148,13 @@ class Prefill {
     for (Range run = keys; run.size() > 0; run = {run.end, keys.end}, ++count) {
       if (shape.invariant) run = first_block<kInvariantStep>(run);
       steps[count] = {run.begin - block.begin, run.end - block.begin};
-      weigh<kVecs>(panel, steps[count], carries_[count]);
+      weigh<kVecs>(scores_, steps[count], panel.max, panel.sum, carries_[count]);
     }
     if (by_token(shape.format))
       change_scores(slots, [&](Vec weight, int i, int) { return weight * value_scales_[i]; });
-    for (int i = 0; i < count; ++i) add_values<kVecs>(panel, steps[i], carries_[i]);
+    for (int i = 0; i < count; ++i)
+      add_values<kVecs, kPitch>(&values_[0][0], scores_, steps[i], carries_[i], v_dim_, panel.out,
+                                values_ahead_);
   }
 
   // Fills seen_. False if the panel sees nothing of the block.
@@ -219,39 +201,6 @@ class Prefill {
         FDA_UNROLL for (int s = 0; s < kStrip; ++s) {
           FDA_UNROLL for (int v = 0; v < kVecs; ++v) to[s][v] = sums[s][v];
         }
-      }
-    }
-  }
-
-  // One step of the online softmax: turns scores_ into weights, and sets `carry`.
-  template <int kVecs>
-  void weigh(Panel& panel, Range slots, Column& carry) {
-    Vec top[kVecs], base[kVecs], sum[kVecs] = {};
-    FDA_UNROLL for (int v = 0; v < kVecs; ++v) top[v] = panel.max[v];
-    for (int i = slots.begin; i < slots.end; ++i) {
-      FDA_UNROLL for (int v = 0; v < kVecs; ++v) top[v] = max(scores_[i][v], top[v]);
-    }
-    FDA_UNROLL for (int v = 0; v < kVecs; ++v) base[v] = exponent_bases(top[v]);
-    for (int i = slots.begin; i < slots.end; ++i) {
-      FDA_UNROLL for (int v = 0; v < kVecs; ++v) sum[v] += scores_[i][v] = exp2(scores_[i][v] - base[v]);
-    }
-    FDA_UNROLL for (int v = 0; v < kVecs; ++v) {
-      carry[v] = exp2(panel.max[v] - base[v]);
-      panel.sum[v] = mul_add(panel.sum[v], carry[v], sum[v]);
-      panel.max[v] = top[v];
-    }
-  }
-
-  template <int kVecs>
-  __attribute__((noinline)) void add_values(Panel& panel, Range slots, const Column& carry) {
-    for (int c = 0; c < v_dim_; c += kStrip) {
-      values_ahead_.advance();
-      Vec sums[kStrip][kVecs] = {};
-      multiply<1, kPitch>(&values_[0][0] + slots.begin * kPitch + c, scores_ + slots.begin, slots.size(),
-                          sums);
-      FDA_UNROLL for (int s = 0; s < kStrip; ++s) {
-        FDA_UNROLL for (int v = 0; v < kVecs; ++v) panel.out[c + s][v] =
-            mul_add(panel.out[c + s][v], carry[v], sums[s][v]);
       }
     }
   }

@@ -2,50 +2,13 @@
 #include <algorithm>
 #include <cmath>
 
-#include "cpu/elements.h"
+#include "cpu/prologue.h"
 #include "cpu/threads.h"
 #include "rules/format.h"
 #include "rules/plan.h"
-#include "rules/rope.h"
 
 namespace fda::cpu {
 namespace {
-
-// The rotation at one position, spread over the channels once for all of a token's heads.
-class Rotation {
- public:
-  Rotation(const Prologue& prologue, const TokenSlot& slot) : dim_(prologue.rotary_dim) {
-    const int64_t row = slot.seq * prologue.rope_seq_stride + slot.position * prologue.rope_stride;
-    for (int c = 0; c < dim_; ++c) {
-      const RopePair pair = rope_pair(c, dim_, prologue.neox);
-      partner_[c] = pair.partner;
-      cos_[c] = widen_one(prologue.cos, row + pair.column);
-      sin_[c] = widen_one(prologue.sin, row + pair.column) * pair.sign;
-    }
-  }
-
-  bool turns() const { return dim_ > 0; }
-
-  void apply(float* x) const {
-    float partners[kMaxDim];
-    for (int c = 0; c < dim_; ++c) partners[c] = x[partner_[c]];
-    for (int c = 0; c < dim_; ++c) x[c] = x[c] * cos_[c] + partners[c] * sin_[c];
-  }
-
- private:
-  int dim_, partner_[kMaxDim];
-  float cos_[kMaxDim], sin_[kMaxDim];
-};
-
-// `x` is padded with zeros to whole vectors.
-void normalize(float* x, int dim, const Norm& norm) {
-  float weights[kMaxDim];
-  widen_row(norm.weight, 0, dim, weights);
-  Vec squares = {};
-  for (int c = 0; c < dim; c += kLanes) squares = mul_add(load(x + c), load(x + c), squares);
-  const float factor = 1.f / std::sqrt(sum_of_lanes(squares) / dim + norm.eps);
-  for (int c = 0; c < dim; ++c) x[c] = x[c] * factor * weights[c];
-}
 
 // One scale for each channel, whether or not the format has so many.
 void spread(Format format, const Floats& scales, int64_t first, int dim, float* to) {

@@ -51,7 +51,8 @@ enum class Fault : int {
   kKeyRows,
   kPastTree,
   kUndescribed,
-  kSlot
+  kSlot,
+  kIndex
 };
 
 FDA_INLINE void report(FaultFlag flag, Fault fault, int seq) {

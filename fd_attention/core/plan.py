@@ -3,7 +3,7 @@
 import enum
 import functools
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from fd_attention.core.layout import Layout
@@ -76,6 +76,10 @@ class Plan:
         addresses, and says whether it did."""
         again = self._binding.run_again
         return functools.partial(again, records, capture_id, context, *self._opening, True, True, numbers)
+
+    def run_mla(self, function: int, flag: FaultFlag, numbers: bytes, operands: Sequence[Tensor]) -> None:
+        if self._has_tokens:
+            self._binding.mla(*self._opening, function, flag.address, flag.tag, numbers, *operands)
 
     def write_and_gather(
         self, numbers: bytes, finished: Tensor, k: Tensor, v: Tensor, operands: Operands

@@ -21,6 +21,7 @@ _REASONS = (
     "it has more new tokens than the tree mask has rows",
     "it has rows past the end of the mask offsets, the slots or the positions",
     "it has a slot outside the cache",
+    "it has an entry of indices that is neither -1 nor one of its keys",
 )
 _WORDS_PER_BLOCK = 512
 _TAG_BITS = 24

@@ -31,6 +31,15 @@ class Kernels:
     def attend(self, variant: Variant) -> Attend:
         return _attend(self, variant)
 
+    def mla(self, name: str) -> int:
+        """One of the entry points of custom_ops/rules/mla.h."""
+        return _mla(self, name)
+
+
+@functools.cache
+def _mla(kernels: Kernels, name: str) -> int:
+    return native.address(kernels._common, f"fda_mla_{name}")
+
 
 @functools.cache
 def _attend(kernels: Kernels, variant: Variant) -> Attend:

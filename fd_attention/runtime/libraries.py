@@ -51,7 +51,8 @@ def binding() -> Library:
 def cpu(family: str) -> Library:
     """Plan, write and attend for one instruction set, at every dtype and shape."""
     sources = ("cpu/plan.cc", "cpu/write.cc", "cpu/gather.cc", "cpu/attend.cc", "cpu/quantise.cc")
-    return Library(f"cpu_{family}", "c++", sources, ("-fopenmp", *CPU_FLAGS[family]))
+    mla = ("cpu/mla/write.cc", "cpu/mla/attend.cc", "cpu/mla/indexer.cc", "cpu/mla/indices.cc")
+    return Library(f"cpu_{family}", "c++", sources + mla, ("-fopenmp", *CPU_FLAGS[family]))
 
 
 def _target(arch: int) -> str:

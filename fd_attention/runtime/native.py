@@ -21,6 +21,7 @@ class Binding:
         self.run: Callable[..., None] = module["run"]()
         self.run_again: Callable[..., bool] = module["run_again"]()
         self.write_and_gather: Callable[..., None] = module["write_and_gather"]()
+        self.mla: Callable[..., None] = module["mla"]()
         self.context: Callable[..., int] = module["context"]
         self.mapped_words: Callable[..., int] = module["mapped_words"]
         for quick in (self.describe, self.context):

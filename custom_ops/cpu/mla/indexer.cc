@@ -1,0 +1,174 @@
+// The lightning indexer. Scores are never stored: each goes straight to a list of at most 2 * top_k
+// candidates, so scratch does not grow with the context. Ranks are distinct, so the choice is exact however a
+// token's keys are shared among threads.
+#include <atomic>
+#include <functional>
+#include <memory>
+#include <numeric>
+#include <vector>
+
+#include "cpu/mla/rows.h"
+#include "cpu/panel.h"
+#include "cpu/prologue.h"
+#include "cpu/threads.h"
+
+namespace fda::cpu {
+namespace {
+
+constexpr int kBlock = 16;  // within one page
+constexpr int kPitch = kIndexDim + 16;
+
+// Keeps the `count` highest ranks that it is offered.
+class Candidates {
+ public:
+  explicit Candidates(int count) : count_(count), ranks_(2 * size_t(count)) {}
+
+  void clear() { size_ = 0, floor_ = 0; }
+
+  FDA_HOT void offer(uint64_t rank) {
+    if (rank < floor_) return;
+    ranks_[size_++] = rank;
+    if (size_ == 2 * count_) trim();
+  }
+
+  void take(const Candidates& other) {
+    for (int i = 0; i < other.size_; ++i) offer(other.ranks_[i]);
+  }
+
+  // It must have been offered at least `count`.
+  void store_positions(int* to) {
+    trim();
+    std::transform(ranks_.begin(), ranks_.begin() + count_, to, position_of);
+    std::sort(to, to + count_);
+  }
+
+ private:
+  void trim() {
+    std::nth_element(ranks_.begin(), ranks_.begin() + count_ - 1, ranks_.begin() + size_, std::greater());
+    size_ = count_, floor_ = ranks_[count_ - 1];
+  }
+
+  int count_, size_ = 0;
+  uint64_t floor_ = 0;
+  std::vector<uint64_t> ranks_;
+};
+
+// Scores keys for one token, with its heads in the lanes.
+class Scorer {
+ public:
+  void start(const MlaArgs& args, int token, const TokenSlot& slot) {
+    heads_ = args.shape.q_heads;
+    const Rotation rotation(args.prologue, slot);
+    const float factor = 1 / std::sqrt(float(kIndexDim * heads_));
+    for (int head = 0; head < align_up(heads_, kLanes); ++head) {
+      float x[kIndexDim] = {}, weight = 0;
+      if (head < heads_) {
+        uint8_t codes[kIndexDim];
+        load_row(args, args.q, token, head, kIndexDim, x);
+        rotation.apply(x);
+        const float scale = index_scale(largest_magnitude(x, kIndexDim));
+        encode(x, kIndexDim, scale, codes);
+        decode(codes, kIndexDim, 1, x);
+        weight = widen_one(args.weights, token * args.weights_stride + head) * scale * factor;
+      }
+      Panel& panel = panels_[head / kPanelRows];
+      const int v = head % kPanelRows / kLanes, lane = head % kLanes;
+      for (int c = 0; c < kIndexDim; ++c) panel.query[c][v][lane] = x[c];
+      panel.weights[v][lane] = weight;
+    }
+  }
+
+  // `keys` begin at a multiple of kBlock.
+  void run(const MlaArgs& args, int seq, Range keys, Candidates& best) {
+    const IndexPages& cache = args.index_cache;
+    for (int first = keys.begin; first < keys.end; first += kBlock) {
+      const int count = std::min(kBlock, keys.end - first);
+      const float* scales = at_key(args, seq, first, [&](int page, int offset) {
+        for (int i = 0; i < kBlock; ++i)
+          decode(cache.codes(page, offset + std::min(i, count - 1)), kIndexDim, 1, keys_[i]);
+        return cache.scale(page, offset);
+      });
+      std::fill_n(sums_, kBlock, Vec{});
+      for (int head = 0; head < heads_; head += kPanelRows)
+        with_vecs(ceil_div(heads_ - head, kLanes), [&](auto vecs) { add<vecs>(panels_[head / kPanelRows]); });
+      float scores[kBlock];
+      for (int i = 0; i < kBlock; i += kLanes) store(scores + i, sum_of_each(sums_ + i));
+      for (int i = 0; i < count; ++i) best.offer(rank_of(scores[i] * scales[i], first + i));
+    }
+  }
+
+ private:
+  struct Panel {
+    Column query[kIndexDim], weights;
+  };
+
+  template <int kVecs>
+  __attribute__((noinline)) void add(const Panel& panel) {
+    for (int i = 0; i < kBlock; i += kStrip) {
+      Vec products[kStrip][kVecs] = {};
+      multiply<kPitch, 1>(&keys_[0][0] + i * kPitch, panel.query, kIndexDim, products);
+      FDA_UNROLL for (int s = 0; s < kStrip; ++s) {
+        FDA_UNROLL for (int v = 0; v < kVecs; ++v) sums_[i + s] =
+            mul_add(max(products[s][v], Vec{}), panel.weights[v], sums_[i + s]);
+      }
+    }
+  }
+
+  alignas(64) float keys_[kBlock][kPitch];
+  Vec sums_[kBlock];
+  Panel panels_[ceil_div(kMaxMlaHeads, kPanelRows)];
+  int heads_;
+};
+
+// The keys that a token may choose from.
+int count_keys(const MlaArgs& args, int token) {
+  const int seq = plan_slots(args.plan, args.shape)[token].seq;
+  if (seq < 0) return 0;
+  const Sequence& sequence = plan_sequences(args.plan)[seq];
+  return sequence.first_position() + token - sequence.q_start + 1;
+}
+
+void select(const MlaArgs& args) {
+  const int top_k = args.chosen.count, threads = args.launch.threads;
+  std::vector<int> scored;  // the tokens that have a choice
+  for (int token = args.shape.tokens - 1; token >= 0; --token) {
+    const int keys = count_keys(args, token);
+    int* row = args.chosen.row(token);
+    if (keys > top_k) {
+      scored.push_back(token);
+    } else {
+      std::iota(row, row + keys, 0);
+      std::fill(row + keys, row + top_k, -1);
+    }
+  }
+  if (scored.empty()) return;
+
+  // Few tokens are split. Each part then has a list of its own, which the last to finish takes over.
+  const int splits = std::max<int>(2 * threads / scored.size(), 1);
+  const std::unique_ptr<Scorer[]> scorers(new Scorer[threads]);
+  std::vector<Candidates> lists(splits > 1 ? splits * scored.size() : threads, Candidates(top_k));
+  std::vector<std::atomic<int>> finished(scored.size());
+  run_tasks(splits * scored.size(), threads, [&](int task, int worker) {
+    const int index = task / splits, split = task % splits, token = scored[index];
+    const TokenSlot slot = plan_slots(args.plan, args.shape)[token];
+    const int64_t keys = count_keys(args, token);
+    const auto cut = [&](int i) { return int(std::min(align_up(keys * i / splits, kBlock), keys)); };
+    Candidates& best = lists[splits > 1 ? task : worker];
+    best.clear();
+    scorers[worker].start(args, token, slot);
+    scorers[worker].run(args, slot.seq, {cut(split), cut(split + 1)}, best);
+    if (++finished[index] < splits) return;
+    for (int other = 0; other < splits; ++other) {
+      if (other != split) best.take(lists[index * splits + other]);
+    }
+    best.store_positions(args.chosen.row(token));
+  });
+}
+
+}  // namespace
+
+FDA_EXPORT const char* fda_mla_select(const MlaArgs* args) {
+  return with_scratch([&] { select(*args); });
+}
+
+}  // namespace fda::cpu

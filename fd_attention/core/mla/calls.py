@@ -1,0 +1,126 @@
+"""MLA's public calls: the write, the indexer and attention."""
+
+from fd_attention.core.batch import Batch, check_batch
+from fd_attention.core.checks import positive_number, whole_number
+from fd_attention.core.mla.operations import Operation
+from fd_attention.core.mla.signature import LATENT_DIM, MAX_TOP_K, Operands, Options
+from fd_attention.core.operands import split_scale
+from fd_attention.runtime import frameworks
+from fd_attention.runtime.frameworks import Tensor
+
+
+def write_mla_cache(
+    latent: Tensor,
+    k_rope: Tensor,
+    latent_cache: Tensor,
+    batch: Batch,
+    *,
+    k_scale: Tensor | float | None = None,
+    norm: Tensor | None = None,
+    eps: float = 1e-6,
+    cos_sin: Tensor | None = None,
+    index_k: Tensor | None = None,
+    index_cache: Tensor | None = None,
+    index_norm: Tensor | None = None,
+    index_bias: Tensor | None = None,
+    index_eps: float = 1e-6,
+    index_interleaved: bool = False,
+) -> None:
+    """Norms, turns, quantises and stores each sequence's new tokens, in float32 and in one pass.
+
+    Args:
+        latent, k_rope: [tokens, 512] and [tokens, 64].
+        latent_cache: [pages, page_size, 576] in the dtype of `latent`, or in float8_e4m3fn or uint8 for fp8.
+            With 656 bytes a token it is fp8_ds_mla.
+        k_scale: an fp8 cache holds x / k_scale. A number (1 by default) or a tensor of one element, above 0.
+        norm, eps: the weight [512] of an RMS norm on `latent`.
+        cos_sin: [positions, 64], 32 cosines and then 32 sines. It turns `k_rope` in interleaved pairs, and
+            the first 64 channels of `index_k`.
+        index_k, index_cache: the indexer's keys [tokens, 128], and uint8 [pages, page_size, 132].
+        index_norm, index_bias, index_eps: the weight and bias [128] of a LayerNorm on `index_k`, before RoPE.
+        index_interleaved: `index_k` turns in interleaved pairs, as GLM-5's does, and not in neox ones.
+    """
+    call = "write_mla_cache"
+    scale, number = split_scale(k_scale)
+    operands = Operands(
+        None, latent, k_rope, index_k, latent_cache, index_cache, scale, cos_sin, norm, index_norm, index_bias
+    )
+    options = Options(
+        k_scale=number,
+        eps=positive_number(call, "eps", eps),
+        index_eps=positive_number(call, "index_eps", index_eps),
+        index_neox=not index_interleaved,
+    )
+    Operation(call, "write", check_batch(call, batch), operands, options).run()
+
+
+def select_top_k(
+    q: Tensor,
+    weights: Tensor,
+    index_cache: Tensor,
+    batch: Batch,
+    *,
+    top_k: int,
+    cos_sin: Tensor | None = None,
+    interleaved: bool = False,
+    out: Tensor | None = None,
+) -> Tensor:
+    """DeepSeek's lightning indexer: each new token's best keys, from those up to its own.
+
+    A key's score is the sum over heads of weight * max(0, q . key), with q quantised to fp8 as the keys are.
+
+    Args:
+        q: [tokens, heads, 128], the index queries.
+        weights: [tokens, heads], float32 or q's dtype, of either sign.
+        index_cache, cos_sin, interleaved: as in write_mla_cache(), which has stored this step's keys.
+        out: where to put the result.
+
+    Returns:
+        int32 [tokens, top_k]: positions in rising order, then -1. Of equal scores the lower position wins.
+    """
+    call = "select_top_k"
+    operands = Operands(q, index_cache=index_cache, cos_sin=cos_sin, weights=weights, chosen=out)
+    options = Options(index_neox=not interleaved, top_k=whole_number(call, "top_k", top_k, 1, MAX_TOP_K))
+    operation = Operation(call, "select", check_batch(call, batch), operands, options)
+    if out is None:
+        out = frameworks.empty(q, (operation.layout.tokens, options.top_k), "int32")
+    operation.run(chosen=out)
+    return out
+
+
+def mla_attention(
+    q: Tensor,
+    latent_cache: Tensor,
+    batch: Batch,
+    *,
+    scale: float,
+    indices: Tensor | None = None,
+    k_scale: Tensor | float | None = None,
+    invariant: bool = False,
+    return_lse: bool = False,
+    out: Tensor | None = None,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Absorbed attention: a cached token is every head's key, and its first 512 channels are the value.
+
+    Args:
+        q: [tokens, heads, 576]: each head's query times W_UK, and then its rotary channels.
+        latent_cache, k_scale: as in write_mla_cache(), which has stored this step's tokens.
+        scale: multiplies the scores. It is the model's, which is not 576 ** -0.5.
+        indices: int32 [tokens, top_k], the positions that each token sees, in any order and with -1 anywhere
+            for none. A repeated one counts twice. Without it a token sees the keys up to its own.
+        invariant, return_lse, out: as in paged_attention().
+
+    Returns:
+        out [tokens, heads, 512], or (out, lse). A row that sees no key is 0, with a log-sum-exp of -inf.
+    """
+    call = "mla_attention"
+    tensor, number = split_scale(k_scale)
+    operands = Operands(q, latent_cache=latent_cache, k_scale=tensor, indices=indices, out=out)
+    options = Options(positive_number(call, "scale", scale), number, invariant=bool(invariant))
+    operation = Operation(call, "attend", check_batch(call, batch), operands, options)
+    rows = (operation.layout.tokens, operation.layout.q_heads)
+    if out is None:
+        out = frameworks.empty(q, (*rows, LATENT_DIM), operation.layout.dtype)
+    lse = frameworks.empty(q, rows, "float32") if return_lse else None
+    operation.run(out=out, lse=lse)
+    return (out, lse) if return_lse else out

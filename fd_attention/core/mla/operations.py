@@ -1,0 +1,60 @@
+"""Makes MLA's native calls, and holds the two that only adapters need."""
+
+from fd_attention.core.batch import Batch
+from fd_attention.core.checks import UnsupportedOptionError
+from fd_attention.core.layout import Layout
+from fd_attention.core.mla.signature import MLA_DIM, Operands, Options, check_call
+from fd_attention.core.operands import split_scale
+from fd_attention.runtime import frameworks, native
+from fd_attention.runtime.frameworks import Tensor
+
+
+class Operation:
+    """A call that has been checked and planned. Its layout says what results to allocate."""
+
+    layout: Layout
+
+    def __init__(self, call: str, work: str, batch: Batch, operands: Operands, options: Options) -> None:
+        if batch._kernels.arch:
+            raise UnsupportedOptionError(f"{call}: MLA has no GPU kernels in this release")
+        if not batch._kind.plain_mask:
+            raise UnsupportedOptionError(f"{call}: MLA takes neither a tree mask nor mask offsets")
+        records = native.binding().describe(*operands)
+        self.layout, self._numbers = check_call(call, records, batch._device, options, work)
+        self._plan = batch._plan(call, self.layout, batch._any)
+        self._call, self._work, self._batch, self._operands = call, work, batch, operands
+
+    def run(self, **results: Tensor) -> None:
+        batch = self._batch
+        function = batch._kernels.mla(self._work)
+        self._plan.run_mla(function, batch._flag, self._numbers, self._operands._replace(**results))
+        batch._flag.raise_if_set(self._call)
+
+
+def gather(
+    call: str, q: Tensor, latent_cache: Tensor, batch: Batch, k_scale: Tensor | float | None
+) -> Tensor:
+    """[key_rows, 576] in q's dtype, for a batch that has key_starts: all of each live sequence's keys.
+
+    `q` is any [tokens, heads, dim] of the step. Rows that belong to no live sequence are 0.
+    """
+    assert batch._lengths.key_starts is not None  # or the plan has not checked the rows
+    tensor, number = split_scale(k_scale)
+    operands = Operands(q, latent_cache=latent_cache, k_scale=tensor)
+    operation = Operation(call, "gather", batch, operands, Options(k_scale=number))
+    out = frameworks.zeros(q, (batch._lengths.key_rows, MLA_DIM), operation.layout.dtype)
+    operation.run(out=out)
+    return out
+
+
+def positions_of(call: str, q: Tensor, indices: Tensor, latent_cache: Tensor, batch: Batch) -> Tensor:
+    """FastDeploy's indices [tokens, top_k] as mla_attention() takes them, for a batch that has `prompt`.
+
+    A prompt's are rows of the step, and a decode's are slots. One that is not its sequence's is a fault.
+    """
+    assert batch._metadata.prompt is not None
+    operands = Operands(q, latent_cache=latent_cache, indices=indices)
+    operation = Operation(call, "positions", batch, operands, Options())
+    chosen = frameworks.empty(q, indices.shape, "int32")
+    operation.run(chosen=chosen)
+    return chosen

@@ -1,0 +1,175 @@
+"""MLA's caches, maths and indexer in NumPy, sharing no code with the product, and steps to test them with."""
+
+import numpy as np
+import reference
+from cases import Step, assert_lse, assert_output
+from devices import BF16
+from quantisation import FP8, FP8_VALUES, to_fp8
+
+import fd_attention as fda
+
+FORMATS = ("plain", "fp8", "fp8_ds_mla")
+SCALE = 0.1352338  # DeepSeek-V3's
+FP8_SCALE = 0.015625
+
+
+def blank_latents(format, num_pages, page_size, dtype):
+    """Every value and scale is NaN."""
+    if format == "plain":
+        return np.full((num_pages, page_size, 576), np.nan, dtype)
+    return np.full((num_pages, page_size, 576 if format == "fp8" else 656), 0xFF, np.uint8)
+
+
+def encode_latents(format, x, dtype, k_scale=FP8_SCALE):
+    x = x.astype(np.float32)
+    if format == "plain":
+        return x.astype(dtype)
+    if format == "fp8":
+        return to_fp8(x / np.float32(k_scale)).view(np.uint8)
+    tiles = x[:, :512].reshape(-1, 4, 128)
+    scales = np.maximum(abs(tiles).max(-1) / np.float32(448), np.finfo(np.float32).tiny)
+    parts = (to_fp8(tiles / scales[..., None]).reshape(-1, 512), scales, x[:, 512:].astype(BF16))
+    return np.concatenate([part.view(np.uint8) for part in parts], -1)
+
+
+def decode_latents(format, stored, k_scale=FP8_SCALE):
+    """[tokens, 576] in float64."""
+    if format == "plain":
+        return stored.astype(np.float64)
+    if format == "fp8":
+        return FP8_VALUES[stored.view(np.uint8)] * k_scale
+    scales, rope = stored[:, 512:528].copy().view(np.float32), stored[:, 528:].copy().view(BF16)
+    return np.concatenate([FP8_VALUES[stored[:, :512]] * scales.repeat(128, -1), rope.astype(np.float64)], -1)
+
+
+def quantise_index(x):
+    """The codes of x [..., 128], and each vector's scale."""
+    scales = 2 ** np.ceil(np.log2(np.maximum(abs(x.astype(np.float64)).max(-1), 1e-4) / 448))
+    return to_fp8(x.astype(np.float64) / scales[..., None]), scales.astype(np.float32)
+
+
+def index_views(cache):
+    """The codes [pages, page_size, 128] and the scales [pages, page_size] of an index cache, in place."""
+    pages, size, _ = cache.shape
+    flat = cache.reshape(pages, -1)
+    return flat[:, : size * 128].reshape(pages, size, 128).view(FP8), flat[:, size * 128 :].view(np.float32)
+
+
+def cos_sin_table(positions):
+    angles = np.arange(positions)[:, None] * 10000 ** (-np.arange(32) / 32)
+    return np.concatenate([np.cos(angles), np.sin(angles)], -1).astype(np.float32)
+
+
+def turned(x, positions, cos_sin, neox):
+    """x [tokens, heads, dim], with its first 64 channels turned."""
+    table = np.stack(np.split(cos_sin, 2, -1))[:, None, :, None]
+    return reference.rope(x.astype(np.float64), positions, table, neox)
+
+
+def batch_for(device, step):
+    return fda.Batch(*(device.tensor(x) for x in (step.cu_seqlens_q, step.kv_lens, step.block_tables)))
+
+
+def random_indices(step, top_k, seed=0):
+    """In no order, with -1 anywhere and with repeats. Padding rows have garbage."""
+    rng, indices = np.random.default_rng(seed), np.full((step.tokens, top_k), 2**31 - 1, np.int32)
+    for seq in step.live():
+        drawn = rng.integers(step.kv_lens[seq], size=(step.new[seq], top_k))
+        indices[step.rows(seq)] = np.where(rng.random(drawn.shape) < 0.2, -1, drawn)
+    return indices
+
+
+class LatentCase:
+    """One step's queries, over a cache that holds its keys already and NaN everywhere else."""
+
+    def __init__(self, step, heads=16, format="plain", dtype=BF16, top_k=None):
+        self.step = step = step if isinstance(step, Step) else Step(step)
+        self.format, rng = format, np.random.default_rng(step.seed)
+        self.q = step.random_rows(rng, (heads, 576), dtype)
+        self.cache = blank_latents(format, step.num_pages, step.page_size, dtype)
+        for seq in step.live():
+            x = rng.standard_normal((step.kv_lens[seq], 576)) * rng.uniform(0.2, 0.6, 576 // 64).repeat(64)
+            self.cache[self.slots(seq)] = encode_latents(format, x, dtype)
+        self.indices = top_k and random_indices(step, top_k, step.seed)
+
+    def slots(self, seq):
+        return self.step.slots(seq, np.arange(self.step.kv_lens[seq]))
+
+    def run(self, device, **options):
+        options.setdefault("k_scale", FP8_SCALE if self.format == "fp8" else None)
+        indices = None if self.indices is None else device.tensor(self.indices)
+        q, cache, batch = device.tensor(self.q), device.tensor(self.cache), batch_for(device, self.step)
+        results = fda.mla_attention(q, cache, batch, scale=SCALE, indices=indices, return_lse=True, **options)
+        device.synchronize()
+        batch.check()
+        return [device.numpy(result) for result in results]
+
+    def expected(self):
+        step, want = self.step, reference.empty(*self.q.shape[:2], 512)
+        for seq in step.live():
+            keys, rows = decode_latents(self.format, self.cache[self.slots(seq)])[:, None], step.rows(seq)
+            if self.indices is None:
+                positions = np.arange(len(keys))
+                parts = [(rows, keys, reference.hidden_keys(positions[step.cached[seq] :], positions))]
+            else:
+                lists = [(row, self.indices[row]) for row in range(rows.start, rows.stop)]
+                parts = [(slice(row, row + 1), keys[own], own[None] < 0) for row, own in lists]
+            for own_rows, k, hidden in parts:
+                part = reference.attend(self.q[own_rows], k, k[..., :512], hidden, scale=SCALE)
+                for whole, piece in zip(want, part, strict=True):
+                    whole[own_rows] = piece
+        return want
+
+    def check(self, device, **options):
+        __tracebackhide__ = True
+        (out, lse), want = self.run(device, **options), self.expected()
+        assert out.dtype == self.q.dtype
+        assert_output(out, want, self.step)
+        assert_lse(lse, want, self.step)
+        return out, lse
+
+
+class IndexCase:
+    """One step's index queries, over a cache that holds its keys already and NaN everywhere else."""
+
+    def __init__(self, step, heads=64, dtype=BF16):
+        self.step = step = step if isinstance(step, Step) else Step(step)
+        rng = np.random.default_rng(step.seed)
+        self.q, self.weights = (
+            step.random_rows(rng, (heads, 128), dtype),
+            step.random_rows(rng, (heads,), dtype),
+        )
+        self.cache = np.full((step.num_pages, step.page_size, 132), 0xFF, np.uint8)
+        for seq in step.live():
+            sizes = rng.uniform(0.5, 2, (step.kv_lens[seq], 1))  # so that scales differ
+            self.store(seq, rng.standard_normal((len(sizes), 128)) * sizes)
+
+    def store(self, seq, keys):
+        slots = self.step.slots(seq, np.arange(len(keys)))
+        for view, part in zip(index_views(self.cache), quantise_index(keys), strict=True):
+            view[slots] = part
+
+    def run(self, device, top_k, **options):
+        tensors = map(device.tensor, (self.q, self.weights, self.cache))
+        return device.numpy(fda.select_top_k(*tensors, batch_for(device, self.step), top_k=top_k, **options))
+
+    def assert_best(self, chosen, q=None):
+        """Each row has its best keys, but for swaps among scores that float32 cannot tell apart."""
+        __tracebackhide__ = True
+        step, top_k, (codes, scales) = self.step, chosen.shape[1], index_views(self.cache)
+        assert chosen.dtype == np.int32 and len(chosen) == step.tokens
+        assert (chosen[step.cu_seqlens_q[-1] :] == -1).all()
+        for seq in step.live():
+            slots = step.slots(seq, np.arange(step.kv_lens[seq]))
+            keys = codes[slots].astype(np.float64) * scales[slots][:, None]
+            for token, row in enumerate(range(*step.cu_seqlens_q[seq : seq + 2])):
+                count = step.cached[seq] + token + 1
+                own, unused = np.split(chosen[row], [min(count, top_k)])
+                assert (unused == -1).all() and (np.diff(own) > 0).all() and 0 <= own[0] <= own[-1] < count
+                if count > top_k:
+                    query, query_scales = quantise_index((self.q if q is None else q)[row])
+                    weights = self.weights[row].astype(np.float64) * query_scales
+                    products = keys[:count] @ query.astype(np.float64).T
+                    scores = np.maximum(products, 0) @ weights
+                    slack = 2.0**-20 * (abs(products) @ abs(weights)).max()
+                    assert scores[own].min() >= np.delete(scores, own).max() - slack, step.locate_row(row)

@@ -147,7 +147,8 @@ void run(ffi::PackedArgs arguments, ffi::Any*) {
                              t.sinks.floats(),
                              lse.data<float>(),
                              p.plan,
-                             plan_settled || writes};
+                             plan_settled || writes,
+                             n.blocks};
     call<AttendFunction>(p.header.attend, &args);
   }
   if (quantised) {

@@ -5,6 +5,7 @@ from typing import Any
 from fd_attention import ops
 from fd_attention.core.attention import paged_attention
 from fd_attention.core.batch import Batch
+from fd_attention.core.blocks import BlockSparse
 from fd_attention.core.mla.calls import mla_attention, select_top_k, write_mla_cache
 from fd_attention.core.scratch import scratch_bytes
 from fd_attention.core.write import write_cache
@@ -15,9 +16,11 @@ from fd_attention.layers.context import forward_context
 from fd_attention.serving.pages import OutOfPagesError, PagedSequence, PagePool
 from fd_attention.serving.step import Step
 
-# PagedAttention is public too, but a star import of it would load Paddle.
+# The layers are public too, but a star import of them would load Paddle.
+_LAYERS = ("LocalStridedBlockSparseAttn", "PagedAttention")
 __all__ = [
     "Batch",
+    "BlockSparse",
     "FlashAttentionBackend",
     "FlashAttentionMetadata",
     "OutOfPagesError",
@@ -40,12 +43,12 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name != "PagedAttention":
+    if name not in _LAYERS:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     try:
-        from fd_attention.layers.nn import PagedAttention
+        from fd_attention.layers import nn
     except ModuleNotFoundError as error:
         if error.name != "paddle":
             raise
         raise AttributeError(f"{__name__}.{name} is a Paddle layer, and Paddle is not installed") from error
-    return PagedAttention
+    return getattr(nn, name)

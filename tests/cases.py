@@ -373,6 +373,7 @@ class Case:
         given = self._arguments(t, extra)
         operands = {name: given[name] for name in Operands._fields if name in given}
         options = {name: given[name] for name in Options._fields if name in given}
+        options["blocks"] = given.get("block_sparse")
         for name in ("k_scale", "v_scale"):
             operands[name], options[name] = split_scale(given[name])
         encoding = {"plain": "none", "int8_by_channel": "int8"}.get(self.format, self.format)

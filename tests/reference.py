@@ -36,11 +36,21 @@ def hidden_keys(positions, keys, causal=True, window=None, offsets=None, sink_ke
     return hidden
 
 
+def hidden_blocks(positions, keys, heads, kv_heads, pattern):
+    """[rows, heads, keys], from the fields of a BlockSparse."""
+    head, total = np.arange(heads) + pattern.first_head, pattern.total_heads or heads
+    if pattern.homo_head_group:
+        head, total = head // (heads // kv_heads), total // (heads // kv_heads)
+    step = 0 if pattern.homo_head else max(1, pattern.vert_stride // total)
+    a, b = positions[:, None, None] // pattern.block_size, keys // pattern.block_size
+    return (a - b >= pattern.local_blocks) & ((b + head[:, None] * step + 1) % pattern.vert_stride != 0)
+
+
 def attend(q, k, v, hidden, distance=0, scale=None, sinks=None, soft_cap=None, slopes=None, key_rounding=0):
     """One sequence: q [rows, heads, dim] over k and v [keys, kv_heads, dim].
 
-    `hidden` and `distance` (a key's position minus the row's) are [rows, keys]. `key_rounding` is the
-    relative error that each element of k may have.
+    `hidden` and `distance` (a key's position minus the row's) are [rows, keys], or the first is
+    [rows, heads, keys]. `key_rounding` is the relative error that each element of k may have.
     """
     rows, heads, dim = q.shape
     group, result = heads // k.shape[1], empty(rows, heads, v.shape[2])
@@ -62,7 +72,7 @@ def attend(q, k, v, hidden, distance=0, scale=None, sinks=None, soft_cap=None, s
             bias = slopes[own, None].astype(np.float64) * distance[:, None]
             scores += bias
             error = error + 2.0**-22 * abs(bias)  # four roundings to float32
-        np.copyto(scores, -np.inf, where=hidden[:, None])
+        np.copyto(scores, -np.inf, where=hidden[:, None] if hidden.ndim == 2 else hidden[:, own])
         top = np.maximum(scores.max(-1, initial=-np.inf), sinks[own])
         blind = np.isinf(top)
         top[blind] = 0
@@ -87,7 +97,7 @@ def attend(q, k, v, hidden, distance=0, scale=None, sinks=None, soft_cap=None, s
 
 def attention(
     q, key_cache, value_cache, step, *, causal=True, window=None, offsets=None, sink_keys=0, tree=None,
-    alibi_slopes=None, **options,
+    alibi_slopes=None, block_sparse=None, **options,
 ):  # fmt: skip
     """A step over caches of plain numbers. Rows that belong to no live sequence are padding.
 
@@ -101,11 +111,15 @@ def attention(
         own_offsets = None if offsets is None else offsets.reshape(-1, 2)[rows]
         own_tree = None if tree is None or step.prompt[seq] > 0 else tree[seq]
         hidden = hidden_keys(positions, keys, causal, window, own_offsets, sink_keys, own_tree)
-        keys = keys[~hidden.all(0)]  # the others may hold anything
+        if block_sparse:
+            hidden = hidden[:, None] | hidden_blocks(
+                positions, keys, q.shape[1], key_cache.shape[1], block_sparse
+            )
+        keys = keys[~hidden.reshape(-1, len(keys)).all(0)]  # the others may hold anything
         pages, places = step.slots(seq, keys)
         k, v = key_cache[pages, :, places], value_cache[pages, :, places]
         distance = None if alibi_slopes is None else keys - positions[:, None]
-        part = attend(q[rows], k, v, hidden[:, keys], distance, slopes=alibi_slopes, **options)
+        part = attend(q[rows], k, v, hidden[..., keys], distance, slopes=alibi_slopes, **options)
         for whole, piece in zip(result, part, strict=True):
             whole[rows] = piece
     return result

@@ -86,6 +86,7 @@ struct Numbers {
   int rotary_dim, neox, norm_first;
   float q_eps, k_eps, out_scale, out_lowest, out_highest;
   int out_fp8;
+  BlockPattern blocks;
 };
 struct Metadata {
   Reader& r;

@@ -18,7 +18,7 @@ class Decode {
         qk_dim_(tile.args->shape.qk_dim),
         v_dim_(tile.args->shape.v_dim),
         scoring_(*tile.args),
-        plain_mask_(tile.args->mask.is_plain()),
+        plain_mask_(!tile.needs_bits()),
         invariant_(tile.args->shape.invariant) {
     for (int row = 0; row < tile_.rows; ++row) {
       const auto [bias, slope, position] = tile_.load_query(row, rows_[row].query);
@@ -38,8 +38,8 @@ class Decode {
       rows_[row].sums = Vec{};
     }
     const Pages &key_cache = tile_.args->key_cache, &value_cache = tile_.args->value_cache;
-    for (Range block = first_block<kBlock>(keys), next; block.size() > 0; block = next) {
-      next = first_block<kBlock>({block.end, keys.end});
+    for (Range block = tile_.first_seen_block<kBlock>(keys), next; block.size() > 0; block = next) {
+      next = tile_.first_seen_block<kBlock>({block.end, keys.end});
       if (!plain_mask_ && !tile_.seen_bits({0, tile_.rows}, block, seen_)) continue;
       if (has_token_scales()) {
         tile_.load_token_scales(key_cache, block, key_scales_);

@@ -32,10 +32,10 @@ class Prefill {
       std::fill_n(panels_[p].max, kPanelVecs, splat(-INFINITY));
       std::fill_n(panels_[p].sum, kPanelVecs, Vec{});
     }
-    Range block = first_block<kBlock>(keys);
+    Range block = tile.first_seen_block<kBlock>(keys);
     with_cache_element(tile.args->shape, [&](auto element) { locate<decltype(element)>(block); });
     while (block.size() > 0) {
-      const Range next = first_block<kBlock>({block.end, keys.end});
+      const Range next = tile.first_seen_block<kBlock>({block.end, keys.end});
       with_cache_element(tile.args->shape, [&](auto element) {
         widen_block<decltype(element)>(block);
         locate<decltype(element)>(next);
@@ -120,7 +120,7 @@ class Prefill {
     const Range slots = {keys.begin - block.begin, keys.end - block.begin};
     const Shape& shape = tile_->args->shape;
     const bool edge = intersect(keys, panel.keys_of_all).size() < keys.size();
-    const bool by_bits = edge && !tile_->args->mask.is_plain();
+    const bool by_bits = edge && tile_->needs_bits();
     if (by_bits && !find_seen(panel, block)) return;
 
     shape.invariant ? score_as_decode<kVecs>(panel, slots) : score<kVecs>(panel, slots);

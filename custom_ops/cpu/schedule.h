@@ -21,9 +21,9 @@ struct Task {
   int merge;          // numbers the tiles that are split
   int first_partial;  // counts rows; this task's own start at first_partial + split * tile.rows
 
-  bool decodes() const { return tile.sequence.q_len * tile.args->shape.group_size() <= kMaxDecodeRows; }
+  bool decodes() const { return tile.sequence.q_len * tile.heads <= kMaxDecodeRows; }
   // In products of a row and a key. Fetching a key costs about as much as four of them.
-  double cost() const { return double(tile.rows + 4) * keys.size(); }
+  double cost() const { return double(tile.rows + 4) * tile.count_seen(keys); }
 };
 
 struct Schedule {
@@ -50,7 +50,8 @@ inline int count_segments(Range keys) {
 inline int count_splits(const Task& task, double share) {
   const int wanted = share * kEnoughTasks, rows = task.tile.rows;
   if (!task.tile.args->shape.invariant)
-    return std::min(wanted, task.keys.size() / std::max(kMinSplitKeys, kMinSplitKeysPerRow * rows));
+    return std::min(wanted,
+                    task.tile.count_seen(task.keys) / std::max(kMinSplitKeys, kMinSplitKeysPerRow * rows));
   const int segments = count_segments(task.keys);
   return wanted > 1 && segments * rows <= wanted * kMaxSegmentRowsPerSplit ? segments : 1;
 }
@@ -68,15 +69,16 @@ inline int tile_rows(const AttendArgs& args) {
 
 inline Schedule make_schedule(const AttendArgs& args) {
   const Shape& shape = args.shape;
-  const int height = tile_rows(args);
+  const int height = tile_rows(args), heads = packed_heads(args.blocks, shape.group_size());
   Schedule schedule;
   std::vector<Task> whole;
   for (int seq = 0; seq < shape.num_seqs; ++seq) {
     const Sequence sequence = plan_sequences(args.plan)[seq];
-    const int rows = sequence.q_len * shape.group_size();
-    for (int kv_head = 0; kv_head < shape.kv_heads; ++kv_head) {
+    const int rows = sequence.q_len * heads;
+    for (int head = 0; head < shape.q_heads; head += heads) {
       for (int row = 0; row < rows; row += height) {
-        const Tile tile = {&args, sequence, seq, kv_head, row, std::min(height, rows - row)};
+        const Tile tile = {&args, sequence, seq, head / shape.group_size(),
+                           head,  heads,    row, std::min(height, rows - row)};
         whole.push_back({tile, tile.keys_of_any_row({0, tile.rows}), 0, 1, 0, 0});
         schedule.cost += whole.back().cost();
       }

@@ -1,11 +1,12 @@
-// What both attention kernels work on. A sequence's rows for one KV head are numbered
-// token * group_size + head_in_group, and a tile is a run of them.
+// What both attention kernels work on. A sequence's rows for the heads that are packed together, which share
+// a KV head, are numbered token * heads + head_among_them, and a tile is a run of them.
 #pragma once
 
 #include <algorithm>
 
 #include "cpu/codes.h"
 #include "cpu/scoring.h"
+#include "rules/blocks.h"
 #include "rules/plan.h"
 #include "rules/softmax.h"
 
@@ -26,31 +27,44 @@ constexpr int kInvariantStep = 16;
 struct Tile {
   const AttendArgs* args;
   Sequence sequence;
-  int seq, kv_head, first_row, rows;
+  int seq, kv_head, first_head, heads, first_row, rows;
 
-  int token(int row) const { return sequence.q_start + (first_row + row) / args->shape.group_size(); }
-  int head(int row) const {
-    return kv_head * args->shape.group_size() + (first_row + row) % args->shape.group_size();
-  }
+  int token(int row) const { return sequence.q_start + (first_row + row) / heads; }
+  int head(int row) const { return first_head + (first_row + row) % heads; }
   int position(int row) const { return sequence.first_position() + token(row) - sequence.q_start; }
 
-  // The whole rule if the mask is plain. Any other needs seen_bits().
+  // The first block of `keys` that the pattern leaves to some row.
+  template <int kBlock>
+  Range first_seen_block(Range keys) const {
+    return first_block<kBlock>(args->blocks ? blocks().first_run(position(0), keys) : keys);
+  }
+  int count_seen(Range keys) const {
+    return args->blocks ? blocks().count_seen(position(0), keys) : keys.size();
+  }
+  HeadBlocks blocks() const { return {args->blocks, first_head}; }
+
+  bool needs_bits() const { return !args->mask.is_plain() || args->blocks; }
+
+  // The whole rule, unless it needs seen_bits().
   Range keys_of_row(int row) const { return visible_keys(args->mask, position(row), sequence.kv_len); }
 
   // A word for each of the rows `of`, whose bit i says that it sees key block.begin + i. A block has 64 keys
   // at most. Returns whether any row sees any of them.
   __attribute__((noinline)) bool seen_bits(Range of, Range block, uint64_t* to) const {
-    const int group_size = args->shape.group_size();
     uint64_t any = 0;
-    for (int row = of.begin, index = (first_row + row) / group_size; row < of.end; ++index) {
+    for (int row = of.begin, index = (first_row + row) / heads; row < of.end; ++index) {
       const RowMask mask(args->mask, seq, sequence, index);
       const Range keys = intersect(mask.keys, block);
-      uint64_t bits = keys.size() > 0 ? ~uint64_t(0) >> (64 - keys.size()) << (keys.begin - block.begin) : 0;
+      uint64_t bits = 0;
+      for (Range run = keys; run.size() > 0; run = {run.end, keys.end}) {
+        if (args->blocks) run = blocks().first_run(sequence.first_position() + index, run);
+        if (run.size() > 0) bits |= ~uint64_t(0) >> (64 - run.size()) << (run.begin - block.begin);
+      }
       if (mask.may_hide_below(keys.end)) {
         for (int key = keys.begin; key < keys.end; ++key)
-          bits ^= uint64_t(mask.hides(key)) << (key - block.begin);
+          bits &= ~(uint64_t(mask.hides(key)) << (key - block.begin));
       }
-      for (; row < std::min(of.end, (index + 1) * group_size - first_row); ++row) *to++ = bits;
+      for (; row < std::min(of.end, (index + 1) * heads - first_row); ++row) *to++ = bits;
       any |= bits;
     }
     return any;
@@ -61,8 +75,9 @@ struct Tile {
                        token(of.end - 1) - sequence.q_start);
   }
   Range keys_of_all_rows(Range of) const {
-    return keys_of_all(args->mask, seq, sequence, token(of.begin) - sequence.q_start,
-                       token(of.end - 1) - sequence.q_start);
+    const Range keys = keys_of_all(args->mask, seq, sequence, token(of.begin) - sequence.q_start,
+                                   token(of.end - 1) - sequence.q_start);
+    return args->blocks ? intersect(keys, {blocks().first_local_key(position(of.end - 1)), keys.end}) : keys;
   }
 
   // The row's query, scaled so that its products with widened keys are exponents of 2, and padded as by

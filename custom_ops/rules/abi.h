@@ -78,6 +78,16 @@ struct Mask {
   FDA_INLINE bool is_plain() const { return !offsets && !tree && !key_bounds; }
 };
 
+// rules/blocks.h has the rule. All are 0 without a pattern.
+struct BlockPattern {
+  int size_log2, local, stride;
+  int step;         // in blocks, from one head's phase to the next
+  int first_head;   // of this call, among the model's
+  int heads_alike;  // 1, or the group's size
+
+  FDA_INLINE explicit operator bool() const { return stride; }
+};
+
 // A dense array in float32 or the model's dtype. `data` is null if it was not given.
 struct Floats {
   void* data;
@@ -231,11 +241,13 @@ struct AttendArgs {
   Floats sinks;    // [q_heads]
   float* lse;      // [tokens, q_heads], or null
   void* plan;
-  bool plan_settled;  // an earlier launch on this stream has already waited for the plan
+  bool plan_settled;    // an earlier launch on this stream has already waited for the plan
+  BlockPattern blocks;  // on the CPU only
 
   // Unquantised, not invariant, and with no bias, cap or mask but the causal one and a window.
   bool is_plain() const {
-    return shape.format == Format::kPlain && !shape.invariant && mask.is_plain() && !soft_cap && !slopes.data;
+    return shape.format == Format::kPlain && !shape.invariant && mask.is_plain() && !blocks && !soft_cap &&
+           !slopes.data;
   }
 };
 

@@ -2,6 +2,7 @@
 
 from fd_attention.core import operations
 from fd_attention.core.batch import Batch, check_batch
+from fd_attention.core.blocks import BlockSparse
 from fd_attention.core.checks import positive_number
 from fd_attention.core.layout import check_window
 from fd_attention.core.operands import Caller, Operands, Options, split_scale
@@ -19,6 +20,7 @@ def paged_attention(
     causal: bool = True,
     scale: float | None = None,
     window: int | None = None,
+    block_sparse: BlockSparse | None = None,
     sinks: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
     soft_cap: float | None = None,
@@ -37,6 +39,7 @@ def paged_attention(
         causal: a token sees the keys up to its own. Otherwise it sees its whole sequence.
         scale: multiplies the scores; head_dim ** -0.5 by default.
         window: a token sees this many keys, its own included. Needs `causal`.
+        block_sparse: a pattern of blocks that hides more keys. Needs `causal`.
         sinks: [heads], float32 or q's dtype: one more logit in each softmax, with no value.
         alibi_slopes: [heads], float32 or q's dtype. Adds slope * (key's position - token's position).
         soft_cap: a scaled score z becomes soft_cap * tanh(z / soft_cap), before ALiBi.
@@ -49,6 +52,10 @@ def paged_attention(
         out [tokens, heads, v_dim], or (out, lse). Padding rows are 0, with a log-sum-exp of -inf.
     """
     call = _CALLER.call
+    if not isinstance(block_sparse, BlockSparse | None):
+        raise TypeError(
+            f"{call}: block_sparse must be a fd_attention.BlockSparse, not {type(block_sparse).__name__}"
+        )
     (k_tensor, k_number), (v_tensor, v_number) = split_scale(k_scale), split_scale(v_scale)
     operands = Operands(
         q, None, None, key_cache, value_cache, k_tensor, v_tensor, sinks=sinks, slopes=alibi_slopes
@@ -58,6 +65,7 @@ def paged_attention(
         v_scale=v_number,
         causal=bool(causal),
         window=check_window(call, window, causal) or None,
+        blocks=block_sparse,
         scale=None if scale is None else positive_number(call, "scale", scale),
         soft_cap=None if soft_cap is None else positive_number(call, "soft_cap", soft_cap),
         invariant=bool(invariant),

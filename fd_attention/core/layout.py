@@ -45,7 +45,7 @@ class Layout:
 
     @functools.cached_property
     def packed(self) -> bytes:
-        """As Layout in custom_ops/binding.cc."""
+        """As Layout in custom_ops/binding/arguments.h."""
         fields = [getattr(self, field.name) for field in dataclasses.fields(self)[2:]]
         return struct.pack("16i", DTYPES.index(self.dtype), FORMATS.index(self.format), *fields)
 

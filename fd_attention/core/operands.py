@@ -3,11 +3,12 @@
 import numbers
 from typing import NamedTuple
 
+from fd_attention.core.blocks import BlockSparse
 from fd_attention.runtime.frameworks import Tensor
 
 
 class Operands(NamedTuple):
-    """Read in this order by custom_ops/binding.cc. "Floats" have float32 or the model's dtype."""
+    """Read in this order by the binding. "Floats" have float32 or the model's dtype."""
 
     q: Tensor = None  # [tokens, heads, dim], or q, k and v fused as [tokens, (heads + 2 * kv_heads) * dim]
     k: Tensor = None  # [tokens, kv_heads, dim]; None, like v, unless they are given apart and stored
@@ -50,6 +51,8 @@ class Options(NamedTuple):
     causal: bool = True
     window: int | None = None
     sink_keys: int = 0  # with a window and offsets: keys at each row's start that stay visible
+    blocks: BlockSparse | None = None
+    max_kv_len: int | None = None  # a longer sequence is refused
     scale: float | None = None
     soft_cap: float | None = None
     invariant: bool = False

@@ -14,7 +14,7 @@ from fd_attention.runtime.frameworks import Tensor
 from fd_attention.runtime.kernels import Kernels
 from fd_attention.runtime.specs import Device
 
-_HEADER = struct.Struct("7q4i")  # PlanHeader in custom_ops/binding.cc, up to its layout
+_HEADER = struct.Struct("7q4i")  # PlanHeader in custom_ops/binding/arguments.h, up to its layout
 
 # As their namesakes in custom_ops/rules/abi.h.
 LengthsForm = enum.IntEnum("LengthsForm", "BATCH SLOTS PACKED SINGLETON", start=0)

@@ -4,7 +4,14 @@ import functools
 import struct
 from typing import NamedTuple
 
-from fd_attention.core.checks import INT32_MAX, Arguments, positive_number, whole_number
+from fd_attention.core.blocks import pattern_fields
+from fd_attention.core.checks import (
+    INT32_MAX,
+    Arguments,
+    UnsupportedOptionError,
+    positive_number,
+    whole_number,
+)
 from fd_attention.core.formats import FP8, LAYOUT_HINT, Cache, check_contiguous, check_paged
 from fd_attention.core.layout import (
     MAX_HEADS,
@@ -19,7 +26,7 @@ from fd_attention.core.operands import Caller, Operands, Options
 from fd_attention.runtime.specs import Device
 
 _NAMES = " ".join((*Operands._fields, "out"))
-_NUMBERS = struct.Struct("4f3i5fi")  # Numbers in custom_ops/binding.cc
+_NUMBERS = struct.Struct("4f3i5f7i")  # Numbers in custom_ops/binding/arguments.h
 
 
 class BatchKind(NamedTuple):
@@ -77,10 +84,16 @@ def check_call(caller: Caller, records: bytes, batch: BatchKind, options: Option
         raise arguments.error(f"{caller.name_of('sink_keys')} needs both a window and mask offsets")
     adjusts = options.soft_cap is not None or "slopes" in arguments or not batch.plain_mask
     layout = shared_layout(
-        dtype, cache.format, tokens, q_heads, *cache[1:], causal, window, sink_keys, positions,
-        work.endswith("attend"), options.invariant, adjusts,
+        dtype, cache.format, tokens, q_heads, *cache[1:], causal, window, sink_keys,
+        min(positions, options.max_kv_len or INT32_MAX), work.endswith("attend"), options.invariant, adjusts,
     )  # fmt: skip
-    return Signature(layout, _pack_numbers(arguments, options, qk_dim, rotary_dim), rope_tables)
+    if options.blocks and not causal:
+        raise arguments.error("block_sparse hides keys on top of the causal mask, so it needs causal=True")
+    if options.blocks and batch.device.kind != "cpu":
+        raise UnsupportedOptionError(
+            f"{caller.call}: block-sparse attention has no GPU kernels in this release"
+        )
+    return Signature(layout, _pack_numbers(arguments, options, layout, rotary_dim), rope_tables)
 
 
 def _check_inputs(arguments: Arguments, options: Options, work: str) -> _Inputs:
@@ -175,7 +188,7 @@ def _check_vectors(arguments: Arguments, dtype: str, q_heads: int, cache: Cache)
                 arguments.expect_floats(name, (size,), dtype)
 
 
-def _pack_numbers(arguments: Arguments, options: Options, qk_dim: int, rotary_dim: int) -> bytes:
+def _pack_numbers(arguments: Arguments, options: Options, layout: Layout, rotary_dim: int) -> bytes:
     def positive(field: str, default: float, used: bool = True) -> float:
         value = getattr(options, field) if used else None
         return default if value is None else positive_number(arguments.call, arguments.name_of(field), value)
@@ -185,10 +198,11 @@ def _pack_numbers(arguments: Arguments, options: Options, qk_dim: int, rotary_di
     if not -limit - (out_dtype != FP8) <= lowest <= highest <= limit:
         raise arguments.error(f"the output's bounds, {lowest} and {highest}, are not a range of {out_dtype}")
     return _NUMBERS.pack(
-        positive("scale", qk_dim**-0.5), positive("soft_cap", 0),
+        positive("scale", layout.qk_dim**-0.5), positive("soft_cap", 0),
         positive("k_scale", 1), positive("v_scale", 1),
         rotary_dim, options.neox, options.norm_first,
         positive("q_eps", 1e-6, "q_norm" in arguments), positive("k_eps", 1e-6, "k_norm" in arguments),
         positive_number(arguments.call, arguments.name_of("output"), out_scale),
         lowest, highest, out_dtype == FP8,
+        *pattern_fields(arguments.call, options.blocks, layout.q_heads, layout.kv_heads),
     )  # fmt: skip

@@ -1,0 +1,73 @@
+"""The block-sparse pattern: local blocks, and a vertical stride before them."""
+
+import dataclasses
+
+from fd_attention.core.checks import whole_number
+from fd_attention.core.layout import MAX_HEADS
+
+BLOCK_SIZES = (16, 32, 64, 128)
+_MAX_BLOCKS = 2**26  # of 16 keys, in the longest sequence
+
+
+@dataclasses.dataclass(frozen=True)
+class BlockSparse:
+    """Phi-3-small's pattern, for paged_attention(). It hides keys on top of the causal mask.
+
+    A token in block a sees a key in block b if a - b < local_blocks or if vert_stride divides
+    b + head * step + 1, where step = max(1, vert_stride // total_heads).
+
+    Args:
+        block_size: 16, 32, 64 or 128 tokens, whatever the page size.
+        local_blocks: the token's own block counts.
+        homo_head: every head has the pattern of head 0.
+        homo_head_group: heads are counted as KV heads, so a group shares a pattern.
+        total_heads, first_head: with tensor parallelism, the model's query heads and this rank's first.
+    """
+
+    block_size: int
+    local_blocks: int
+    vert_stride: int
+    _: dataclasses.KW_ONLY
+    homo_head: bool = False
+    homo_head_group: bool = False
+    total_heads: int | None = None
+    first_head: int = 0
+
+    def __post_init__(self) -> None:
+        call = "BlockSparse"
+        if whole_number(call, "block_size", self.block_size, -(2**31)) not in BLOCK_SIZES:
+            raise ValueError(f"{call}: block_size is {self.block_size}, but must be 16, 32, 64 or 128")
+        whole_number(call, "local_blocks", self.local_blocks, 1, _MAX_BLOCKS)
+        whole_number(call, "vert_stride", self.vert_stride, 1, _MAX_BLOCKS)
+        if self.homo_head and self.homo_head_group:
+            raise ValueError(f"{call}: homo_head and homo_head_group exclude each other")
+        total = (
+            1
+            if self.total_heads is None
+            else whole_number(call, "total_heads", self.total_heads, 1, MAX_HEADS)
+        )
+        whole_number(call, "first_head", self.first_head, 0, total - 1, ", below total_heads")
+
+
+def pattern_fields(call: str, pattern: BlockSparse | None, heads: int, kv_heads: int) -> tuple[int, ...]:
+    """BlockPattern in custom_ops/rules/abi.h, for a call with so many heads."""
+    if pattern is None:
+        return (0,) * 6
+    total, first = pattern.total_heads or heads, pattern.first_head
+    alike = heads // kv_heads if pattern.homo_head_group else 1
+    if first + heads > total:
+        raise ValueError(f"{call}: {heads} heads from a first_head of {first} exceed total_heads={total}")
+    if first % alike or total % alike:
+        raise ValueError(
+            f"{call}: with homo_head_group, first_head={first} and total_heads={total} must be multiples of "
+            f"the {alike} heads in a group"
+        )
+    step = 0 if pattern.homo_head else max(1, pattern.vert_stride // (total // alike))
+    return (
+        int(pattern.block_size).bit_length() - 1,
+        pattern.local_blocks,
+        pattern.vert_stride,
+        step,
+        first,
+        alike,
+    )

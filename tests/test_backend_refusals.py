@@ -200,8 +200,6 @@ def build(head_dim=128, **settings):
 @pytest.mark.parametrize(
     ("path", "value"),
     [
-        ("parallel_config__pd_disaggregation_mode", "per_chunk"),
-        ("parallel_config__pd_disaggregation_mode", "per_query"),
         ("quant_config__kv_cache_quant_type", "int8_zp"),
         ("model_config__window_size", 128),
         ("model_config__sink_size", 4),
@@ -239,13 +237,12 @@ def test_allocation_refuses_bad_counts(arguments, message):
 QUANTISED = {"quant_config__kv_cache_quant_type": "int8"}
 
 
-def test_quantised_pages_under_disaggregation_are_refused_first(monkeypatch):
+def test_quantised_pages_under_disaggregation_need_a_confirmation(monkeypatch):
     settings = QUANTISED | {"parallel_config__pd_disaggregation_mode": "per_chunk"}
     with pytest.raises(ValueError, match="FDA_ALL_INSTANCES=1"):
         build(**settings)
     monkeypatch.setenv("FDA_ALL_INSTANCES", "1")
-    with pytest.raises(NotImplementedError, match="pd_disaggregation_mode is not supported"):
-        build(**settings)
+    assert build(**settings).get_kv_cache_shape(4, "int8")[0] == [4, 2, 64, 128]
 
 
 @pytest.mark.parametrize(

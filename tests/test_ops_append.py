@@ -66,6 +66,9 @@ SIGNATURES = {
     ops.get_attn_mask_q: "cu_seqlens_q cu_seqlens_k attn_mask_kv=None kv_token_num=0",
     ops.merge_prefill_decode_output: """encoder_res decoder_res seq_lens_encoder seq_lens_decoder
         seq_lens_this_time cu_seq_q head_num head_dim max_token""",
+    ops.init_kv_signal_per_query: "seq_lens_encoder seq_lens_this_time seq_lens_decoder rank num_layers",
+    ops.open_shm_and_get_meta_signal: "rank=0 device_id=0 keep_pd_step_flag=False",
+    ops.init_signal_layerwise: "kv_signal_metadata layer_id=0",
     flash_attn_func: """q k v cu_seqlens_q=None cu_seqlens_k=None max_seqlen_q=None max_seqlen_k=None
         attn_mask_q=None causal=True num_heads=None kv_num_heads=None head_dim=128 version=None""",
 }
@@ -221,13 +224,13 @@ def test_a_bad_page_is_raised_at_once_on_the_cpu_and_by_the_next_op_on_a_gpu(dev
     good.verify([append(good)])
 
 
-_SIGNAL = np.zeros(3, np.int64)
+_SIGNAL = np.zeros(3, np.int32)
 
 
 @pytest.mark.parametrize(
     ("op", "given", "message"),
     [
-        ("append_attention", {"kv_signal_data": _SIGNAL}, "kv_signal_data is not supported"),
+        ("append_attention", {"kv_signal_data": _SIGNAL}, "kv_signal_data has dtype int32"),
         ("append_attention", {"set_max_lengths": np.ones(3, np.int32)}, "set_max_lengths has 3 entries"),
         ("append_attention", {"qkv": np.zeros((119, 1500), BF16)}, "qkv has 1500 columns"),
         ("append_attention", {"qkv": np.zeros((119, 512), BF16)}, "qkv has 512 columns"),
@@ -244,7 +247,6 @@ _SIGNAL = np.zeros(3, np.int64)
         ),
         ("append_attention_with_output", {"out": None}, "out must be a tensor"),
         ("append_attention_with_output", {"out": np.zeros((118, 1024), BF16)}, "out has shape"),
-        ("gqa_rope_write_cache", {"kv_signal_data": _SIGNAL}, "kv_signal_data is not supported"),
         ("gqa_rope_write_cache", {"cu_seqlens_k": None}, "cu_seqlens_k must be a tensor"),
         ("gqa_rope_write_cache", {}, "cu_seqlens_k has 1 slots"),
         ("gqa_rope_write_cache", {"kv_token_num": -1}, "kv_token_num is -1"),

@@ -19,6 +19,7 @@ from fd_attention.runtime import frameworks, settings
 from fd_attention.runtime.faults import FaultFlag
 from fd_attention.runtime.frameworks import Tensor, dtype_name
 from fd_attention.runtime.specs import Device
+from fd_attention.signals.backend import BackendSignals
 
 _DECODE, _MIXED, _NATIVE = 2, 3, 4  # of ForwardMode. FastDeploy's GPU runner uses only MIXED
 _ROUTES = ("fused", "staged")
@@ -88,6 +89,7 @@ class FlashAttentionBackend(CacheAllocation):
             CALL,
             **{"FD_DETERMINISTIC_MODE with the staged route": self._invariant and self._route == "staged"},
         )
+        self._signals = BackendSignals(CALL, fd_config)
         self.attention_metadata: FlashAttentionMetadata | None = None
         # By micro-batch: their slots are numbered apart, and one thread must not take the other's fault.
         self._flags: dict[int | None, dict[Device, FaultFlag]] = collections.defaultdict(dict)
@@ -111,6 +113,7 @@ class FlashAttentionBackend(CacheAllocation):
             part = "" if microbatch is None else f"micro-batch {microbatch} of "
             for flag in list(flags.values()):
                 flag.raise_if_set(f"{CALL}, in {part}an earlier step")
+        self._signals.begin_step(forward_meta)
         self.attention_metadata = forward_meta.fd_attention_metadata = FlashAttentionMetadata()
 
     def forward(
@@ -149,6 +152,21 @@ class FlashAttentionBackend(CacheAllocation):
         if compressed_kv is not None or k_pe is not None:
             refuse_options(CALL, compressed_kv=compressed_kv, k_pe=k_pe)
         layer_id = layer.layer_id
+        out = self._run_layer(qkv, layer_id, layer, forward_meta)
+        # After attention too: a launch between the write and attention would keep them from overlapping.
+        self._signals.announce(layer_id, forward_meta)
+        return out
+
+    # The lengths say all that a mode does, so there is one operation.
+    forward_decode = forward_extend = forward_mixed
+
+    def forward_native_backend(
+        self, q: Tensor, k: Tensor, v: Tensor, qkv: Tensor, layer: Any, forward_meta: Any
+    ) -> Tensor:
+        """The same as forward_mixed()."""
+        return self.forward_mixed(q, k, v, qkv, None, None, layer, forward_meta)
+
+    def _run_layer(self, qkv: Tensor, layer_id: int, layer: Any, forward_meta: Any) -> Tensor:
         caller, operands, options = self._translate(qkv, layer_id, attributes.reader(layer), forward_meta)
         # FastDeploy warms up and captures with one ForwardMeta, and calls init_attention_metadata() only
         # before the first of those runs. So a layer_id that fails to increase starts a new step too.
@@ -164,15 +182,6 @@ class FlashAttentionBackend(CacheAllocation):
             step._batch.fill_max_lengths(forward_meta)
             step._has_max_lengths = True
         return operations.write_and_attend(caller, step._batch, operands, options)
-
-    # The lengths say all that a mode does, so there is one operation.
-    forward_decode = forward_extend = forward_mixed
-
-    def forward_native_backend(
-        self, q: Tensor, k: Tensor, v: Tensor, qkv: Tensor, layer: Any, forward_meta: Any
-    ) -> Tensor:
-        """The same as forward_mixed()."""
-        return self.forward_mixed(q, k, v, qkv, None, None, layer, forward_meta)
 
     def _start_step(self, forward_meta: Any) -> FlashAttentionMetadata:
         flags = self._flags[getattr(forward_meta, "tbo_microbatch_id", None)]

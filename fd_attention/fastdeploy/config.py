@@ -30,8 +30,6 @@ def page_exchange(fd_config: Any) -> str | None:
 
 
 def refuse_unimplemented(call: str, fd_config: Any) -> None:
-    mode = setting(fd_config, "parallel_config", "pd_disaggregation_mode")
-    refuse_options(call, pd_disaggregation_mode=mode not in (None, "None"))
     for name in ("window_size", "sink_size", "head_wise_swa_ratio"):  # FastDeploy's default backend has them
         value = setting(fd_config, "model_config", name)
         refuse_options(call, **{f"model_config.{name}": isinstance(value, numbers.Real) and float(value) > 0})

@@ -4,6 +4,11 @@ from fd_attention.ops._append import append_attention, append_attention_with_out
 from fd_attention.ops._gather import gqa_rope_write_cache
 from fd_attention.ops._mask import get_attn_mask_q
 from fd_attention.ops._merge import merge_prefill_decode_output
+from fd_attention.ops._signals import (
+    init_kv_signal_per_query,
+    init_signal_layerwise,
+    open_shm_and_get_meta_signal,
+)
 from fd_attention.ops._tiles import get_block_shape_and_split_kv_block, pre_cache_len_concat
 
 __all__ = [
@@ -12,6 +17,9 @@ __all__ = [
     "get_attn_mask_q",
     "get_block_shape_and_split_kv_block",
     "gqa_rope_write_cache",
+    "init_kv_signal_per_query",
+    "init_signal_layerwise",
     "merge_prefill_decode_output",
+    "open_shm_and_get_meta_signal",
     "pre_cache_len_concat",
 ]

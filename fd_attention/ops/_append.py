@@ -3,13 +3,14 @@
 from typing import Any
 
 from fd_attention.core import operations
-from fd_attention.core.checks import refuse_options, whole_number
+from fd_attention.core.checks import whole_number
 from fd_attention.core.operands import Caller
 from fd_attention.core.plan import Lengths, LengthsForm, Metadata, Select
 from fd_attention.core.tensors import check_apart
 from fd_attention.fastdeploy.layer import NAMES, translate
 from fd_attention.ops._batch import OpBatch, layer_of
 from fd_attention.ops._host import host_view
+from fd_attention.ops._signals import prepare_signal
 from fd_attention.runtime import frameworks, settings
 from fd_attention.runtime.frameworks import Tensor
 
@@ -48,7 +49,7 @@ def append_attention(
 
     Prefill slots are handled if set_max_lengths[1] is above 0, and decode slots if entry 4 is. Other rows are
     0. Rows and tiles are planned on the device from the seq_lens_* tensors, so the arguments that describe
-    FastDeploy's own tiling are not read. qkv is left unchanged.
+    FastDeploy's own tiling are not read. qkv is left unchanged. Prefill slots signal, if that is on.
     """
     return _append(_APPEND, locals(), None, sink_size, head_wise_full_hidden)
 
@@ -82,7 +83,6 @@ def _append(
     caller: Caller, given: dict[str, Any], out: Tensor, sink_size: int = 0, full_columns: int = 0
 ) -> Tensor:
     call = caller.call
-    refuse_options(call, kv_signal_data=given["kv_signal_data"])
     device, sizes = layer_of(call, given["qkv"], given["key_cache"], given["cache_quant_type"])
     if out is not None:
         check_apart(call, "out", out, given["qkv"])
@@ -97,22 +97,28 @@ def _append(
     metadata = Metadata(
         given["block_tables"], given["mask_offset"], given["attn_mask"], given["seq_lens_encoder"]
     )
-    batch = OpBatch(caller, device, _lengths(call, given), metadata)
+    maxima = host_view(call, "set_max_lengths", given["set_max_lengths"], 5)
+    prefill, decode = maxima[1] > 0, maxima[4] > 0
+    batch = OpBatch(caller, device, _lengths(given, prefill, decode), metadata)
+    lengths = (given[f"seq_lens_{name}"] for name in ("this_time", "encoder", "decoder"))
+    signal = prepare_signal(call, given["kv_signal_data"], *lengths)
     unwindowed = options._replace(window=None, sink_keys=0)  # sink keys only ever exempt from a window
-    if not (options.window and full_columns):
-        return operations.write_and_attend(
+    if options.window and full_columns:
+        batch.rehearse(caller, operands, options)
+        full = operations.write_and_attend(caller, batch, operands, unwindowed)
+        out = operations.write_and_attend(caller, batch, operands, options)
+        frameworks.copy_columns(out, full, full_columns)
+    else:
+        out = operations.write_and_attend(
             caller, batch, operands, options if options.window else unwindowed, out
         )
-    batch.rehearse(caller, operands, options)
-    full = operations.write_and_attend(caller, batch, operands, unwindowed)
-    out = operations.write_and_attend(caller, batch, operands, options)
-    frameworks.copy_columns(out, full, full_columns)
+    if signal and prefill:
+        signal()
     return out
 
 
-def _lengths(call: str, given: dict[str, Any]) -> Lengths:
-    maxima = host_view(call, "set_max_lengths", given["set_max_lengths"], 5)
-    prefill, decode, new = maxima[1] > 0, maxima[4] > 0, given["seq_lens_this_time"]
+def _lengths(given: dict[str, Any], prefill: bool, decode: bool) -> Lengths:
+    new = given["seq_lens_this_time"]
     select = Select.ALL if prefill == decode else Select.PREFILL if prefill else Select.DECODE
     if not (prefill or decode) and new is not None:
         new = new * 0

@@ -30,6 +30,11 @@ def faults_to(flags: Flags) -> Iterator[None]:
         _lent_flags.reset(token)
 
 
+def is_within_backend() -> bool:
+    """Whether this op is a stage of a backend's layer. That backend then signals for the layer."""
+    return _lent_flags.get() is not None
+
+
 class OpBatch(AdapterBatch):
     """Making one raises ValueError, once, if its GPU has refused a sequence of an earlier op."""
 

@@ -1,12 +1,12 @@
 """gqa_rope_write_cache: the write of prefill slots, and their keys and values as contiguous rows."""
 
 from fd_attention.core import operations
-from fd_attention.core.checks import refuse_options
 from fd_attention.core.operands import Caller
 from fd_attention.core.plan import Lengths, LengthsForm, Metadata, Select
 from fd_attention.fastdeploy.layer import NAMES, translate
 from fd_attention.ops._batch import OpBatch, layer_of
 from fd_attention.ops._host import count_of
+from fd_attention.ops._signals import prepare_signal
 from fd_attention.runtime.frameworks import Tensor
 
 _CALL = "gqa_rope_write_cache"
@@ -30,14 +30,13 @@ def gqa_rope_write_cache(
     kv_token_num: int = 1, max_seq_len: int = 0, rms_norm_eps: float = 1e-6,
     use_neox_rotary_style: bool = False, cache_quant_type: str = "none", rope_3d: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
-    """Rotates and norms the rows of prefill slots, and stores their K and V.
+    """Rotates and norms the rows of prefill slots, stores their K and V, and signals if that is on.
 
     Returns:
         q [tokens, heads, head_dim]; k and v [kv_token_num, kv_heads, head_dim], where a slot's dequantised
         prefix and then its new tokens start at cu_seqlens_k[slot]; and qkv after RoPE and the norm. Rows of
         other slots are 0 in all four.
     """
-    refuse_options(_CALL, kv_signal_data=kv_signal_data)
     if cu_seqlens_k is None:
         raise TypeError(f"{_CALL}: cu_seqlens_k must be a tensor, not None")
     device, sizes = layer_of(_CALL, qkv, key_cache, cache_quant_type)
@@ -54,6 +53,9 @@ def gqa_rope_write_cache(
         LengthsForm.SLOTS, seq_lens_this_time, seq_lens_decoder, Select.PREFILL, cu_seqlens_k, key_rows
     )
     batch = OpBatch(caller, device, lengths, Metadata(block_tables, prompt=seq_lens_encoder))
+    signal = prepare_signal(_CALL, kv_signal_data, seq_lens_this_time, seq_lens_encoder, seq_lens_decoder)
     finished, k, v = operations.write_and_gather(caller, batch, operands, options)
+    if signal:
+        signal()
     heads, _, dim = sizes
     return finished[:, : heads * dim].clone().reshape([qkv.shape[0], heads, dim]), k, v, finished

@@ -23,10 +23,10 @@ def describe(call: str, **tensors: Tensor) -> Arguments:
     return _arguments(call, native.binding().describe(*tensors.values()), " ".join(tensors))
 
 
-def count_entries(arguments: Arguments, name: str, least: int = 0) -> int:
-    """Of a dense int32 tensor of any shape."""
+def count_entries(arguments: Arguments, name: str, least: int = 0, dtype: str = "int32") -> int:
+    """Of a dense tensor of any shape."""
     count = math.prod(arguments[name].shape)
-    arguments.expect_dense(name, count, "int32")
+    arguments.expect_dense(name, count, dtype)
     if count < least:
         raise arguments.error(f"{name} has {count} entries, but needs at least {least}")
     return count
@@ -57,18 +57,18 @@ def read_lengths(call: str, new: Tensor, prompt: Tensor, cached: Tensor) -> list
     return arrays
 
 
-def host_view(call: str, name: str, tensor: Tensor, entries: int) -> NDArray[np.int32]:
+def host_view(call: str, name: str, tensor: Tensor, entries: int, dtype: str = "int32") -> NDArray[Any]:
     """The first entries of a tensor in host memory, in place. No stream is involved, even if it is pinned."""
-    _check_host(call, name, native.binding().describe(tensor), entries)
-    return np.asarray((ctypes.c_int32 * entries).from_address(tensor.data_ptr()), np.int32)
+    _check_host(call, name, native.binding().describe(tensor), entries, dtype)
+    return np.asarray((getattr(ctypes, f"c_{dtype}") * entries).from_address(tensor.data_ptr()), dtype)
 
 
 @functools.lru_cache(maxsize=256)
-def _check_host(call: str, name: str, records: bytes, entries: int) -> None:
+def _check_host(call: str, name: str, records: bytes, entries: int, dtype: str) -> None:
     spec = read_specs(call, records, {name: name}).get(name)
     if spec and spec.device.kind == "cuda":
         raise ValueError(f"{call}: {name} is on {spec.device}, but must be in host memory")
-    count_entries(Arguments(call, records, name, spec.device if spec else None), name, entries)
+    count_entries(Arguments(call, records, name, spec.device if spec else None), name, entries, dtype)
 
 
 def count_of(call: str, name: str, value: Any, low: int = 0) -> int:

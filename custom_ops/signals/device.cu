@@ -1,0 +1,46 @@
+// signals/progress.h on a GPU: one thread behind the stream's earlier work, writing to mapped host memory.
+#include "cuda/launch.cuh"
+#include "signals/progress.h"
+
+namespace fda::signals {
+namespace {
+
+__device__ Cursor cursor;
+
+__global__ void begin_kernel(Progress* step, int first, int end, const int* prompt, const int* cached,
+                             int slots) {
+  wait_for_earlier();
+  allow_later();
+  begin_step(cursor, step, first, end, prompt, cached, slots);
+}
+
+__global__ void land_kernel(int layer, const int* prompt, int slots) {
+  wait_for_earlier();
+  allow_later();
+  land_layer(cursor, layer, prompt, slots);
+}
+
+}  // namespace
+
+FDA_EXPORT const char* fda_begin_step(int device, void* stream, Progress* step, int first, int end,
+                                      const int* prompt, const int* cached, int slots) {
+  return guarded([&] {
+    DeviceGuard guard(device);
+    launch("signalling a step", begin_kernel, 1, 1, 0, stream, step, first, end, prompt, cached, slots);
+  });
+}
+
+FDA_EXPORT const char* fda_land_layer(int device, void* stream, int layer, const int* prompt, int slots) {
+  return guarded([&] {
+    DeviceGuard guard(device);
+    launch("signalling a layer", land_kernel, 1, 1, 0, stream, layer, prompt, slots);
+  });
+}
+
+// A CaptureIdFunction that sees no capture, with which the binding's context() is always the stream.
+FDA_EXPORT const char* fda_ignore_capture(void*, uint64_t* id) {
+  *id = 0;
+  return nullptr;
+}
+
+}  // namespace fda::signals

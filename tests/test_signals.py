@@ -283,6 +283,7 @@ def test_no_stale_page_is_copied_behind_50_ms_of_queued_work(
             return [copy(next_event()["layer"]) for _ in ALL]
 
     runner.backend.init_attention_metadata(runner.new_meta(is_dummy_or_profile_run=True))
+    model()  # so that nothing compiles while the reader waits
     run = gpu.capture(model) if graphed else model
     runner.load(shaped([(9, 1), (64, 40)]))
     with instance.reader(mode) as next_event, ThreadPoolExecutor(1) as pool:

@@ -92,7 +92,7 @@ class Outbox {
       Pending& p = pending_.front();
       // In this order: once the next step has begun, this one's numbers are final.
       const bool superseded = pending_.size() > 1 && observe(&pending_[1].step->begun);
-      if (!superseded && !observe(&p.step->begun)) return;
+      if (!observe(&p.step->begun)) return;
       const int landed = observe(&p.step->landed);
       if (p.layer_word) write_words(p, landed);
       if (p.queue >= 0 && !send_messages(p, landed)) return;

@@ -235,7 +235,7 @@ def test_the_benchmarks_prefill_is_right_and_signals():
     pytest.importorskip("torch")
     from benchmarks import signals
 
-    step = signals.LayerStep(signals.Workload("small", [(1, 40, 40)], q_heads=2, kv_heads=1), "cpu")
+    step = signals.LayerStep(signals.Workload("small", [(1, 9, 9)], 2, 1, head_dim=16), "cpu")
     with signals.prefill_instance() as counters:
         for mode in signals.MODES:
             prefill = signals.Prefill(step, mode, with_products=True)

@@ -1,6 +1,7 @@
 """setup_ops.py: which libraries it builds, and what --strict refuses. The CUDA sources here are tiny."""
 
 import ctypes
+import importlib.util
 import os
 import shlex
 import shutil
@@ -16,6 +17,7 @@ from fd_attention.runtime.toolchain import BuildError
 needs_nvcc = pytest.mark.skipif(
     not (os.environ.get("CUDA_HOME") or shutil.which("nvcc")), reason="nvcc is not installed"
 )
+needs_paddle = pytest.mark.skipif(not importlib.util.find_spec("paddle"), reason="Paddle is not installed")
 
 CLEAN = """
 __global__ void clean(float* x) { x[threadIdx.x] += 1; }
@@ -133,13 +135,14 @@ def test_families_can_be_named(built_by):
     "make",
     [
         libraries.binding,
+        pytest.param(libraries.paddle_op, marks=needs_paddle),
         lambda: libraries.cpu("portable"),
         lambda: libraries.gpu_common(100),
         lambda: libraries.gpu_attend("sm80", 90, Variant("float16", 136, 72)),
         lambda: libraries.gpu_attend("sm90", 90, Variant("bfloat16", 128, 128, "int4", invariant=True)),
         lambda: libraries.gpu_attend("sm80", 89, Variant("bfloat16", 64, 64, "fp8_by_token", adjusts=True)),
     ],
-    ids=["binding", "cpu", "common", "attend", "invariant", "adjusts"],
+    ids=["binding", "paddle_op", "cpu", "common", "attend", "invariant", "adjusts"],
 )
 def test_the_command_in_a_miss_builds_the_missing_library(make, built_by, monkeypatch):
     monkeypatch.setenv("FDA_NO_COMPILE", "1")

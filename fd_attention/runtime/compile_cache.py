@@ -65,6 +65,8 @@ def _entry(library: Library) -> Path:
         import tvm_ffi
 
         key.append(tvm_ffi.__version__)  # stands for its headers
+    if library.uses_paddle:  # this file names the release, its commit and its CUDA
+        key.append((toolchain.paddle_folder() / "version" / "__init__.py").read_text(encoding="utf-8"))
     digest = hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()
     return settings.cache_dir() / f"{library.name}-{digest[:16]}.so"
 

@@ -10,7 +10,8 @@ Tensor = Any  # paddle.Tensor or torch.Tensor
 
 @functools.cache
 def _framework_name(tensor_type: type) -> str:
-    for name in ("paddle", "torch"):
+    """tvm-ffi's are the views that Paddle's tensors are inside the op of a static graph."""
+    for name in ("paddle", "torch", "tvm_ffi"):
         if name in sys.modules and issubclass(tensor_type, sys.modules[name].Tensor):
             return name
     raise TypeError(f"expected a Paddle or torch tensor, got {tensor_type.__module__}.{tensor_type.__name__}")
@@ -33,8 +34,11 @@ def dtype_name(owner: Any) -> str:
 
 def empty(like: Tensor, shape: Sequence[int], dtype: str) -> Tensor:
     """An uninitialised tensor of `like`'s framework and device, from that framework's allocator."""
-    if _framework_name(like.__class__) == "torch":  # a third quicker than naming the device
+    name = _framework_name(like.__class__)
+    if name == "torch":  # a third quicker than naming the device
         return like.new_empty(shape, dtype=getattr(sys.modules["torch"], dtype))
+    if name == "tvm_ffi":
+        return sys.modules[name].get_global_func("fd_attention.static.empty")(like, shape, dtype)
     framework, device = _framework(like)
     return framework.empty(shape, dtype=getattr(framework, dtype), device=device)
 
@@ -79,7 +83,8 @@ def _cuda(framework: Any) -> Any:
 
 def gpu_arch(like: Tensor, device_number: int) -> int:
     """The compute capability as one number: 90 for an H100."""
-    major, minor = _cuda(_framework(like)[0]).get_device_capability(device_number)
+    name = "torch" if _framework_name(like.__class__) == "torch" else "paddle"
+    major, minor = _cuda(sys.modules[name]).get_device_capability(device_number)
     return int(major * 10 + minor)
 
 

@@ -37,6 +37,7 @@ class Library:
     flags: tuple[str, ...] = ()
     uses_tvm_ffi: bool = False
     precompile_args: str = "--arch cpu"
+    uses_paddle: bool = False
 
     @property
     def precompile_command(self) -> str:
@@ -46,6 +47,12 @@ class Library:
 
 def binding() -> Library:
     return Library("binding", "c++", ("binding.cc",), uses_tvm_ffi=True)
+
+
+def paddle_op() -> Library:
+    """The op of static graphs. As with Paddle's own recipe, what libpaddle.so loads defines its symbols."""
+    flags = ("-O1", "-Wl,-z,undefs", "-Wl,--no-as-needed")
+    return Library("paddle_op", "c++", ("paddle/op.cc",), flags, True, "--paddle-op", uses_paddle=True)
 
 
 def cpu(family: str) -> Library:

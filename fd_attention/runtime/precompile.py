@@ -121,6 +121,7 @@ def _parser() -> argparse.ArgumentParser:
         default=[],
         help="families as in FDA_KERNELS (default: each GPU's best, and all for the CPU)",
     )
+    add("--paddle-op", action="store_true", help="also the op of static graphs; needs Paddle installed")
     add("--jobs", type=int, default=len(os.sched_getaffinity(0)), help="compilers at once (default: cores)")
     add(
         "--strict",
@@ -143,7 +144,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         )
     ]
     try:
-        wanted = select(args.arch, variants, args.kernels)
+        wanted = select(args.arch, variants, args.kernels) + [libraries.paddle_op()] * args.paddle_op
     except ValueError as error:
         parser.error(str(error))
     with ThreadPoolExecutor(args.jobs) as pool:

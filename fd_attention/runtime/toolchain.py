@@ -1,5 +1,6 @@
 """Finds the compilers and runs them."""
 
+import importlib.util
 import os
 import shlex
 import shutil
@@ -48,6 +49,14 @@ def find_compiler(library: Library) -> list[str]:
     return command
 
 
+def paddle_folder() -> Path:
+    """Found without importing Paddle, whose GPU build needs a driver for that."""
+    spec = importlib.util.find_spec("paddle")
+    if not (spec and spec.origin):
+        raise BuildError("the op for static graphs is built against Paddle, which is not installed")
+    return Path(spec.origin).parent
+
+
 def compile_library(compiler: list[str], library: Library, sources: Path, output: Path) -> str:
     """Writes `output`, and returns a log: the compiler's version, the command, and what it printed."""
     command = [*compiler, *flags(library), f"-I{sources}", *(str(sources / name) for name in library.sources)]
@@ -57,6 +66,9 @@ def compile_library(compiler: list[str], library: Library, sources: Path, output
         # No rpath: `import tvm_ffi` has loaded its library, from wherever it is, before ours needs it.
         command += [f"-I{folder}" for folder in libinfo.include_paths()]
         command += [f"-L{Path(libinfo.find_libtvm_ffi()).parent}", "-ltvm_ffi"]
+    if library.uses_paddle:
+        paddle = paddle_folder()
+        command += [f"-I{paddle}/include", f"-I{paddle}/include/third_party", f"-L{paddle}/base", "-lpaddle"]
     return _run(library, [*compiler, "--version"]) + _run(library, [*command, "-o", str(output)])
 
 

@@ -15,6 +15,7 @@ from fd_attention.fastdeploy.page_order import pages_from_stock_order, pages_to_
 from fd_attention.layers.context import forward_context
 from fd_attention.serving.pages import OutOfPagesError, PagedSequence, PagePool
 from fd_attention.serving.step import Step
+from fd_attention.static import load_paddle_op
 
 # The layers are public too, but a star import of them would load Paddle.
 _LAYERS = ("LocalStridedBlockSparseAttn", "PagedAttention")
@@ -30,6 +31,7 @@ __all__ = [
     "flash_attn_func",
     "forward_context",
     "init_flash_attn_version",
+    "load_paddle_op",
     "mla_attention",
     "ops",
     "paged_attention",

@@ -1,5 +1,6 @@
 """Attention over a paged cache."""
 
+from fd_attention import static
 from fd_attention.core import operations
 from fd_attention.core.batch import Batch, check_batch
 from fd_attention.core.blocks import BlockSparse
@@ -51,6 +52,8 @@ def paged_attention(
     Returns:
         out [tokens, heads, v_dim], or (out, lse). Padding rows are 0, with a log-sum-exp of -inf.
     """
+    if static.is_traced(q):
+        static.leave_sot(recursive=True)
     call = _CALLER.call
     if not isinstance(block_sparse, BlockSparse | None):
         raise TypeError(

@@ -4,6 +4,7 @@ import functools
 import math
 from typing import Any
 
+from fd_attention import static
 from fd_attention.core.checks import Arguments
 from fd_attention.core.layout import Layout
 from fd_attention.core.operands import Caller, Options
@@ -35,6 +36,7 @@ class Batch:
     """
 
     def __init__(self, cu_seqlens_q: Tensor, kv_lens: Tensor, block_tables: Tensor) -> None:
+        static.leave_sot(recursive=True)
         self._start(
             _BATCH, Lengths(LengthsForm.BATCH, cu_seqlens_q, kv_lens), Metadata(block_tables), {}, None
         )
@@ -48,6 +50,9 @@ class Batch:
         family: str | None,
     ) -> None:
         tensors = (lengths.new, lengths.kv, lengths.key_starts, lengths.slots, lengths.positions, *metadata)
+        if static.any_symbolic(tensors):  # each op of the graph starts a batch of its own when it runs
+            self._lengths, self._metadata = lengths, metadata
+            return
         records = native.binding().describe(*tensors)
         self._kind, self._num_seqs = _check(caller, records, lengths.form, lengths.select, lengths.key_rows)
         self._lengths, self._metadata, self._device = lengths, metadata, self._kind.device

@@ -6,6 +6,7 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
+from fd_attention import static
 from fd_attention.core import operations
 from fd_attention.core.checks import refuse_options, whole_number
 from fd_attention.core.layout import check_head_and_page
@@ -109,6 +110,7 @@ class FlashAttentionBackend(CacheAllocation):
 
     def init_attention_metadata(self, forward_meta: Any) -> None:
         """Starts a step. Raises ValueError, once, if the GPU has refused a sequence of an earlier one."""
+        static.leave_sot(recursive=True)
         for microbatch, flags in list(self._flags.items()):
             part = "" if microbatch is None else f"micro-batch {microbatch} of "
             for flag in list(flags.values()):
@@ -151,6 +153,8 @@ class FlashAttentionBackend(CacheAllocation):
         """From qkv [tokens, (heads + 2 * kv_heads) * dim], left unchanged, to [tokens, heads * dim]."""
         if compressed_kv is not None or k_pe is not None:
             refuse_options(CALL, compressed_kv=compressed_kv, k_pe=k_pe)
+        if static.is_traced(qkv):
+            return static.tracer.backend_layer(self, qkv, layer, forward_meta)
         layer_id = layer.layer_id
         out = self._run_layer(qkv, layer_id, layer, forward_meta)
         # After attention too: a launch between the write and attention would keep them from overlapping.

@@ -1,0 +1,366 @@
+"""Paddle's static graphs: to_static, jit.save and paddle.inference."""
+
+import json
+import os
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+pytest.importorskip("paddle")
+
+import paddle
+import static_model
+from cases import Step, alibi_slopes, assert_same_bits, random_offsets, random_sinks, random_trees
+from devices import PaddleDevice
+from paddle.jit.sot.opcode_translator.executor.executor_cache import OpcodeExecutorCache
+from paddle.jit.sot.utils import min_graph_size_guard
+from paddle.static import InputSpec
+from runner import (
+    Runner,
+    make_config,
+    random_bias,
+    random_cache,
+    random_int32_input,
+    random_norm,
+    random_output,
+)
+from static_model import CACHE_SHAPE, INPUT_SPEC, CoreModel, Meta, Model, new_backend, new_caches, serve
+
+import fd_attention as fda
+from fd_attention.static import description, op
+
+TRACED = ("sot", "full_graph")
+MODES = (*TRACED, "loaded", "inference")
+BACKEND, LAYER = new_backend(), SimpleNamespace(layer_id=0)
+pytestmark = pytest.mark.filterwarnings("ignore:no variable in your model", "ignore:What you save is a func")
+
+
+@pytest.fixture(autouse=True)
+def on_cpu():
+    before = paddle.get_device()
+    paddle.set_device("cpu")
+    with min_graph_size_guard(0):  # SOT would run a small function eagerly
+        yield
+    paddle.set_device(before)
+    OpcodeExecutorCache().clear()
+
+
+@pytest.fixture
+def ops_run(monkeypatch):
+    """The description of each op that runs."""
+    texts, run = [], op._run
+    monkeypatch.setattr(op, "_run", lambda text, tensors: texts.append(str(text)) or run(text, tensors))
+    return texts
+
+
+@pytest.fixture
+def convert(tmp_path):
+    def converted(function, mode, inputs):
+        if mode in TRACED:
+            return paddle.jit.to_static(function, full_graph=mode == "full_graph", backend=None)
+        specs, prefix = [InputSpec(x.shape, x.dtype) for x in inputs], str(tmp_path / "model")
+        paddle.jit.save(paddle.jit.to_static(function, specs, full_graph=True, backend=None), prefix)
+        if mode == "loaded":
+            return paddle.jit.load(prefix)
+        predictor = static_model.predictor_of(prefix)
+        return lambda *tensors: predictor.run(list(tensors))[0]
+
+    return converted
+
+
+def _integers(values):
+    return paddle.to_tensor(values, "int32")
+
+
+def _three_ones(page=1, caches=None):
+    """The arguments of a step that adds 96 to the sum of each cache."""
+    step = [_integers([3]), _integers([0]), _integers([[page]])]
+    return [paddle.ones([3, 128]), *step, *(caches or new_caches(2))]
+
+
+def _write(qkv, new, cached, table, keys, values):
+    """Its result depends on no write."""
+    BACKEND.forward(None, None, None, qkv, None, None, LAYER, Meta(new, cached, table, [keys, values]))
+    return qkv.sum() / 4
+
+
+def _core_inputs(dim, *caches):
+    return [paddle.ones([3, 2, dim]), _integers([0, 3]), _integers([3]), _integers([[1]]), *caches]
+
+
+@pytest.mark.parametrize("kind", [Model, CoreModel])
+@pytest.mark.parametrize("full_graph", [False, True], ids=TRACED)
+def test_a_converted_model_gives_the_dynamic_tokens_and_caches(kind, full_graph, ops_run):
+    model, expected, caches = kind(), new_caches(), new_caches()
+    tokens = serve(model, expected)
+    converted = paddle.jit.to_static(
+        model, INPUT_SPEC if full_graph else None, full_graph=full_graph, backend=None
+    )
+
+    assert serve(converted, caches) == tokens
+    for cache, dynamic in zip(caches, expected, strict=True):
+        assert_same_bits(cache.numpy(), dynamic.numpy())
+    ops_in_a_layer = 1 if kind is Model else 2 * full_graph  # SOT runs the core's calls between its graphs
+    assert len(ops_run) == len(static_model.COUNTS) * static_model.LAYERS * ops_in_a_layer
+    translations = OpcodeExecutorCache().translate_count
+    assert serve(converted, new_caches()) == tokens
+    assert OpcodeExecutorCache().translate_count == translations  # a new step is no new graph
+
+
+@pytest.mark.parametrize("meta_type", [Meta, SimpleNamespace])
+def test_sot_needs_one_graph_for_steps_that_start_outside_it(meta_type, ops_run):
+    """As FastDeploy's do."""
+    backend, block, caches = new_backend(), static_model.Block(0), new_caches(2)
+
+    @paddle.jit.to_static(full_graph=False, backend=None)
+    def forward(x, meta):
+        return backend.forward(None, None, None, block.project(x), None, None, block, meta)
+
+    for cached in range(3):
+        lengths = {"seq_lens_this_time": _integers([1]), "seq_lens_decoder": _integers([cached])}
+        meta = meta_type(**lengths, block_tables=_integers([[2]]), caches=caches)
+        backend.init_attention_metadata(meta)
+        forward(paddle.ones([1, 64]), meta)
+    assert (len(ops_run), OpcodeExecutorCache().translate_count) == (3, 1)
+    assert caches[0][2, :, :3].numpy().all()
+
+
+def test_sot_may_break_its_graph_and_run_layers_eagerly():
+    def peek(layer, inputs):
+        inputs[0].numpy()
+
+    model = Model()
+    tokens = serve(model, new_caches(), [1, 1])
+    model.blocks[1].project.register_forward_pre_hook(peek)
+    with min_graph_size_guard(10):
+        assert (
+            serve(paddle.jit.to_static(model, full_graph=False, backend=None), new_caches(), [1, 1]) == tokens
+        )
+
+
+def test_a_saved_model_gives_the_dynamic_tokens_in_a_new_process(tmp_path):
+    prefixes, expected = [], []
+    for kind in (Model, CoreModel):
+        model, caches = kind(), new_caches()
+        expected.append((serve(model, caches), [cache.numpy() for cache in caches]))
+        prefixes.append(str(tmp_path / kind.__name__))
+        paddle.jit.save(model, prefixes[-1], INPUT_SPEC)
+
+    environment = os.environ | {"FDA_NO_COMPILE": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
+    printed = subprocess.check_output(
+        [sys.executable, static_model.__file__, *prefixes], env=environment, timeout=300
+    )
+
+    served = json.loads(printed.splitlines()[-1])
+    for (tokens, caches), (dynamic_tokens, dynamic_caches) in zip(served, expected, strict=True):
+        assert tokens == dynamic_tokens
+        np.testing.assert_allclose(caches, dynamic_caches, atol=1e-4)  # inference fuses the projections
+
+
+LAYERS = {
+    "prologue": random_norm(32) | {"qkv_bias": random_bias((4, 2), 32), "use_neox_rotary_style": True},
+    "scores": {
+        "sliding_window": np.int64(9),
+        "sinks": random_sinks(4),
+        "alibi_slopes": alibi_slopes(4),
+        "logits_soft_cap": 5.0,
+    },
+    "int32_to_int8": random_int32_input((4, 2), 32) | random_output("int8", (4, 2), 32),
+    "fp8_output": random_output("fp8", (4, 2), 32),
+    **{
+        name: random_cache(name, 2, 32)
+        for name in ("cache_int8", "cache_fp8", "block_wise_fp8", "cache_int4_zp")
+    },
+    "tree": {},
+    "offsets": {},
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "mode"),
+    [*((name, "full_graph") for name in LAYERS), ("block_wise_fp8", "sot")],
+)
+def test_every_option_of_the_backend_reaches_the_op(name, mode, convert, ops_run):
+    step = Step([(0, 20), (70, 1), (0, 0), (33, 4)], tokens=28)
+    masks = {"tree": random_trees(step), "offsets": random_offsets(step)}
+    keywords = {name: masks[name]} if name in masks else {}
+    runner = Runner(PaddleDevice(paddle, "portable"), step, [LAYERS[name]], (4, 2), 32, **keywords)
+    backend, layer, meta = runner.backend, runner.layers[0], runner.meta
+
+    def forward(qkv):
+        return backend.forward(None, None, None, qkv, None, None, layer, meta)
+
+    runner.verify([convert(forward, mode, None)(runner.tensors["qkv0"])])
+    assert len(ops_run) == 1
+
+
+def test_fp8_scales_by_token_are_written_and_read_in_the_core(convert):
+    def attend(k, starts, lengths, table, keys, values, k_scale, v_scale):
+        batch = fda.Batch(starts, lengths, table)
+        fda.write_cache(k, 2 * k, keys, values, batch, k_scale=k_scale, v_scale=v_scale)
+        return fda.paged_attention(k, keys, values, batch, k_scale=k_scale, v_scale=v_scale)
+
+    caches = [paddle.zeros(CACHE_SHAPE).astype("float8_e4m3fn") for _ in "kv"]
+    inputs = _core_inputs(16, *caches, *(paddle.zeros(CACHE_SHAPE[:3]) for _ in "kv"))
+    np.testing.assert_allclose(convert(attend, "inference", inputs)(*inputs).numpy(), 2, rtol=1e-6)
+    np.testing.assert_allclose(inputs[-1][1, :, :3].numpy(), 2 / 448, rtol=1e-6)
+
+
+def test_a_step_may_have_no_tokens():
+    model = paddle.jit.to_static(Model(), INPUT_SPEC, full_graph=True, backend=None)
+    logits = model(paddle.zeros([0], "int64"), _integers([0]), _integers([0]), _integers([[0]]), new_caches())
+    assert logits.shape == [0, static_model.VOCABULARY]
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_an_error_in_the_op_is_raised_and_the_next_step_runs(mode, convert):
+    bad, good = _three_ones(page=99), _three_ones()
+    write = convert(_write, mode, bad)
+    with pytest.raises(ValueError, match=r"Backend: sequence 0 has bad metadata.*page id outside"):
+        write(*bad)
+    assert not bad[-1].numpy().any()
+    write(*good)
+    assert good[-1].numpy().sum() == 96
+
+
+def test_the_checks_of_shapes_run_in_the_op(convert):
+    inputs = _three_ones(caches=[paddle.zeros([4, 16, 2, 16]) for _ in "kv"])
+    with pytest.raises(ValueError, match=r"Backend: key_cache has shape \[4, 16, 2, 16\]"):
+        convert(_write, "full_graph", inputs)(*inputs)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_write_to_a_strided_cache_lands_or_is_refused(mode, convert):
+    both = paddle.zeros([CACHE_SHAPE[0], 2, *CACHE_SHAPE[1:]])
+    strided = _three_ones(caches=[both[:, 0], both[:, 1]])
+    write = convert(_write, mode, strided)
+    write(*_three_ones())  # the check is made on every call, not while tracing
+    if mode == "inference":
+        write(*strided)
+        assert both[1, :, :, :3].numpy().all()
+    else:
+        with pytest.raises(ValueError, match="would write to a dense copy"):
+            write(*strided)
+
+
+@pytest.mark.parametrize("mode", TRACED)
+def test_a_cache_that_the_graph_slices_is_refused(mode, convert):
+    def write(qkv, new, cached, table, both):
+        return _write(qkv, new, cached, table, both[0], both[1])
+
+    with pytest.raises(Exception, match=r"key_cache comes from pd_op\.slice, which copies"):
+        convert(write, mode, None)(*_three_ones(caches=[paddle.zeros([2, *CACHE_SHAPE])]))
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_write_that_no_result_needs_is_kept(mode, convert):
+    def write_after_reading(qkv, new, cached, table, keys, values):
+        before = keys.sum() + values.sum() + (new.sum() + cached.sum() + table.sum()).astype("float32")
+        return before + _write(qkv, new, cached, table, keys, values)
+
+    inputs = _three_ones()
+    write = convert(write_after_reading, mode, inputs)
+    assert [float(write(*inputs)) for _ in range(2)] == [100, 100 + 2 * 96]
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_later_op_of_paddles_sees_a_write_made_in_a_branch(mode, convert):
+    def write_and_read(qkv, new, cached, table, keys, values):
+        total = qkv.sum()
+        if new.sum() > 0:
+            total = _write(qkv, new, cached, table, keys, values)
+        return total + keys.sum()
+
+    inputs = _three_ones()
+    assert float(convert(write_and_read, mode, inputs)(*inputs)) == 2 * 96
+
+
+def test_a_saved_model_may_hold_its_caches(tmp_path):
+    class Holder(Model):
+        def __init__(self):
+            super().__init__()
+            for i, cache in enumerate(new_caches()):
+                self.register_buffer(f"cache{i}", cache)
+
+        def forward(self, ids, new, cached, table):
+            return Model.forward(
+                self, ids, new, cached, table, [self.cache0, self.cache1, self.cache2, self.cache3]
+            )
+
+    paddle.jit.save(Holder(), str(tmp_path / "model"), INPUT_SPEC[:-1])
+    predictor = static_model.predictor_of(tmp_path / "model")
+    assert serve(lambda *inputs: predictor.run(list(inputs[:-1]))[0], new_caches()) == serve(
+        Model(), new_caches()
+    )
+
+
+def test_what_a_graph_cannot_hold_is_refused_while_tracing(convert):
+    staged, layer = new_backend(route="staged"), LAYER
+    config = make_config()
+    config.parallel_config.pd_disaggregation_mode = "per_chunk"
+    prefiller = fda.FlashAttentionBackend(config, 2, 4, 128)
+
+    def into_out(q, starts, lengths, table, keys, values):
+        return fda.paged_attention(q, keys, values, fda.Batch(starts, lengths, table), out=q)
+
+    def numpy_sinks(q, starts, lengths, table, keys, values):
+        return fda.paged_attention(q, keys, values, fda.Batch(starts, lengths, table), sinks=np.ones(2))
+
+    def staged_route(q, starts, lengths, table, keys, values):
+        meta = Meta(lengths, lengths, table, [keys, values])
+        return staged.forward(None, None, None, q, None, None, layer, meta)
+
+    def signalling(q, starts, lengths, table, keys, values):
+        return prefiller.forward(
+            None, None, None, q, None, None, layer, Meta(lengths, lengths, table, [keys])
+        )
+
+    def mla(q, starts, lengths, table, keys, values):
+        return fda.mla_attention(q, keys, fda.Batch(starts, lengths, table), scale=1)
+
+    for function, message in (
+        (into_out, "out in a static graph"),
+        (numpy_sinks, "sinks must be a Paddle tensor"),
+        (staged_route, "the staged route in a static graph"),
+        (signalling, "signalling in a static graph"),
+        (mla, "not in a full static graph"),
+    ):
+        with pytest.raises(Exception, match=message):
+            convert(function, "full_graph", None)(*_core_inputs(16, *new_caches(2)))
+
+
+def test_sot_runs_mla_between_its_graphs(convert):
+    def attend(q, starts, lengths, table, cache):
+        batch = fda.Batch(starts, lengths, table)
+        fda.write_mla_cache(2 * q[:, 0, :512], q[:, 0, 512:], cache, batch)
+        return fda.mla_attention(q, cache, batch, scale=0.1) + 1
+
+    inputs = _core_inputs(576, paddle.zeros([2, 16, 576]))
+    np.testing.assert_allclose(convert(attend, "sot", None)(*inputs).numpy(), 3, rtol=1e-6)
+
+
+def test_the_stored_description_keeps_its_format(ops_run):
+    """Saved models hold this text. A change to it, such as a renamed field, needs a new version."""
+    model = paddle.jit.to_static(Model(), INPUT_SPEC, full_graph=True, backend=None)
+    model(paddle.zeros([1], "int64"), _integers([1]), _integers([0]), _integers([[0]]), new_caches())
+    stored = json.loads(ops_run[-1])
+    assert stored | {"caller": None} == {
+        "version": 1,
+        "work": "write_and_attend",
+        "caller": None,
+        "options": {
+            "sizes": [4, 2, 16],
+            "page_size": 16,
+            "compute_dtype": "bfloat16",
+            "encoding": "none",
+            "window": 9,
+        },
+        "form": 1,
+        "tensors": ["q", "rope", "sinks", "new", "kv", "table", "key_cache", "value_cache"],
+        "lse": False,
+    }
+    with pytest.raises(ValueError, match="has format 2, but this release reads 1"):
+        description.decode(json.dumps(stored | {"version": 2}))

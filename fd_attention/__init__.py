@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fd_attention import ops
+from fd_attention import ops, transfer
 from fd_attention.core.attention import paged_attention
 from fd_attention.core.batch import Batch
 from fd_attention.core.blocks import BlockSparse
@@ -39,6 +39,7 @@ __all__ = [
     "pages_to_stock_order",
     "scratch_bytes",
     "select_top_k",
+    "transfer",
     "write_cache",
     "write_mla_cache",
 ]

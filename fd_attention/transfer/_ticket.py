@@ -1,0 +1,40 @@
+"""A ticket: the handshake and one request's target pages, as bytes that the user carries to the sender."""
+
+import json
+import zlib
+from typing import NamedTuple
+
+from fd_attention.transfer._layout import Part, Place
+
+VERSION = 1  # of the ticket, and of the messages that _endpoint.py lists
+_MAGIC = b"FDKV"
+
+
+class Ticket(NamedTuple):
+    receiver: str  # its NIXL agent's name
+    metadata: str  # that agent's address and memory keys, in hex
+    place: Place
+    timeout: float
+    number: int
+    num_tokens: int
+    first: int  # how many of the request's pages the receiver has already
+    pages: list[int]  # for the rest
+
+    def encode(self) -> bytes:
+        return _MAGIC + bytes([VERSION]) + zlib.compress(json.dumps(self).encode(), 1)
+
+
+def decode(call: str, data: bytes) -> Ticket:
+    if not isinstance(data, bytes):
+        raise TypeError(f"{call}: a ticket must be bytes, not {type(data).__name__}")
+    if not data[:-1].startswith(_MAGIC):
+        raise ValueError(f"{call}: these bytes are not a ticket from Receiver.receive()")
+    version, body = data[len(_MAGIC)], data[len(_MAGIC) + 1 :]
+    if version != VERSION:
+        raise ValueError(f"{call}: the protocol version is {VERSION} here, but {version} at the receiver")
+    try:
+        ticket = Ticket(*json.loads(zlib.decompress(body)))  # zlib's checksum covers it
+    except zlib.error as error:
+        raise ValueError(f"{call}: the ticket is damaged ({error})") from None
+    place = Place(*ticket.place)
+    return ticket._replace(place=place._replace(layers=[[Part(*p) for p in layer] for layer in place.layers]))

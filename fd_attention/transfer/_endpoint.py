@@ -9,7 +9,8 @@ notifications: a word, that number, then the rest.
     done     every write has landed                  thanks
     stopped  reason: no write is on its way          noted
 
-The receiver may say `stop` instead, or at any time, with a reason. Both sides ignore a `ping`.
+The receiver may say `stop` instead, or at any time, with a reason. Both sides ignore a `ping`, and say
+`bye` as they close.
 
 A write is one-sided: nothing at the receiver can refuse it. So pages that were granted stay held until the
 sender says `done` or `stopped`, or until its connection has broken and its last grant has run out too.
@@ -134,6 +135,8 @@ class Endpoint:
             self._run_calls()
             self._fail_all()
             self._shut_down()
+            for peer in self._agent.peers:
+                self._agent.tell(peer, "bye", None)
             self._agent.close()
 
     def _serve(self) -> None:
@@ -147,6 +150,8 @@ class Endpoint:
                 deadline, news = time.monotonic() + _CLOSE_SECONDS, True
                 self._fail_all()
             for peer, (word, number, *rest) in agent.messages():
+                if word == "bye" and peer in agent.peers:
+                    agent.broken[peer] = "it was closed"
                 self._hear(peer, word, number, *rest)
                 news = True
             if time.monotonic() > next_ping:

@@ -1,0 +1,140 @@
+"""The serving loop in two halves: one computes prompts and sends their pages, the other generates.
+
+A message is the name of a method to call, a request's number, and further arguments. Each engine's advance()
+runs at most one step, and yields messages for the router.
+"""
+
+import logging
+import math
+import time
+from collections import deque
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from engine import Engine, Request
+
+import fd_attention as fda
+from fd_attention.transfer import CacheLayout, Receiver, Sender, Transfer
+
+TIMEOUT = 30.0  # seconds
+Message = tuple[Any, ...]
+
+
+class Job(Request):
+    transfer: Transfer
+    first_token: int | None = None
+    token_due = math.inf
+
+    def __init__(self, number: int, prompt: list[int], max_tokens: int, stop_tokens: Collection[int]) -> None:
+        super().__init__(prompt, max_tokens, stop_tokens)
+        self.number = number
+
+
+def describe(engine: Engine) -> CacheLayout:
+    layers, caches = engine.model.layers, engine.caches
+    count = len(caches) // len(layers)
+    names = [f"cache_{side}_{kind}" for side in "kv" for kind in ("scale", "out_scale", "zp")]
+    return CacheLayout(
+        layers[0].cache_quant_type_str,
+        by_head=[caches[start : start + count] for start in range(0, len(caches), count)],
+        scales=[s for layer in layers for name in names if (s := getattr(layer, name, None)) is not None],
+    )
+
+
+class PrefillEngine(Engine):
+    """Computes each prompt and its first token. A layer's pages leave while the next layer computes."""
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.endpoint = Sender(describe(self), timeout=TIMEOUT)
+        self.jobs: dict[Request, Job] = {}  # by themselves, until their pages are free
+        for layer in self.model.layers:
+            layer.on_written = self.endpoint.layer_written
+
+    def prefill(self, number: int, prompt: list[int], ticket: bytes) -> None:
+        job = Job(number, prompt, 1, ())
+        self.submit(job)
+        job.transfer = self.endpoint.send([ticket], len(prompt))
+        self.jobs[job] = job
+
+    def advance(self) -> Iterator[Message]:
+        for job in list(self.jobs.values()):
+            if job.transfer.error and not job.done:  # nobody waits for it
+                job.done = True
+                self.finish(job)
+            if job.done and not job.transfer.holds_pages:
+                self.pool.release(self.jobs.pop(job))
+        chunks = [(self.jobs[request], count) for request, count in zip(*self.schedule(), strict=True)]
+        if chunks:
+            with self.endpoint.step((job.transfer, job.pages, job.num_cached + n) for job, n in chunks):
+                self.step()
+        yield from (("first_token", job.number, job.answer[0]) for job, _ in chunks if job.done)
+
+    def reserve(self, request: Request, younger: list[Request]) -> bool:
+        return super().reserve(request, [])  # no preemption: their pages may be on their way
+
+    def finish(self, request: Request) -> None:
+        self.queue.remove(request)  # its pages stay until they have left
+
+
+class DecodeEngine(Engine):
+    """Generates for requests whose pages have arrived. If they do not, it computes the prompt itself."""
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.endpoint = Receiver(describe(self), timeout=TIMEOUT)
+        self.waiting: deque[Job] = deque()  # for pages
+        self.arriving: dict[int, Job] = {}
+        self.running: list[Job] = []
+        self.abandoned: list[Job] = []  # a late write may yet reach their pages
+
+    def answer(self, number: int, prompt: list[int], max_tokens: int, stop_tokens: Collection[int]) -> None:
+        job = Job(number, prompt, max_tokens, stop_tokens)
+        self.submit(job)  # raises if it can never fit
+        self.queue.remove(job)
+        self.waiting.append(job)
+
+    def first_token(self, number: int, token: int) -> None:
+        if number in self.arriving:
+            self.arriving[number].first_token = token
+
+    def give_up(self, number: int, reason: str) -> None:
+        if job := self.arriving.pop(number, None):
+            logging.warning("prompt %d is computed by its decode process: %s", number, reason)
+            job.transfer.cancel()
+            self.abandoned.append(job)
+            self.running.append(Job(number, job.token_ids, job.max_tokens, job.stop_tokens))
+            self.submit(self.running[-1])
+
+    def advance(self) -> Iterator[Message]:
+        for job in [job for job in self.abandoned if not job.transfer.holds_pages]:
+            self.pool.release(job)
+            self.abandoned.remove(job)
+        for job in list(self.arriving.values()):
+            self.admit(job)
+        if self.schedule()[0]:
+            self.step()
+        for job in [job for job in self.running if job.done]:
+            self.running.remove(job)
+            yield "answered", job.number, job.answer
+        while self.waiting and self.reserve(self.waiting[0], []):
+            job = self.waiting.popleft()
+            job.transfer = self.endpoint.receive(job.pages, len(job), job.num_cached)
+            self.arriving[job.number] = job
+            yield "prefill", job.number, job.token_ids, job.transfer.ticket
+
+    def admit(self, job: Job) -> None:
+        """Lets the model see a request once its pages are whole and its first token is here."""
+        if job.transfer.state == "done" and job.first_token is not None:
+            self.stats["received"] += job.num_pending
+            fda.Step([job]).commit()  # as if the prompt had been computed here
+            job.append(job.first_token)
+            self.running.append(self.arriving.pop(job.number))
+            self.queue.append(job)
+            job.done = job.first_token in job.stop_tokens or job.max_tokens == 1
+            if job.done:
+                self.finish(job)
+        elif job.transfer.error or time.monotonic() > job.token_due:
+            self.give_up(job.number, job.transfer.error or "its first token did not come")
+        elif job.transfer.state == "done":
+            job.token_due = min(job.token_due, time.monotonic() + TIMEOUT)

@@ -30,6 +30,7 @@ PREFILL, DECODERS = "prefill", ("decode 1", "decode 2")
 def start_engine(name: str, args: argparse.Namespace, folder: Path, router: Connection) -> Any:
     logging.getLogger().setLevel(logging.WARNING)
     tune_cpu_matmul(args.threads)
+    os.environ.setdefault("FDA_NUM_THREADS", str(args.threads))  # three processes share the cores
     paddle.set_device(args.device)
     pool = fda.PagePool(args.pages, args.page_size, prefix_reuse=args.prefix_reuse)
     model, ranges = Llama(folder, args.page_size), None
@@ -80,9 +81,12 @@ class Router:
         self.backlog: deque[Message] = deque()
         self.assigned: dict[int, tuple[str, Message]] = {}
         self.results: dict[int, list[int] | str] = {}  # an answer, or why there is none
+        # The three share one import of Paddle, except on a GPU: CUDA does not survive a fork.
+        context: Any = multiprocessing.get_context("forkserver" if args.device == "cpu" else "spawn")
+        context.set_forkserver_preload(["paddle"])
         for name in self.stats:
-            self.pipes[name], theirs = multiprocessing.Pipe()
-            self.processes[name] = multiprocessing.get_context("spawn").Process(
+            self.pipes[name], theirs = context.Pipe()
+            self.processes[name] = context.Process(
                 target=work, args=(name, args, folder, theirs), daemon=True
             )
             self.processes[name].start()

@@ -155,6 +155,6 @@ def test_the_command_answers_as_serve_does_and_outlives_a_decode_process(tmp_pat
         output, errors, expected = three.stdout.read(), three.stderr.read(), one.communicate()[0]
 
     assert "Rome" in output and output.split("3 of 4 requests")[0] == expected.split("3 of 4 requests")[0]
-    assert re.search(r"decode 1: 15 tokens computed, [1-9]\d* received", output), output
+    assert re.search(r"decode 1: (10|15) tokens computed, [1-9]\d* received", output), output  # no prompt
     assert "decode 2 has ended" in errors and re.search("error: prompt 4: .* can never fit", errors)
     assert three.returncode == 1

@@ -5,6 +5,7 @@ import ctypes
 import itertools
 import os
 import socket
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -417,3 +418,8 @@ def test_without_nixl_the_error_says_how_to_get_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "nixl", None)
     with pytest.raises(ImportError, match="Sender needs NIXL: pip install --no-deps"):
         Sender(Rank(0).layout)
+
+
+def test_importing_does_not_load_nixl():
+    program = "import sys, fd_attention; fd_attention.transfer.Sender; assert 'nixl' not in sys.modules"
+    subprocess.run([sys.executable, "-c", program], cwd=Path(_layout.__file__).parents[2], check=True)

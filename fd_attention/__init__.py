@@ -18,7 +18,7 @@ from fd_attention.serving.step import Step
 from fd_attention.static import load_paddle_op
 
 # The layers are public too, but a star import of them would load Paddle.
-_LAYERS = ("LocalStridedBlockSparseAttn", "PagedAttention")
+_LAYERS = ("DeepseekV32MLAAttention", "LocalStridedBlockSparseAttn", "PagedAttention")
 __all__ = [
     "Batch",
     "BlockSparse",

@@ -9,7 +9,7 @@ from devices import available_devices
 
 from fd_attention.runtime import frameworks
 
-pytest.register_assert_rewrite("cases", "runner")
+pytest.register_assert_rewrite("cases", "latent_runner", "runner")
 DEVICES = available_devices()
 
 
@@ -30,3 +30,5 @@ def _fixture(name, wanted):
 _device = _fixture("device", lambda device: True)
 _cpu = _fixture("cpu", lambda device: not device.is_gpu)
 _gpu = _fixture("gpu", lambda device: device.is_gpu)
+# For an adapter's logic, which differs by framework and not by family.
+_best_cpu = _fixture("best_cpu", lambda device: device.kernels == next(iter(DEVICES.values()))().kernels)

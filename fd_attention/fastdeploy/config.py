@@ -3,7 +3,8 @@
 import numbers
 from typing import Any
 
-from fd_attention.core.checks import refuse_options
+from fd_attention.core.checks import UnsupportedOptionError, refuse_options
+from fd_attention.core.mla.signature import INDEX_DIM, LATENT_DIM, ROPE_DIM
 
 
 def setting(fd_config: Any, section: str, name: str, default: Any = None) -> Any:
@@ -33,3 +34,10 @@ def refuse_unimplemented(call: str, fd_config: Any) -> None:
     for name in ("window_size", "sink_size", "head_wise_swa_ratio"):  # FastDeploy's default backend has them
         value = setting(fd_config, "model_config", name)
         refuse_options(call, **{f"model_config.{name}": isinstance(value, numbers.Real) and float(value) > 0})
+
+
+def check_latent_sizes(call: str, model_config: Any) -> None:
+    sizes = {"kv_lora_rank": LATENT_DIM, "qk_rope_head_dim": ROPE_DIM, "index_head_dim": INDEX_DIM}
+    for name, size in sizes.items():
+        if (value := getattr(model_config, name, size)) != size:
+            raise UnsupportedOptionError(f"{call}: {name} is {value}, but must be {size}")

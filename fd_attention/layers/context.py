@@ -6,10 +6,13 @@ import threading
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from fd_attention.core import tensors
 from fd_attention.core.batch import AdapterBatch
+from fd_attention.core.checks import refuse_options
 from fd_attention.core.operands import Caller
-from fd_attention.core.plan import Lengths, Metadata
+from fd_attention.core.plan import Lengths, LengthsForm, Metadata
 from fd_attention.runtime.faults import FaultFlag
+from fd_attention.runtime.frameworks import Tensor
 from fd_attention.runtime.specs import Device
 
 
@@ -61,11 +64,20 @@ def forward_context(attn_metadata: Any, kv_caches: Mapping[str, Any] | None = No
         current.reset(token)
 
 
-def batch_for(caller: Caller, layer_num: int, lengths: Lengths, metadata: Metadata) -> AdapterBatch:
+def batch_of(caller: Caller, layer_num: int, attn_metadata: Any, positions: Tensor | None) -> AdapterBatch:
     """Outside a context nothing says that the tensors are unchanged, so every call gets a new batch.
 
     Inside one, a layer_num that fails to increase means that the model is being run again.
     """
+    new, kv, table, slots, dropout = (
+        getattr(attn_metadata, name, None)
+        for name in ("cu_seqlens_q", "context_lens", "block_tables", "slot_mapping", "dropout_p")
+    )
+    refuse_options(caller.call, dropout_p=bool(dropout))
+    for field, tensor in (("slots", slots), ("positions", positions)):
+        if tensor is not None:
+            tensors.check_shape(caller.call, caller.name_of(field), tensor, "tokens")
+    lengths, metadata = Lengths(LengthsForm.BATCH, new, kv, slots=slots, positions=positions), Metadata(table)
     context = current.get()
     batches = context.batches if context else {}
     if layer_num <= _thread.layer_num:

@@ -3,6 +3,7 @@
 import paddle
 
 from fd_attention.layers.blocksparse import LocalStridedBlockSparseAttnImpl
+from fd_attention.layers.deepseek.layer import DeepseekV32MLAAttentionImpl
 from fd_attention.layers.paged import PagedAttentionImpl
 
 
@@ -12,3 +13,11 @@ class PagedAttention(PagedAttentionImpl, paddle.nn.Layer):  # type: ignore[misc]
 
 class LocalStridedBlockSparseAttn(LocalStridedBlockSparseAttnImpl, paddle.nn.Layer):  # type: ignore[misc]
     __doc__ = LocalStridedBlockSparseAttnImpl.__doc__
+
+
+class DeepseekV32MLAAttention(DeepseekV32MLAAttentionImpl, paddle.nn.Layer):  # type: ignore[misc]
+    __doc__ = DeepseekV32MLAAttentionImpl.__doc__
+    _framework = "paddle"
+
+    def _hold(self, name: str, tensor: paddle.Tensor) -> None:
+        self.register_buffer(name, tensor)

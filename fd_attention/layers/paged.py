@@ -12,7 +12,6 @@ from fd_attention.core.batch import Batch
 from fd_attention.core.checks import UnsupportedOptionError, positive_number, refuse_options, whole_number
 from fd_attention.core.layout import MAX_HEADS, PAGE_SIZES, check_head_and_page, check_window
 from fd_attention.core.operands import Caller, Operands, Options, split_scale
-from fd_attention.core.plan import Lengths, LengthsForm, Metadata
 from fd_attention.layers import context
 from fd_attention.runtime import frameworks
 from fd_attention.runtime.frameworks import Tensor
@@ -155,7 +154,9 @@ class PagedAttentionImpl:
                 f"{_CALL}: k_scale and v_scale must both be [pages, kv_heads, page_size], or neither"
             )
         rotary_emb, q_norm, k_norm = self.rotary_emb, self.q_norm, self.k_norm
-        batch = self._batch(attn_metadata, None if rotary_emb is None else position)
+        batch = context.batch_of(
+            _SPLIT, self.layer_num, attn_metadata, None if rotary_emb is None else position
+        )
         operands = Operands(
             q, k, v, k_cache, v_cache, k_tensor, v_tensor,
             rope=getattr(rotary_emb, "cos_sin_cache", None),
@@ -213,18 +214,6 @@ class PagedAttentionImpl:
         if hasattr(scale, "tile") and list(scale.shape) in ([], [1]):
             scale = scale.float().reshape([1]).tile([self.num_kv_heads])
         return split_scale(scale)
-
-    def _batch(self, attn_metadata: Any, position: Tensor | None) -> Batch:
-        new, kv, table, slots, dropout = (
-            getattr(attn_metadata, name, None)
-            for name in ("cu_seqlens_q", "context_lens", "block_tables", "slot_mapping", "dropout_p")
-        )
-        refuse_options(_CALL, dropout_p=bool(dropout))
-        for name, tensor in (("slot_mapping", slots), ("position", position)):
-            if tensor is not None:
-                tensors.check_shape(_CALL, name, tensor, "tokens")
-        lengths = Lengths(LengthsForm.BATCH, new, kv, slots=slots, positions=position)
-        return context.batch_for(_SPLIT, self.layer_num, lengths, Metadata(table))
 
     def _slopes(self, like: Tensor, batch: Batch) -> Tensor | None:
         slopes = self.alibi_slopes

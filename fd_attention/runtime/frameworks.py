@@ -2,10 +2,11 @@
 
 import functools
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 Tensor = Any  # paddle.Tensor or torch.Tensor
+_constants: dict[tuple[Any, ...], Tensor] = {}
 
 
 @functools.cache
@@ -21,6 +22,11 @@ def _framework(like: Tensor) -> tuple[Any, Any]:
     """The module of a tensor's framework, and the tensor's device as that framework names it."""
     name = _framework_name(like.__class__)
     return sys.modules[name], like.place if name == "paddle" else like.device
+
+
+def module_of(like: Tensor) -> Any:
+    """For the functions that Paddle and torch have under one name."""
+    return _framework(like)[0]
 
 
 def check_tensor(like: Tensor) -> None:
@@ -57,6 +63,14 @@ def from_numpy(like: Tensor, array: Any, host: bool = False) -> Tensor:
     """A copy of the array, in `like`'s framework, and on its device or else the host."""
     framework, device = _framework(like)
     return framework.tensor(array, device="cpu" if host else device)
+
+
+def constant(like: Tensor, make: Callable[..., Any], *arguments: Any) -> Tensor:
+    """The array make(*arguments) on `like`'s device. It is uploaded once, and kept for graphs."""
+    key = (*map(str, _framework(like)), make, arguments)
+    if key not in _constants:
+        _constants.setdefault(key, from_numpy(like, make(*arguments)))
+    return _constants[key]
 
 
 # These two copy between dense matrices of one dtype, as integers: Paddle has few kernels for narrow floats.

@@ -1,0 +1,45 @@
+"""The framework's share of the layer. All but the products are computed in float32."""
+
+from collections.abc import Sequence
+
+from fd_attention.runtime import frameworks
+from fd_attention.runtime.frameworks import Tensor
+
+
+def linear(x: Tensor, weight: Tensor) -> Tensor:
+    """x [..., rows, in] by weight [..., out, in], in x's dtype."""
+    if not frameworks.is_paddle(x):
+        return x @ weight.mT
+    if x.place.is_cpu_place():  # which has no 16-bit product
+        return x.float().matmul(weight.float(), transpose_y=True).type_as(x)
+    return x.matmul(weight, transpose_y=True)
+
+
+def by_head(x: Tensor, weight: Tensor) -> Tensor:
+    """x [tokens, heads, in] by each head's own weight [heads, out, in]."""
+    return linear(x.permute(1, 0, 2), weight).permute(1, 0, 2)
+
+
+def joined(parts: Sequence[Tensor], axis: int = -1) -> Tensor:
+    return frameworks.module_of(parts[0]).cat(list(parts), axis)
+
+
+def rows_of(x: Tensor, rows: Tensor) -> Tensor:
+    """x[rows]. On the CPU, Paddle indexes neither 16-bit float, and has this call only for bfloat16."""
+    framework = frameworks.module_of(x)
+    if x.dtype == framework.float16:
+        return rows_of(x.view(framework.bfloat16), rows).view(x.dtype)
+    return framework.index_select(x, 0, rows)
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    wide = x.float()
+    return (wide * (wide.square().mean(-1, keepdim=True) + eps).rsqrt() * weight.float()).type_as(x)
+
+
+def turned(x: Tensor, cos_sin: Tensor) -> Tensor:
+    """x [tokens, heads, 64] in interleaved pairs, by each token's own row of the table."""
+    cos, sin = cos_sin[:, None].chunk(2, -1)
+    wide = x.float()
+    a, b = wide[..., ::2], wide[..., 1::2]
+    return frameworks.module_of(x).stack([a * cos - b * sin, b * cos + a * sin], -1).flatten(-2).type_as(x)

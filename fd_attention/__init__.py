@@ -10,7 +10,9 @@ from fd_attention.core.mla.calls import mla_attention, select_top_k, write_mla_c
 from fd_attention.core.scratch import scratch_bytes
 from fd_attention.core.write import write_cache
 from fd_attention.fastdeploy.backend import FlashAttentionBackend, FlashAttentionMetadata
+from fd_attention.fastdeploy.dsa import DSAAttentionBackend
 from fd_attention.fastdeploy.flash import flash_attn_func, init_flash_attn_version
+from fd_attention.fastdeploy.mla import MLAAttentionBackend
 from fd_attention.fastdeploy.page_order import pages_from_stock_order, pages_to_stock_order
 from fd_attention.layers.context import forward_context
 from fd_attention.serving.pages import OutOfPagesError, PagedSequence, PagePool
@@ -22,8 +24,10 @@ _LAYERS = ("DeepseekV32MLAAttention", "LocalStridedBlockSparseAttn", "PagedAtten
 __all__ = [
     "Batch",
     "BlockSparse",
+    "DSAAttentionBackend",
     "FlashAttentionBackend",
     "FlashAttentionMetadata",
+    "MLAAttentionBackend",
     "OutOfPagesError",
     "PagePool",
     "PagedSequence",

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 from cases import MIXED
+from latent_runner import DenseRunner, SparseRunner
 from runner import Runner, make_config
 
 import fd_attention as fda
@@ -17,10 +18,17 @@ from fd_attention.fastdeploy.plugin import register
 
 ROOT = Path(__file__).parents[1]
 ATTENTION = "fastdeploy.model_executor.layers.attention"
+CHOICES = {
+    "FLASH_ATTN": ("FlashAttentionBackend", "flash_attn_backend"),
+    "MLA_ATTN": ("MLAAttentionBackend", "mla_attention_backend"),
+    "DSA_ATTN": ("DSAAttentionBackend", "dsa_attention_backend"),
+}
 STAND_IN = {
     "__init__": """
 from .base_attention_backend import AttentionBackend
+from .dsa_attention_backend import DSAAttentionBackend
 from .flash_attn_backend import FlashAttentionBackend
+from .mla_attention_backend import MLAAttentionBackend
 
 class AppendAttentionBackend(AttentionBackend): ...
 """,
@@ -40,18 +48,17 @@ class AttentionBackend(abc.ABC):
     def free_host_kv_cache(self, host_caches):
         self.freed = host_caches.popitem()
 """,
-    "flash_attn_backend": """
-from .base_attention_backend import AttentionBackend
-
-class FlashAttentionBackend(AttentionBackend): ...
-""",
+    **{
+        module: f"from .base_attention_backend import AttentionBackend\nclass {name}(AttentionBackend): ..."
+        for name, module in CHOICES.values()
+    },
     "attention_selecter": f"""
 import functools, importlib, os
 
 @functools.cache
 def _get_attn_backend(name):
-    classes = dict(FLASH_ATTN="FlashAttentionBackend", APPEND_ATTN="AppendAttentionBackend")
-    return getattr(importlib.import_module("{ATTENTION}"), classes[name])
+    classes = dict({CHOICES}, APPEND_ATTN=["AppendAttentionBackend"])
+    return getattr(importlib.import_module("{ATTENTION}"), classes[name][0])
 
 def get_attention_backend():
     return _get_attn_backend(os.environ.get("FD_ATTENTION_BACKEND", "APPEND_ATTN"))
@@ -120,17 +127,19 @@ def test_an_unset_choice_becomes_this_backend(select):
     assert os.environ["FD_ATTENTION_BACKEND"] == "FLASH_ATTN"
 
 
-def test_a_memoised_choice_is_replaced_and_loading_twice_is_safe(select, monkeypatch):
-    monkeypatch.setenv("FD_ATTENTION_BACKEND", "FLASH_ATTN")
-    stock = select()
+@pytest.mark.parametrize("choice", CHOICES)
+def test_a_memoised_choice_is_replaced_and_loading_twice_is_safe(select, monkeypatch, choice):
+    monkeypatch.setenv("FD_ATTENTION_BACKEND", choice)
+    (name, module), stock = CHOICES[choice], select()
     register()
     ours = select()
     register()
 
     assert select() is ours is not stock
-    assert issubclass(ours, fda.FlashAttentionBackend)
+    assert issubclass(ours, getattr(fda, name))
     assert issubclass(ours, sys.modules[ATTENTION].AttentionBackend)
-    assert sys.modules[f"{ATTENTION}.flash_attn_backend"].FlashAttentionBackend is ours
+    assert getattr(sys.modules[f"{ATTENTION}.{module}"], name) is ours
+    assert os.environ["FD_ATTENTION_BACKEND"] == choice  # by which the runner lays out its caches
 
 
 def test_a_conflict_is_an_error_even_if_the_loader_swallows_it(select, monkeypatch):
@@ -155,6 +164,18 @@ def test_the_selected_class_runs_and_names_its_kernels_once(device, select, capl
         runner.check()
         runner.check()
     assert caplog.text.count(f"FlashAttentionBackend runs the {device.kernels} kernels") == 1
+
+
+@pytest.mark.parametrize(("choice", "kind"), [("MLA_ATTN", DenseRunner), ("DSA_ATTN", SparseRunner)])
+def test_the_selected_classes_for_mla_run(best_cpu, select, monkeypatch, caplog, choice, kind):
+    monkeypatch.setenv("FD_ATTENTION_BACKEND", choice)
+    register()
+    runner = kind(best_cpu, [(0, 9), (20, 1)])
+    runner.backend = select()(runner.config, kv_num_heads=1, num_heads=runner.heads, head_dim=56)
+    with caplog.at_level(logging.INFO, "fd_attention"):
+        runner.check()
+        runner.check()
+    assert caplog.text.count(f"{CHOICES[choice][0]} runs the {best_cpu.kernels} kernels") == 1
 
 
 @pytest.mark.usefixtures("select")

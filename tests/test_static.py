@@ -15,6 +15,7 @@ import paddle
 import static_model
 from cases import Step, alibi_slopes, assert_same_bits, random_offsets, random_sinks, random_trees
 from devices import PaddleDevice
+from latent_runner import DenseRunner
 from paddle.jit.sot.opcode_translator.executor.executor_cache import OpcodeExecutorCache
 from paddle.jit.sot.utils import min_graph_size_guard
 from paddle.static import InputSpec
@@ -340,6 +341,28 @@ def test_sot_runs_mla_between_its_graphs(convert):
 
     inputs = _core_inputs(576, paddle.zeros([2, 16, 576]))
     np.testing.assert_allclose(convert(attend, "sot", None)(*inputs).numpy(), 3, rtol=1e-6)
+
+
+def test_the_backends_for_mla_run_between_sots_graphs_and_refuse_a_full_one(convert):
+    runner = DenseRunner(PaddleDevice(paddle, "portable"), [(0, 9), (20, 1)], 2, np.dtype("float32"))
+    backend, layers, meta = runner.backend, runner.layers, runner.meta
+
+    def model(q, k, v, latent, k_pe, i):
+        return backend.forward(q * 1, k, v, None, latent, k_pe, layers[i], meta) * 1
+
+    def under(mode):
+        converted = convert(model, mode, None)
+        runner.backend = SimpleNamespace(
+            init_attention_metadata=backend.init_attention_metadata,
+            forward=lambda q, k, v, _, latent, k_pe, layer, __: converted(
+                q, k, v, latent, k_pe, layer.layer_id
+            ),
+        )
+        runner.check()
+
+    under("sot")
+    with pytest.raises(Exception, match="not in a full static graph"):
+        under("full_graph")
 
 
 def test_the_stored_description_keeps_its_format(ops_run):

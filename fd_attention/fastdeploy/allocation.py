@@ -15,12 +15,16 @@ _HOST_SCALE_BYTES = 4  # FastDeploy leaves room for float32 scales, whatever the
 _host_buffers: dict[int, Any] = {}  # by address, since callers hold nothing else
 
 
+def framework_of(dtype: Any) -> Any:
+    return importlib.import_module("torch" if type(dtype).__module__ == "torch" else "paddle")
+
+
 class CacheAllocation:
     """Allocates the caches whose shapes get_kv_cache_shape() gives."""
 
     def get_kv_cache_shape(
         self, max_num_blocks: int, kv_cache_quant_type: str | None = None
-    ) -> tuple[list[int], list[int]]:
+    ) -> tuple[list[int], ...]:
         raise NotImplementedError
 
     def create_kv_cache(
@@ -36,9 +40,9 @@ class CacheAllocation:
         They are Paddle's, unless cache_dtype is torch's. Scales have the framework's default dtype.
         """
         shapes = self._shapes("create_kv_cache", num_layers, num_blocks, kv_cache_quant_type, layer_offset)
-        framework = importlib.import_module("torch" if type(cache_dtype).__module__ == "torch" else "paddle")
+        framework = framework_of(cache_dtype)
         return {
-            key: framework.zeros(shape, dtype=cache_dtype if len(shape) == 4 else None)
+            key: framework.zeros(shape, dtype=None if key[0].endswith("_scale") else cache_dtype)
             for key, shape in shapes.items()
         }
 
@@ -88,9 +92,11 @@ class CacheAllocation:
             ("layer_offset", first_layer),
         ):
             whole_number(call, name, count, 0)
-        keys, values = self.get_kv_cache_shape(num_blocks, quant_type)
-        roles = {"key": keys, "value": values}
+        shapes = self.get_kv_cache_shape(num_blocks, quant_type)
+        roles = {
+            role: shape for role, shape in zip(("key", "value", "indexer"), shapes, strict=False) if shape
+        }
         if quant_type == BY_TOKEN:
-            roles |= {"key_scale": keys[:3], "value_scale": values[:3]}
+            roles |= {f"{role}_scale": shape[:3] for role, shape in roles.items()}
         layers = range(first_layer, first_layer + num_layers)
         return {(role, layer): shape for layer in layers for role, shape in roles.items()}

@@ -1,6 +1,5 @@
 """FastDeploy's FlashAttentionBackend. Its config, layer and ForwardMeta are duck-typed."""
 
-import collections
 import logging
 import os
 from dataclasses import dataclass
@@ -12,17 +11,13 @@ from fd_attention.core.checks import refuse_options, whole_number
 from fd_attention.core.layout import check_head_and_page
 from fd_attention.core.operands import Caller, Operands, Options
 from fd_attention.fastdeploy import attributes, config, staged
-from fd_attention.fastdeploy.allocation import CacheAllocation
-from fd_attention.fastdeploy.host import with_host_base
+from fd_attention.fastdeploy.base import Backend
 from fd_attention.fastdeploy.layer import BY_TOKEN, COMPUTE_DTYPES, CONFIG_ENCODINGS, encoding_of, translate
 from fd_attention.fastdeploy.step import CALL, CALLER, SlotBatch
 from fd_attention.runtime import frameworks, settings
-from fd_attention.runtime.faults import FaultFlag
 from fd_attention.runtime.frameworks import Tensor, dtype_name
-from fd_attention.runtime.specs import Device
 from fd_attention.signals.backend import BackendSignals
 
-_DECODE, _MIXED, _NATIVE = 2, 3, 4  # of ForwardMode. FastDeploy's GPU runner uses only MIXED
 _ROUTES = ("fused", "staged")
 _COMPUTE_TYPES = {dtype: name for name, dtype in COMPUTE_DTYPES.items()}
 _log = logging.getLogger("fd_attention")
@@ -38,7 +33,7 @@ class FlashAttentionMetadata:
     _has_max_lengths: bool = False
 
 
-class FlashAttentionBackend(CacheAllocation):
+class FlashAttentionBackend(Backend):
     """Bias, RoPE, q/k norm and the cache write in one pass, then attention. One instance serves every layer.
 
     The head counts are this rank's. The two block shapes tile FastDeploy's own kernels and never change a
@@ -49,8 +44,7 @@ class FlashAttentionBackend(CacheAllocation):
     neither, a layer is staged only where that reaches FlashAttention 4.
     """
 
-    def __new__(cls, *args: Any, **keywords: Any) -> "FlashAttentionBackend":
-        return object.__new__(with_host_base(cls))
+    _call = CALL
 
     def __init__(
         self,
@@ -92,8 +86,6 @@ class FlashAttentionBackend(CacheAllocation):
         )
         self._signals = BackendSignals(CALL, fd_config)
         self.attention_metadata: FlashAttentionMetadata | None = None
-        # By micro-batch: their slots are numbered apart, and one thread must not take the other's fault.
-        self._flags: dict[int | None, dict[Device, FaultFlag]] = collections.defaultdict(dict)
         self._announces = settings.switch("FDA_ENABLE")  # a script that builds one needs no telling
 
     def get_attention_meta(self) -> FlashAttentionMetadata | None:
@@ -111,33 +103,9 @@ class FlashAttentionBackend(CacheAllocation):
     def init_attention_metadata(self, forward_meta: Any) -> None:
         """Starts a step. Raises ValueError, once, if the GPU has refused a sequence of an earlier one."""
         static.leave_sot(recursive=True)
-        for microbatch, flags in list(self._flags.items()):
-            part = "" if microbatch is None else f"micro-batch {microbatch} of "
-            for flag in list(flags.values()):
-                flag.raise_if_set(f"{CALL}, in {part}an earlier step")
+        self._raise_earlier_faults()
         self._signals.begin_step(forward_meta)
         self.attention_metadata = forward_meta.fd_attention_metadata = FlashAttentionMetadata()
-
-    def forward(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        qkv: Tensor,
-        compressed_kv: Tensor,
-        k_pe: Tensor,
-        layer: Any,
-        forward_meta: Any,
-    ) -> Tensor:
-        """Runs one layer through the method that forward_meta.forward_mode names."""
-        mode = getattr(forward_meta, "forward_mode", None)
-        if mode is None or mode == _MIXED:
-            return self.forward_mixed(q, k, v, qkv, compressed_kv, k_pe, layer, forward_meta)
-        if mode == _NATIVE:
-            refuse_options(CALL, compressed_kv=compressed_kv, k_pe=k_pe)
-            return self.forward_native_backend(q, k, v, qkv, layer, forward_meta)
-        method = self.forward_decode if mode == _DECODE else self.forward_extend
-        return method(q, k, v, qkv, compressed_kv, k_pe, layer, forward_meta)
 
     def forward_mixed(
         self,
@@ -163,12 +131,6 @@ class FlashAttentionBackend(CacheAllocation):
 
     # The lengths say all that a mode does, so there is one operation.
     forward_decode = forward_extend = forward_mixed
-
-    def forward_native_backend(
-        self, q: Tensor, k: Tensor, v: Tensor, qkv: Tensor, layer: Any, forward_meta: Any
-    ) -> Tensor:
-        """The same as forward_mixed()."""
-        return self.forward_mixed(q, k, v, qkv, None, None, layer, forward_meta)
 
     def _run_layer(self, qkv: Tensor, layer_id: int, layer: Any, forward_meta: Any) -> Tensor:
         caller, operands, options = self._translate(qkv, layer_id, attributes.reader(layer), forward_meta)

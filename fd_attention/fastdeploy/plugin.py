@@ -1,4 +1,4 @@
-"""The entry point through which FastDeploy selects this backend. docs/fastdeploy.md has the set-up."""
+"""The entry point through which FastDeploy selects these backends. docs/fastdeploy.md has the set-up."""
 
 import functools
 import importlib
@@ -8,28 +8,35 @@ from collections.abc import Callable
 from typing import Any
 
 from fd_attention.fastdeploy.backend import FlashAttentionBackend
+from fd_attention.fastdeploy.dsa import DSAAttentionBackend
 from fd_attention.fastdeploy.host import ATTENTION, host_module, with_host_base
+from fd_attention.fastdeploy.mla import MLAAttentionBackend
 from fd_attention.runtime import settings
 
-_VARIABLE, _NAME = "FD_ATTENTION_BACKEND", "FLASH_ATTN"
+_VARIABLE, _DEFAULT = "FD_ATTENTION_BACKEND", "FLASH_ATTN"
+# With the module that has FastDeploy's class of the same name.
+_BACKENDS: dict[str, tuple[type, str]] = {
+    _DEFAULT: (FlashAttentionBackend, "flash_attn_backend"),
+    "MLA_ATTN": (MLAAttentionBackend, "mla_attention_backend"),
+    "DSA_ATTN": (DSAAttentionBackend, "dsa_attention_backend"),
+}
 _log = logging.getLogger("fd_attention")
 
 
 def register() -> None:
-    """With FDA_ENABLE=1, puts FlashAttentionBackend in the place of FastDeploy's class of that name."""
+    """With FDA_ENABLE=1, puts the chosen backend in the place of FastDeploy's class of that name."""
     if not settings.switch("FDA_ENABLE") or host_module("fastdeploy") is None:
         return
     selector: Any = importlib.import_module(f"{ATTENTION}.attention_selecter")
     if not isinstance(selector._get_attn_backend, _CheckedSelection):
         selector._get_attn_backend = _CheckedSelection(selector._get_attn_backend)
     # Unset would mean FastDeploy's default backend. It reads the variable at each use; workers inherit it.
-    os.environ[_VARIABLE] = os.environ.get(_VARIABLE) or _NAME
-    _check_choice()
-    backend = with_host_base(FlashAttentionBackend)
-    for name in (ATTENTION, f"{ATTENTION}.flash_attn_backend"):
-        vars(importlib.import_module(name))["FlashAttentionBackend"] = backend
+    choice = os.environ[_VARIABLE] = os.environ.get(_VARIABLE) or _DEFAULT
+    backend, module = _chosen()
+    for name in (f"{ATTENTION}.{module}", ATTENTION):
+        vars(importlib.import_module(name))[backend.__name__] = with_host_base(backend)
     selector._get_attn_backend.cache_clear()
-    _announce()
+    _announce(choice)
 
 
 class _CheckedSelection:
@@ -42,9 +49,9 @@ class _CheckedSelection:
         self._select = select
 
     def __call__(self, *args: Any, **keywords: Any) -> Any:
-        _check_choice()
+        ours, _ = _chosen()
         backend = self._select(*args, **keywords)
-        if not issubclass(backend, FlashAttentionBackend):
+        if not issubclass(backend, ours):
             raise RuntimeError(
                 f"fd_attention: FDA_ENABLE=1, but FastDeploy selected {backend!r}; "
                 "another plugin or this version of FastDeploy overrides the choice"
@@ -55,20 +62,21 @@ class _CheckedSelection:
         return getattr(self._select, name)
 
 
-def _check_choice() -> None:
-    if (name := os.environ.get(_VARIABLE)) != _NAME:
+def _chosen() -> tuple[type, str]:
+    if (name := os.environ.get(_VARIABLE, "")) not in _BACKENDS:
         raise ValueError(
-            f"fd_attention: FDA_ENABLE=1 conflicts with {_VARIABLE}={name}. Set that to {_NAME} or leave it "
-            "unset, or unset FDA_ENABLE"
+            f"fd_attention: FDA_ENABLE=1 conflicts with {_VARIABLE}={name}. Set that to one of "
+            f"{', '.join(_BACKENDS)} or leave it unset, or unset FDA_ENABLE"
         )
+    return _BACKENDS[name]
 
 
 @functools.cache
-def _announce() -> None:
+def _announce(choice: str) -> None:
     """Makes the package's log visible. A backend names its kernels at its first step, on its own device."""
     if not _log.hasHandlers():
         handler = logging.StreamHandler()
         handler.setFormatter(logging.Formatter("%(levelname)s %(asctime)s %(process)d %(name)s: %(message)s"))
         _log.addHandler(handler)
     _log.setLevel(_log.level or logging.INFO)
-    _log.info("%s=%s now selects fd_attention.FlashAttentionBackend", _VARIABLE, _NAME)
+    _log.info("%s=%s now selects fd_attention.%s", _VARIABLE, choice, _BACKENDS[choice][0].__name__)

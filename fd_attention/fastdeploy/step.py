@@ -5,7 +5,7 @@ from typing import Any
 from fd_attention.core.batch import AdapterBatch
 from fd_attention.core.checks import refuse_options
 from fd_attention.core.operands import Caller
-from fd_attention.core.plan import Lengths, LengthsForm, Metadata
+from fd_attention.core.plan import Lengths, LengthsForm, Metadata, Select
 from fd_attention.fastdeploy.layer import NAMES
 from fd_attention.ops._host import host_view, read
 from fd_attention.ops._tiles import max_lengths
@@ -27,13 +27,19 @@ _FIELDS = (*_LENGTHS, "block_tables", "attn_mask_offsets", "attn_mask", "rope_3d
 class SlotBatch(AdapterBatch):
     """Rows and lengths come from the seq_lens_* tensors: the tail of cu_seqlens_q is stale on a replay."""
 
-    def __init__(self, forward_meta: Any, flags: dict[Device, FaultFlag]) -> None:
+    def __init__(
+        self,
+        forward_meta: Any,
+        flags: dict[Device, FaultFlag],
+        caller: Caller = CALLER,
+        select: int = Select.ALL,
+    ) -> None:
         new, prompt, cached, table, offsets, tree, delta, pre_caches = [
             getattr(forward_meta, name, None) for name in _FIELDS
         ]
-        refuse_options(CALL, rope_3d_delta=delta, pre_caches_length=bool(pre_caches))
-        lengths = Lengths(LengthsForm.SLOTS, new, cached)
-        super().__init__(CALLER, lengths, Metadata(table, offsets, tree, prompt), flags)
+        refuse_options(caller.call, rope_3d_delta=delta, pre_caches_length=bool(pre_caches))
+        lengths = Lengths(LengthsForm.SLOTS, new, cached, select)
+        super().__init__(caller, lengths, Metadata(table, offsets, tree, prompt), flags)
 
     def describes(self, forward_meta: Any) -> bool:
         """False once a model has given later layers other masks or pages, or a micro-batch other lengths."""

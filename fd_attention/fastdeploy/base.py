@@ -1,0 +1,63 @@
+"""What all backends share: FastDeploy's base class, the choice of a method, and the GPU's faults."""
+
+import collections
+from typing import Any
+
+from fd_attention.core.checks import refuse_options
+from fd_attention.fastdeploy.allocation import CacheAllocation
+from fd_attention.fastdeploy.host import with_host_base
+from fd_attention.runtime.faults import FaultFlag
+from fd_attention.runtime.frameworks import Tensor
+from fd_attention.runtime.specs import Device
+
+_DECODE, _MIXED, _NATIVE = 2, 3, 4  # of ForwardMode. FastDeploy's GPU runner uses only MIXED
+
+
+class Backend(CacheAllocation):
+    """Where FastDeploy is installed, an instance is also its AttentionBackend."""
+
+    _call: str
+    forward_mixed: Any
+    forward_decode: Any
+    forward_extend: Any
+
+    def __new__(cls, *args: Any, **keywords: Any) -> Any:
+        return object.__new__(with_host_base(cls))
+
+    def __init__(self) -> None:
+        super().__init__()
+        # By micro-batch: their slots are numbered apart, and one thread must not take the other's fault.
+        self._flags: dict[int | None, dict[Device, FaultFlag]] = collections.defaultdict(dict)
+
+    def forward(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        qkv: Tensor,
+        compressed_kv: Tensor,
+        k_pe: Tensor,
+        layer: Any,
+        forward_meta: Any,
+    ) -> Tensor:
+        """Runs one layer through the method that forward_meta.forward_mode names."""
+        mode = getattr(forward_meta, "forward_mode", None)
+        if mode is None or mode == _MIXED:
+            return self.forward_mixed(q, k, v, qkv, compressed_kv, k_pe, layer, forward_meta)
+        if mode == _NATIVE:
+            refuse_options(self._call, compressed_kv=compressed_kv, k_pe=k_pe)
+            return self.forward_native_backend(q, k, v, qkv, layer, forward_meta)
+        method = self.forward_decode if mode == _DECODE else self.forward_extend
+        return method(q, k, v, qkv, compressed_kv, k_pe, layer, forward_meta)
+
+    def forward_native_backend(
+        self, q: Tensor, k: Tensor, v: Tensor, qkv: Tensor, layer: Any, forward_meta: Any
+    ) -> Tensor:
+        """The same as forward_mixed()."""
+        return self.forward_mixed(q, k, v, qkv, None, None, layer, forward_meta)
+
+    def _raise_earlier_faults(self) -> None:
+        for microbatch, flags in list(self._flags.items()):
+            part = "" if microbatch is None else f"micro-batch {microbatch} of "
+            for flag in list(flags.values()):
+                flag.raise_if_set(f"{self._call}, in {part}an earlier step")

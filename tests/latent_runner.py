@@ -1,0 +1,154 @@
+"""Drives the backends for MLA_ATTN and DSA_ATTN as FastDeploy's runner and its DeepSeek models do."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import reference
+from cases import Step, assert_output, assert_same_bits
+from devices import BF16
+from latents import SCALE, LatentCase, decode_latents, encode_latents, random_indices
+from runner import ForwardMeta, make_config
+
+import fd_attention as fda
+
+LAYERS, TOP_K = 2, 24
+# Prompts, decodes, an empty slot, drafts and a one-token prompt. No prompt has a cached prefix.
+MIXED = [(0, 37), (200, 1), (0, 75), (0, 0), (129, 4), (63, 1), (0, 1), (62, 3)]
+
+
+class _Runner:
+    """Each layer is a LatentCase, whose cache holds what the step should leave in it."""
+
+    def __init__(self, device, step, heads=8, dtype=BF16, **settings):
+        """Settings are named section__field."""
+        self.step = step = step if isinstance(step, Step) else Step(step)
+        self.device, self.heads, self.dtype = device, heads, dtype
+        self.config = make_config(56, step.page_size, dtype=dtype.name)
+        vars(self.config.model_config).update(
+            kv_lora_rank=512, qk_rope_head_dim=64, qk_nope_head_dim=128, v_head_dim=128, index_head_dim=128,
+            index_topk=TOP_K, num_hidden_layers=LAYERS,
+            rope_scaling={"type": "yarn", "factor": 40, "mscale": 1.0, "mscale_all_dim": 1.0},
+        )  # fmt: skip
+        for path, value in settings.items():
+            section, name = path.split("__")
+            setattr(vars(self.config).setdefault(section, SimpleNamespace()), name, value)
+        self.backend = self.kind(self.config, kv_num_heads=heads, num_heads=heads, head_dim=56)
+        self.layers = [SimpleNamespace(layer_id=i, sliding_window=0, out_scale=-1) for i in range(LAYERS)]
+        self.cases, self.before, caches = [], [], []
+        rng, (rows, _, *slots) = np.random.default_rng(5), step.new_tokens()
+        for _ in self.layers:
+            case = LatentCase(step, heads, self.format, dtype)
+            case.q, case.new = (
+                step.random_rows(rng, (heads, 576), dtype),
+                step.random_rows(rng, (576,), dtype),
+            )
+            self.before.append(case.cache.copy())
+            case.cache[tuple(slots)] = encode_latents(self.format, case.new[rows], dtype)
+            self.cases.append(case)
+            caches += [device.tensor(self.before[-1][:, None]), *[None] * (self.format != "plain")]
+        lengths = {"seq_lens_encoder": step.prompt, "seq_lens_decoder": step.cached}
+        lengths |= {"seq_lens_this_time": step.new, "block_tables": step.block_tables}
+        lengths |= {
+            "cu_seqlens_q": step.cu_seqlens_q,
+            "cu_seqlens_k": np.cumsum([0, *step.kv_lens], dtype="i4"),
+        }
+        self.meta = ForwardMeta(
+            **{name: device.tensor(array) for name, array in lengths.items()}, caches=caches, forward_mode=3,
+            max_len_tensor_cpu=device.tensor(np.zeros(9, np.int32), host=True),
+        )  # fmt: skip
+
+    def call(self, i, q, k, v, meta=None, rows=slice(None)):
+        new = self.cases[i].new[rows]
+        arrays = (q, k, v, None, new[:, :512], new[:, None, 512:])
+        tensors = [None if array is None else self.device.tensor(array) for array in arrays]
+        return self.device.numpy(self.backend.forward(*tensors, self.layers[i], meta or self.meta))
+
+    def caches(self):
+        return [self.device.numpy(cache)[:, 0] for cache in self.meta.caches if cache is not None]
+
+    def check(self, init=True):
+        __tracebackhide__ = True
+        if init:
+            self.backend.init_attention_metadata(self.meta)
+        outs = [self.check_layer(i) for i in range(LAYERS)]
+        for got, case in zip(self.caches(), self.cases, strict=True):
+            assert_same_bits(got, case.cache, "the cache")
+        return outs
+
+    def assert_untouched(self):
+        for got, before in zip(self.caches(), self.before, strict=True):
+            assert_same_bits(got, before, "the cache")
+
+
+class DenseRunner(_Runner):
+    """With `expands_prefix` it is the later model, whose k and v begin with each slot's cached tokens."""
+
+    kind, format, expands_prefix = fda.MLAAttentionBackend, "plain", False
+
+    def prefill_inputs(self, i):
+        """q, k and v, and the result."""
+        step, case = self.step, self.cases[i]
+        latents, starts = case.new.astype(np.float64), step.cu_seqlens_q
+        if self.expands_prefix:
+            latents = np.concatenate(
+                [decode_latents("plain", case.cache[case.slots(s)]) for s in step.live()]
+            )
+            starts = np.cumsum([0, *step.kv_lens])
+        kv_b_proj = np.random.default_rng(i).normal(0, 512**-0.5, (512, self.heads * 256))
+        k, v = np.split((latents[:, :512] @ kv_b_proj).reshape(-1, self.heads, 256), 2, -1)
+        k = np.concatenate([k, latents[:, None, 512:].repeat(self.heads, 1)], -1).astype(self.dtype)
+        q, v = case.q[..., :192], np.pad(v, [(0, 0), (0, 0), (0, 64)]).astype(self.dtype)
+        want = reference.empty(step.tokens, self.heads, 192)
+        for seq in np.flatnonzero(step.prompt):
+            rows, keys = step.rows(seq), np.arange(starts[seq], starts[seq + 1])
+            hidden = reference.hidden_keys(keys[-step.new[seq] :], keys)
+            for whole, part in zip(
+                want, reference.attend(q[rows], k[keys], v[keys], hidden, scale=SCALE), strict=True
+            ):
+                whole[rows] = part
+        return q, k, v, want
+
+    def decode(self, i):
+        return self.call(i, self.cases[i].q.reshape(self.step.tokens, -1), None, None)
+
+    def check_layer(self, i):
+        """Each call must leave the other's rows 0, since some models add the two results."""
+        step, maxima = self.step, self.device.numpy(self.meta.max_len_tensor_cpu)
+        if maxima[1]:
+            *inputs, want = self.prefill_inputs(i)
+            assert_output(self.call(i, *inputs), want, step)
+        if maxima[2]:
+            out, want = self.decode(i), self.cases[i].expected()
+            for seq in np.flatnonzero(step.prompt):
+                want.out[step.rows(seq)], want.lse[step.rows(seq)] = 0, -np.inf
+            assert out.shape == (step.tokens, self.heads * 512)
+            assert_output(out.reshape(want.out.shape), want, step)
+
+
+class SparseRunner(_Runner):
+    kind, format = fda.DSAAttentionBackend, "fp8_ds_mla"
+
+    def __init__(self, *args, **options):
+        super().__init__(*args, **options)
+        for i, case in enumerate(self.cases):
+            case.indices = random_indices(self.step, TOP_K, i)
+            case.indices[0] = -1
+
+    def selection(self, i):
+        """As the model's indexer gives it: rows of the step for a prompt, and else slots."""
+        step, indices = self.step, self.cases[i].indices.copy()
+        for seq in step.live():
+            own = indices[step.rows(seq)]
+            pages, offsets = step.slots(seq, own)
+            places = own + step.cu_seqlens_q[seq] if step.prompt[seq] else pages * step.page_size + offsets
+            own[own >= 0] = places[own >= 0]
+        return indices[:, None]
+
+    def attend(self, i, selection=None):
+        case = self.cases[i]
+        return self.call(i, case.q, case.new[:, None], self.selection(i) if selection is None else selection)
+
+    def check_layer(self, i):
+        out = self.attend(i)
+        assert_output(out, self.cases[i].expected(), self.step)
+        return out

@@ -1,0 +1,262 @@
+"""FastDeploy's backends for MLA_ATTN and DSA_ATTN."""
+
+import ctypes
+
+import numpy as np
+import pytest
+from cases import DECODES, Step, assert_output, assert_same_bits
+from deepseek import pretend_to_capture
+from devices import BF16, FP16, FP32
+from latent_runner import LAYERS, MIXED, TOP_K, DenseRunner, SparseRunner
+from runner import ForwardMeta
+from signalling import MODES, instance_fixture, prefills  # noqa: F401
+
+from fd_attention.fastdeploy import latent_step
+
+runners = pytest.mark.parametrize("kind", [DenseRunner, SparseRunner])
+SMALL = [(0, 9), (20, 1), (0, 5), (17, 2)]
+PREFIXES = [(64, 86), (70, 1), (0, 0), (37, 100), (0, 5), (30, 3), (137, 13)]
+
+
+@runners
+@pytest.mark.parametrize(
+    ("step", "dtype", "heads"),
+    [
+        (Step(MIXED, tokens=128), BF16, 8),
+        (Step(SMALL, 16), FP16, 3),
+        (Step(DECODES, tokens=8), FP32, 16),
+        (Step([(0, 20), (0, 0), (0, 3)]), BF16, 8),
+        (Step([(0, 0), (0, 0)], tokens=2), BF16, 8),
+    ],
+    ids=["mixed", "small_pages", "decodes", "prompts", "padding"],
+)
+def test_a_step_writes_its_tokens_and_attends(best_cpu, kind, step, dtype, heads):
+    kind(best_cpu, step, heads, dtype).check()
+
+
+@runners
+def test_the_maxima_are_ready_before_the_model_runs(best_cpu, kind):
+    runner = kind(best_cpu, SMALL)
+    runner.backend.init_attention_metadata(runner.meta)
+    assert best_cpu.numpy(runner.meta.max_len_tensor_cpu).tolist() == [9, 9, 20, 21, 20, 21, 0, 0, 0]
+    assert runner.backend.get_attention_meta() is runner.meta.fd_attention_metadata
+
+
+@runners
+def test_the_layers_of_a_decode_step_read_no_lengths(best_cpu, kind, monkeypatch):
+    runner = kind(best_cpu, [(20, 1), (17, 3)])
+    runner.backend.init_attention_metadata(runner.meta)
+    for name in ("read", "read_lengths"):
+        monkeypatch.delattr(latent_step, name)
+    runner.check(init=False)
+    pretend_to_capture(monkeypatch)
+    runner.check(init=False)
+
+
+def test_the_call_for_prompts_cannot_be_captured(best_cpu, monkeypatch):
+    runner = DenseRunner(best_cpu, SMALL)
+    runner.check()
+    pretend_to_capture(monkeypatch)
+    with pytest.raises(NotImplementedError, match="cannot capture the prefill call"):
+        runner.check(init=False)
+
+
+@runners
+def test_a_model_that_runs_again_sees_the_new_lengths(best_cpu, kind):
+    shapes = {"tokens": 17, "width": 3, "num_pages": 8}
+    first, second = (kind(best_cpu, Step(lengths, **shapes)) for lengths in (SMALL, SMALL[::-1]))
+    first.check()
+    for name in ("seq_lens_encoder", "seq_lens_decoder", "seq_lens_this_time", "block_tables"):
+        getattr(first.meta, name).copy_(getattr(second.meta, name), False)
+    first.meta.caches, second.meta, second.backend = second.meta.caches, first.meta, first.backend
+    second.check(init=False)
+
+
+@pytest.mark.parametrize("cu_seqlens_k", ["cu_seqlens_q", "absent"])
+def test_older_runners_have_other_sums_of_keys(best_cpu, cu_seqlens_k):
+    runner = DenseRunner(best_cpu, SMALL)
+    runner.meta.cu_seqlens_k = getattr(runner.meta, cu_seqlens_k)
+    runner.check()
+
+
+@pytest.mark.parametrize("lengths", [PREFIXES, SMALL], ids=["prefixes", "none"])
+def test_a_prompt_sees_the_prefix_that_the_model_has_expanded(best_cpu, lengths):
+    runner = DenseRunner(best_cpu, lengths, 2)
+    runner.expands_prefix = True
+    runner.check()
+
+
+@pytest.mark.parametrize("cu_seqlens_k", ["cu_seqlens_k", "cu_seqlens_q", "absent"])
+@runners
+def test_a_prefix_that_the_call_lacks_is_refused(best_cpu, kind, cu_seqlens_k):
+    runner = kind(best_cpu, [(20, 1), (0, 6), (16, 9)])
+    runner.meta.cu_seqlens_k = getattr(runner.meta, cu_seqlens_k)
+    for init in (True, False):
+        with pytest.raises(NotImplementedError, match="the prompt in slot 2 follows 16 cached tokens"):
+            runner.check(init)
+    runner.assert_untouched()
+
+
+def test_keys_that_fit_neither_layout_are_refused(best_cpu):
+    runner = DenseRunner(best_cpu, SMALL)
+    q, k, v, _ = runner.prefill_inputs(0)
+    with pytest.raises(ValueError, match="k has 16 rows, but must have q's 17"):
+        runner.call(0, q, k[1:], v[1:])
+    runner.assert_untouched()
+
+
+def test_a_v_without_padding_gives_a_result_without(best_cpu):
+    runner = DenseRunner(best_cpu, SMALL)
+    q, k, v, want = runner.prefill_inputs(0)
+    assert_output(runner.call(0, q, k, v[..., :128]), want._replace(out=want.out[..., :128]), runner.step)
+
+
+@pytest.mark.parametrize(
+    ("row", "index", "seq"),
+    [(3, 9, 0), (11, 0, 2), (9, 0, 1), (9, 2**30, 1), (16, -2, 3), (9, "past its end", 1)],
+)
+def test_an_index_that_is_not_the_sequences_own_is_refused(best_cpu, row, index, seq):
+    runner = SparseRunner(best_cpu, SMALL)
+    selection = runner.selection(0)
+    selection[row, 0, 5] = runner.step.pages[1, 0] * 64 + 21 if isinstance(index, str) else index
+    with pytest.raises(ValueError, match=f"DSAAttentionBackend: sequence {seq} .* entry of indices"):
+        runner.attend(0, selection)
+    runner.assert_untouched()
+
+
+@runners
+def test_a_bad_page_is_refused(best_cpu, kind):
+    step = Step(SMALL)
+    step.block_tables[2, 0] = step.num_pages
+    runner = kind(best_cpu, step)
+    with pytest.raises(ValueError, match=r"sequence 2 .* page id outside"):
+        runner.check()
+    runner.assert_untouched()
+
+
+def test_deterministic_mode_gives_a_token_the_same_bits_as_prompt_draft_or_decode(cpu, monkeypatch):
+    monkeypatch.setenv("FD_DETERMINISTIC_MODE", "1")
+    whole, rng = SparseRunner(cpu, [(0, 40), (9, 1)]), np.random.default_rng(0)
+    source = whole.cases[0]
+    source.indices = np.where(rng.random((41, 600)) < 0.1, -1, rng.integers(10, size=(41, 600))).astype("i4")
+    source.indices[36:40] = rng.integers(37, size=(4, 600))
+    want = whole.attend(0)
+    for cached, new in ((36, 4), (39, 1)):
+        runner, rows = SparseRunner(cpu, [(cached, new)]), slice(cached, cached + new)
+        case = runner.cases[0]
+        case.cache[case.slots(0)] = source.cache[source.slots(0)]
+        runner.meta.caches[0] = cpu.tensor(case.cache[:, None])
+        case.q, case.new, case.indices = (
+            source.q[rows],
+            source.new[rows],
+            rng.permuted(source.indices[rows], axis=1),
+        )
+        assert_same_bits(runner.attend(0), want[rows])
+
+
+def test_the_dense_backend_refuses_deterministic_mode(best_cpu, monkeypatch):
+    monkeypatch.setenv("FD_DETERMINISTIC_MODE", "1")
+    with pytest.raises(NotImplementedError, match="FD_DETERMINISTIC_MODE is not supported"):
+        DenseRunner(best_cpu, SMALL)
+
+
+@runners
+@pytest.mark.parametrize(
+    ("setting", "value", "words"),
+    [
+        ("model_config__kv_lora_rank", 256, "kv_lora_rank is 256, but must be 512"),
+        ("model_config__causal", False, "causal=False"),
+        ("model_config__window_size", 128, "window_size"),
+        ("cache_config__block_size", 48, "page_size of 48"),
+        ("quant_config__kv_cache_quant_type", "int8", "quantised as 'int8'"),
+    ],
+)
+def test_a_config_that_it_cannot_serve_is_refused(kind, setting, value, words):
+    with pytest.raises(ValueError, match=words):
+        kind(None, SMALL, **{setting: value})
+
+
+@runners
+def test_options_of_other_backends_and_bad_tensors_are_refused(best_cpu, kind):
+    runner, tensor = kind(best_cpu, [(20, 1), (17, 2)]), best_cpu.tensor(np.zeros(8, FP32))
+    layer, meta, case = runner.layers[0], runner.meta, runner.cases[0]
+    for owner, name, value, words in [
+        (layer, "sliding_window", 9, "sliding_window"),
+        (layer, "sinks", tensor, "sinks"),
+        (layer, "out_scale", 0.5, "out_scale"),
+        (layer, "cache_quant_type_str", "cache_int8", "'cache_int8'"),
+        (layer, "layer_id", LAYERS, "layer_id is 2, but forward_meta.caches has"),
+        (meta, "attn_mask_offsets", tensor, "attn_mask_offsets"),
+        (
+            meta,
+            "caches",
+            [cache if cache is None else cache[:, :, :32] for cache in meta.caches],
+            "cache has shape",
+        ),
+        (case, "q", case.q[:, :4], "q has shape"),
+        (case, "q", case.q.astype(FP16), "q has dtype float16"),
+        (case, "new", case.new[:, :544], "k_pe has shape"),
+    ]:
+        with pytest.MonkeyPatch.context() as patch, pytest.raises((ValueError, TypeError), match=words):
+            patch.setattr(owner, name, value, raising=False)
+            runner.check()
+        runner.assert_untouched()
+    runner.check()
+
+
+def test_the_caches_have_fastdeploys_shapes_and_roles(best_cpu):
+    dense, sparse = (kind(best_cpu, SMALL).backend for kind in (DenseRunner, SparseRunner))
+    assert dense.get_kv_cache_shape(5) == ([5, 1, 64, 576], [])
+    assert sparse.get_kv_cache_shape(5, "uint8") == ([5, 1, 64, 656], [], [5, 64, 132])
+
+    def made(backend):
+        caches = backend.create_kv_cache(2, 5, best_cpu.framework.bfloat16, layer_offset=3)
+        return [(*key, cache.shape[-1], best_cpu.numpy(cache).dtype.name) for key, cache in caches.items()]
+
+    assert made(dense) == [("key", layer, 576, "bfloat16") for layer in (3, 4)]
+    roles = (("key", 656), ("indexer", 132))
+    assert made(sparse) == [(role, layer, width, "uint8") for layer in (3, 4) for role, width in roles]
+    host = dense.create_host_kv_cache(1, 5, 2)
+    assert list(host) == [("key", 0)] and not any(ctypes.string_at(host["key", 0], 5 * 64 * 576 * 2))
+    dense.free_host_kv_cache(host)
+    with pytest.raises(NotImplementedError, match="host cache"):
+        sparse.create_host_kv_cache(1, 5, 1)
+
+
+def signalling(kind, device, lengths, mode):
+    ranks = {"local_data_parallel_id": 1, "tensor_parallel_size": 2, "tensor_parallel_rank": 1}
+    settings = {f"parallel_config__{name}": value for name, value in ranks.items()}
+    return kind(device, lengths, 2, parallel_config__pd_disaggregation_mode=mode, **settings)
+
+
+@runners
+@pytest.mark.parametrize("mode", MODES)
+def test_each_layer_is_announced_once_its_prompts_are_written(best_cpu, instance, kind, mode):
+    runner = signalling(kind, best_cpu, SMALL, mode)
+    runner.backend.init_attention_metadata(runner.meta)
+    for i in range(LAYERS):
+        if kind is DenseRunner:
+            runner.decode(i)
+        assert not instance.heard(best_cpu, mode)
+        runner.check_layer(i)
+        if mode == "per_chunk":
+            assert instance.messages(best_cpu) == [(i, prefills(runner.step))]
+        else:
+            assert instance.heard(best_cpu, mode) == [i]
+    signalling(kind, best_cpu, [(20, 1)], mode).check()
+    assert not instance.heard(best_cpu, mode)
+
+
+@runners
+def test_an_empty_micro_batch_gives_no_rows_and_counts_as_written(best_cpu, instance, kind):
+    runner = signalling(kind, best_cpu, SMALL, "per_chunk")
+    runner.backend.init_attention_metadata(runner.meta)
+    whole, empty = runner.meta, ForwardMeta(caches=runner.meta.caches, tbo_microbatch_id=0)
+    runner.meta = ForwardMeta(**vars(whole) | {"tbo_microbatch_id": 1})
+    runner.meta.seq_lens_this_time = whole.seq_lens_this_time.clone()
+    runner.check_layer(0)
+    assert not instance.messages(best_cpu)
+    q = runner.cases[0].q[:0]
+    inputs = [q[..., :192]] * 3 if kind is DenseRunner else [q, q[:, :1], np.zeros((0, 1, TOP_K), np.int32)]
+    assert runner.call(0, *inputs, empty, slice(0)).shape == (0, 2, 192 if kind is DenseRunner else 512)
+    assert instance.heard(best_cpu, "per_chunk") == [0]

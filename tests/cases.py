@@ -58,7 +58,7 @@ class Step:
 
     def __init__(self, lengths, page_size=64, *, tokens=None, width=None, num_pages=None, seed=0, drafts=4):
         self.lengths, self.page_size, self.seed = list(lengths), page_size, seed
-        self.cached, self.new = np.array(self.lengths, np.int32).reshape(-1, 2).T
+        self.cached, self.new = np.array(self.lengths, np.int32).reshape(-1, 2).T.copy()
         self.cu_seqlens_q = np.cumsum([0, *self.new]).astype(np.int32)
         self.kv_lens = self.cached + self.new
         self.prompt = np.where((self.cached == 0) | (self.new > drafts), self.new, 0).astype(np.int32)

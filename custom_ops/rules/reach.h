@@ -12,7 +12,7 @@ FDA_INLINE Range rows_that_see(HiddenRows hidden, Range rows) {
   const Range runs[] = {hidden.a, hidden.b, hidden.a};  // either may cover the end of the other
   for (const Range run : runs) {
     if (run.contains(rows.begin)) rows.begin = run.end;
-    if (run.contains(rows.end - 1)) rows.end = run.begin;
+    if (run.begin < rows.end && rows.end <= run.end) rows.end = run.begin;
   }
   return rows;
 }

@@ -6,6 +6,7 @@ Suites:
   heads      head sizes 64, 256, and 192 with a V of 128
   sm80       our mma.sync kernels against FlashInfer's
   sweep      lengths, batch sizes and head ratios off the grid, for cliffs
+  context    a decode and a chunk at 13k to 130k tokens, to compare with the floor
   formats    each quantised cache against our bf16, and on decode against XQA with an fp8 cache
   invariant  the bf16 rows in invariant mode, against our default
   options    a soft cap, ALiBi, mask offsets and trees, against our kernel without them
@@ -40,6 +41,7 @@ SUITES = {  # workloads and peers
     "heads": (workloads.HEADS, ["fa3", "fa3_varlen", "cudnn", "fi_hopper", "fi_fa2", "fi_decode", "fi_xqa"]),
     "sm80": (workloads.BF16, ["fi_fa2", "fi_decode", "fi_persistent"]),
     "sweep": (workloads.SWEEP, list(PEERS)),
+    "context": (workloads.CONTEXTS, []),
     "formats": (workloads.QUANTISED, ["fi_xqa"]),
     "invariant": (workloads.BF16, []),
     "options": (workloads.ADJUSTED, []),

@@ -6,7 +6,7 @@ Ours reads shuffled pages, and torch contiguous keys and values. Each ratio is a
 import argparse
 import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import torch
@@ -72,8 +72,18 @@ def sdpa_folded(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> Call:
     return lambda: scaled_dot_product_attention(rows, k, v).reshape(q.shape)
 
 
-def measure(workload: Workload, mode: Mode, repeats: int) -> dict[str, float]:
+def best_times(calls: Mapping[str, Callable[[], object]], repeats: int) -> dict[str, float]:
     """Each contender's best time in milliseconds. They take turns, so noise hits all and caches stay cold."""
+    best = dict.fromkeys(calls, float("inf"))
+    for _ in range(repeats):
+        for name, call in calls.items():
+            start = time.perf_counter()
+            call()
+            best[name] = min(best[name], (time.perf_counter() - start) * 1e3)
+    return best
+
+
+def measure(workload: Workload, mode: Mode, repeats: int) -> dict[str, float]:
     sequences, q_len, kv_len = workload
     shapes = [(Q_HEADS, q_len), (KV_HEADS, kv_len), (KV_HEADS, kv_len)]
     # Values that every dtype holds almost or quite exactly, so that all contenders share one answer.
@@ -97,14 +107,7 @@ def measure(workload: Workload, mode: Mode, repeats: int) -> dict[str, float]:
         error = float(((result.float() - expected).norm(dim=-1) / expected.norm(dim=-1)).max())
         if not error <= torch.finfo(result.dtype).eps + 1e-5:
             raise AssertionError(f"{name} on {workload}: the worst row has a relative error of {error:.2g}")
-
-    best = dict.fromkeys(calls, float("inf"))
-    for _ in range(repeats):
-        for name, call in calls.items():
-            start = time.perf_counter()
-            call()
-            best[name] = min(best[name], (time.perf_counter() - start) * 1e3)
-    return best
+    return best_times(calls, repeats)
 
 
 def main() -> None:

@@ -37,6 +37,11 @@ HEADS = [
     ),
     replace(MAIN["prefill_1x8k"], name="prefill_1x8k_d192_128", head_dim=192, v_dim=128),
 ]
+CONTEXTS = [
+    Workload(f"{name}_of_{total // 1000}k", [(count, new, total)])
+    for name, count, new in (("decode_4", 4, 1), ("chunk_1k", 1, 1024))
+    for total in (13_000, 40_000, 130_000)
+]
 QUANTISED = [  # the shapes that are timed in every format
     MAIN[name]
     for name in (

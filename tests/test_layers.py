@@ -294,9 +294,9 @@ def test_a_thread_that_is_handed_the_context_can_run_its_step(device):
     [
         ("slot_mapping", 20 * 64, "a slot outside the cache"),
         ("slot_mapping", 2**40 + 3, "a slot outside the cache"),
-        ("position", POSITIONS, "a position outside it"),
-        ("position", -1, "a position outside it"),
-        ("position", 2**32 + 3, "a position outside it"),
+        ("position", POSITIONS, "a position outside that table"),
+        ("position", -1, "a position outside that table"),
+        ("position", 2**32 + 3, "a position outside that table"),
     ],
 )
 def test_a_bad_slot_or_position_is_refused_and_harms_no_neighbour(device, field, value, reason):

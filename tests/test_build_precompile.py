@@ -13,6 +13,7 @@ import pytest
 from fd_attention.runtime import compile_cache, libraries, precompile
 from fd_attention.runtime.libraries import Library, Variant
 from fd_attention.runtime.toolchain import BuildError
+from fd_attention.signals import libraries as signals
 
 needs_nvcc = pytest.mark.skipif(
     not (os.environ.get("CUDA_HOME") or shutil.which("nvcc")), reason="nvcc is not installed"
@@ -89,7 +90,7 @@ def only_source(tmp_path, monkeypatch):
         (tmp_path / "tiny.cu").write_text(text)
         library = Library("tiny", "nvcc", ("tiny.cu",), libraries.gpu_common(90).flags)
         monkeypatch.setattr(compile_cache, "SOURCES", tmp_path)
-        monkeypatch.setattr(precompile, "select", lambda *_: [library])
+        monkeypatch.setattr(precompile, "selected_by", lambda *_: [library])
 
     return use
 
@@ -99,6 +100,9 @@ def test_named_shapes_give_each_architecture_its_best_family(built_by):
         "binding",
         "cuda_sm86",
         "cuda_sm90",
+        "signals",
+        "signals_sm86",
+        "signals_sm90",
         "attend_sm80_sm86_bfloat16_128_128",
         "attend_sm80_sm86_bfloat16_192_128",
         "attend_sm90_sm90_bfloat16_128_128",
@@ -111,6 +115,8 @@ def test_each_format_is_built_in_the_mode_asked_for(built_by):
     assert {library.name for library in built} == {
         "binding",
         "cuda_sm90",
+        "signals",
+        "signals_sm90",
         "attend_sm90_sm90_bfloat16_128_128_invariant_adjusts",
         "attend_sm90_sm90_bfloat16_128_128_int8_by_channel_invariant_adjusts",
     }
@@ -126,6 +132,8 @@ def test_families_can_be_named(built_by):
         "binding",
         "cpu_portable",
         "cuda_sm90",
+        "signals",
+        "signals_sm90",
         "attend_sm90_sm90_float16_128_128",
         "attend_sm80_sm90_float16_128_128",
     }
@@ -138,11 +146,12 @@ def test_families_can_be_named(built_by):
         pytest.param(libraries.paddle_op, marks=needs_paddle),
         lambda: libraries.cpu("portable"),
         lambda: libraries.gpu_common(100),
+        lambda: signals.library(90),
         lambda: libraries.gpu_attend("sm80", 90, Variant("float16", 136, 72)),
         lambda: libraries.gpu_attend("sm90", 90, Variant("bfloat16", 128, 128, "int4", invariant=True)),
         lambda: libraries.gpu_attend("sm80", 89, Variant("bfloat16", 64, 64, "fp8_by_token", adjusts=True)),
     ],
-    ids=["binding", "paddle_op", "cpu", "common", "attend", "invariant", "adjusts"],
+    ids=["binding", "paddle_op", "cpu", "common", "signals", "attend", "invariant", "adjusts"],
 )
 def test_the_command_in_a_miss_builds_the_missing_library(make, built_by, monkeypatch):
     monkeypatch.setenv("FDA_NO_COMPILE", "1")

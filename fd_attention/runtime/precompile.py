@@ -13,6 +13,7 @@ from fd_attention.runtime import compile_cache, libraries
 from fd_attention.runtime.kernels import gpu_families
 from fd_attention.runtime.libraries import Library, Variant
 from fd_attention.runtime.toolchain import BuildError
+from fd_attention.signals import libraries as signals
 
 _FRAME = re.compile(
     r"Function properties for (\S+)\s+"
@@ -52,13 +53,22 @@ def slow_code(log: str) -> list[str]:
     return local + _LOST_SPEED.findall(log)
 
 
-def _build(library: Library, strict: bool) -> bool:
+def build_all(
+    wanted: Sequence[Library], jobs: int | None = None, strict: bool = False, quiet: bool = False
+) -> bool:
+    """Prints each error and, unless quiet, each path. Returns whether all were built."""
+    with ThreadPoolExecutor(jobs or len(os.sched_getaffinity(0))) as pool:
+        return all(list(pool.map(lambda library: _build(library, strict, quiet), dict.fromkeys(wanted))))
+
+
+def _build(library: Library, strict: bool, quiet: bool) -> bool:
     try:
         path = compile_cache.build(library)
     except BuildError as error:
         sys.stderr.write(f"error: {error}\n")
         return False
-    sys.stdout.write(f"{path}\n")
+    if not quiet:
+        sys.stdout.write(f"{path}\n")
     if not strict or library.compiler != "nvcc":
         return True
     log = compile_cache.log_of(path)
@@ -83,10 +93,33 @@ def _head_dims(text: str) -> tuple[int, int]:
     raise argparse.ArgumentTypeError(f"{text!r} is not like 128 or 192/128, in multiples of 8 up to 256")
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(description=__doc__)
+def add_common_arguments(parser: argparse.ArgumentParser) -> None:
+    """Those that `python -m fd_attention build` has too."""
     add = parser.add_argument
     add("--arch", nargs="+", type=_arch, default=[0], help="cpu (the default), 80, 86, 89, 90, 100, ...")
+    add(
+        "--kernels",
+        nargs="+",
+        choices=[*libraries.GPU_FAMILIES, *libraries.CPU_FLAGS],
+        default=[],
+        help="families as in FDA_KERNELS (default: each GPU's best, and all for the CPU)",
+    )
+    add("--paddle-op", action="store_true", help="also the op of static graphs; needs Paddle installed")
+    add("--jobs", type=int, help="compilers at once (default: cores)")
+
+
+def selected_by(args: argparse.Namespace, variants: Sequence[Variant]) -> list[Library]:
+    """The kernels, and the small libraries that a prefill instance loads to signal."""
+    if args.jobs is not None and args.jobs < 1:
+        raise ValueError("--jobs must be at least 1")
+    signalling = [signals.library(arch) for arch in (0, *args.arch)]
+    return select(args.arch, variants, args.kernels) + signalling + [libraries.paddle_op()] * args.paddle_op
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add_common_arguments(parser)
+    add = parser.add_argument
     add(
         "--head-dim",
         nargs="+",
@@ -115,15 +148,6 @@ def _parser() -> argparse.ArgumentParser:
         help="the GPU kernels for a soft cap, ALiBi, a tree, mask offsets or key bounds, not those without",
     )
     add(
-        "--kernels",
-        nargs="+",
-        choices=[*libraries.GPU_FAMILIES, *libraries.CPU_FLAGS],
-        default=[],
-        help="families as in FDA_KERNELS (default: each GPU's best, and all for the CPU)",
-    )
-    add("--paddle-op", action="store_true", help="also the op of static graphs; needs Paddle installed")
-    add("--jobs", type=int, default=len(os.sched_getaffinity(0)), help="compilers at once (default: cores)")
-    add(
         "--strict",
         action="store_true",
         help="fail on a CUDA kernel with spills, local memory, serialised wgmma or ignored setmaxnreg",
@@ -135,8 +159,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Prints each library's path, and returns the exit status."""
     parser = _parser()
     args = parser.parse_args(argv)
-    if args.jobs < 1:
-        parser.error("--jobs must be at least 1")
     variants = [
         Variant(dtype, qk_dim, v_dim, cache_format, args.invariant, args.adjusts)
         for dtype, (qk_dim, v_dim), cache_format in itertools.product(
@@ -144,12 +166,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         )
     ]
     try:
-        wanted = select(args.arch, variants, args.kernels) + [libraries.paddle_op()] * args.paddle_op
+        wanted = selected_by(args, variants)
     except ValueError as error:
         parser.error(str(error))
-    with ThreadPoolExecutor(args.jobs) as pool:
-        succeeded = list(pool.map(_build, wanted, itertools.repeat(args.strict)))
-    return 0 if all(succeeded) else 1
+    return 0 if build_all(wanted, args.jobs, strict=args.strict) else 1
 
 
 if __name__ == "__main__":

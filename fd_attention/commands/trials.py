@@ -1,0 +1,135 @@
+"""What `check` tries. Each function returns its worst error against the reference."""
+
+import functools
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+import fd_attention as fda
+from fd_attention.commands.reference import CACHED, NEW, PAGE_SIZE, Array, Reference, worst_error
+from fd_attention.commands.target import Target, new_backend
+from fd_attention.runtime.frameworks import Tensor
+from fd_attention.runtime.libraries import Variant
+
+_HEADS, _KV_HEADS, _DIM, _WINDOW, _DTYPE = 8, 2, 128, 300, "bfloat16"
+_SLOW_SIZE = 4096  # of a matrix whose square takes a GPU milliseconds
+VARIANT = Variant(_DTYPE, _DIM, _DIM)  # the only attention kernel that a GPU compiles for these
+TOLERANCE = 2**-7  # two roundings to bfloat16: the softmax weights', and the output's
+
+
+def _batch(target: Target, reference: Reference) -> fda.Batch:
+    return fda.Batch(*(target.tensor(x, "int32") for x in (reference.starts, CACHED + NEW, reference.table)))
+
+
+def _core(target: Target, pattern: fda.BlockSparse | None = None, **mask: Any) -> float:
+    r = Reference(_HEADS, _KV_HEADS, _DIM)
+    q, k, v, keys, values = (target.tensor(x, _DTYPE) for x in (r.q, r.k, r.v, r.keys, r.values))
+    batch = _batch(target, r)
+    fda.write_cache(k, v, keys, values, batch)
+    out = target.numpy(fda.paged_attention(q, keys, values, batch, block_sparse=pattern))
+    batch.check()
+    return worst_error(out, r.step(CACHED, **mask))
+
+
+def _block_sparse(target: Target) -> float:
+    def mask(i: Array, j: Array) -> Array:
+        return np.asarray((j <= i) & ((i // 32 - j // 32 < 2) | ((j // 32 + 1) % 4 == 0)))
+
+    return _core(target, fda.BlockSparse(32, 2, 4, homo_head=True), mask=mask)
+
+
+def _mla(target: Target) -> float:
+    r = Reference(4, 1, 576)
+    r.v, r.values = r.k, r.keys
+    arrays = (r.q, r.k[:, 0, :512], r.k[:, 0, 512:], r.keys[:, 0])
+    q, latent, k_rope, cache = (target.tensor(x.copy(), _DTYPE) for x in arrays)
+    batch = _batch(target, r)
+    fda.write_mla_cache(latent, k_rope, cache, batch)
+    out = target.numpy(fda.mla_attention(q, cache, batch, scale=576**-0.5))
+    return worst_error(out, r.step(CACHED)[..., :512])
+
+
+class _Layer:
+    """One layer of FlashAttentionBackend, with a window. It has run once, so nothing is left to compile."""
+
+    def __init__(self, target: Target) -> None:
+        self._target, self._reference = target, Reference(_HEADS, _KV_HEADS, _DIM)
+        self._backend = new_backend(_HEADS, _KV_HEADS, _DIM, PAGE_SIZE)
+        r = self._reference
+        qkv = np.concatenate([r.q, r.k, r.v], 1).reshape(len(r.q), -1)
+        self.inputs = [target.tensor(x, _DTYPE) for x in (qkv, r.keys, r.values)]
+        self.inputs += [target.tensor(x, "int32") for x in (NEW, CACHED, r.table)]
+        self._advance = target.tensor(NEW, "int32")
+        self.first_error = self.error(self.forward(*self.inputs), CACHED)
+
+    def forward(
+        self, qkv: Tensor, keys: Tensor, values: Tensor, new: Tensor, cached: Tensor, table: Tensor
+    ) -> Tensor:
+        layer = SimpleNamespace(layer_id=0, sliding_window=_WINDOW)
+        meta = SimpleNamespace(
+            seq_lens_this_time=new, seq_lens_decoder=cached, block_tables=table, caches=[keys, values]
+        )
+        return self._backend.forward(None, None, None, qkv, None, None, layer, meta)
+
+    def advance(self) -> None:
+        """Queues the change to the next step's lengths."""
+        self.inputs[4].add_(self._advance)
+
+    def error(self, out: Tensor, cached: Array = CACHED + NEW) -> float:
+        got, r = self._target.numpy(out), self._reference
+        self._backend.init_attention_metadata(SimpleNamespace())  # raises if the GPU refused a sequence
+        error = worst_error(got, r.step(cached, lambda i, j: (j <= i) & (i - j < _WINDOW)))
+        for tensor, expected in zip(self.inputs[1:3], (r.keys, r.values), strict=True):
+            if not np.array_equal(self._target.numpy(tensor), expected):
+                raise AssertionError("the cache does not hold what was written")
+        return error
+
+
+def _side_stream(target: Target) -> float:
+    """The lengths change behind slow work on the stream, so a launch on another would read the old ones."""
+    layer, slow = _Layer(target), target.tensor(np.eye(_SLOW_SIZE, dtype=np.float32), "float32")
+    with target.side_stream():
+        layer.forward(*layer.inputs)  # a stream's first allocations may wait for the device
+        for _ in range(30):
+            slow = slow @ slow
+        layer.advance()
+        out = layer.forward(*layer.inputs)
+    return layer.error(out)
+
+
+def _cuda_graph(target: Target) -> float:
+    """It is replayed with other lengths than it was captured with."""
+    layer = _Layer(target)
+    replay, out = target.capture(lambda: layer.forward(*layer.inputs))
+    layer.advance()
+    replay()
+    return layer.error(out)
+
+
+def _static_graph(target: Target) -> float:
+    paddle, layer = target.framework, _Layer(target)
+
+    def forward(inputs: list[Tensor]) -> Tensor:  # to_static takes no method but a paddle.nn.Layer's
+        return layer.forward(*inputs)
+
+    layer.advance()
+    with paddle.device.device_guard("gpu:0" if target.is_gpu else "cpu"):
+        out = paddle.jit.to_static(forward, full_graph=True, backend=None)(layer.inputs)
+    return layer.error(out)
+
+
+def trials_for(target: Target, is_chosen: bool) -> dict[str, Callable[[], float]]:
+    """A static graph is tried only with the family of kernels that a program would get."""
+    trials: dict[str, Callable[[Target], float]] = {
+        "core": _core,
+        "backend": lambda target: _Layer(target).first_error,
+        "block-sparse": _block_sparse,
+        "MLA": _mla,
+    }
+    if target.is_gpu:
+        trials |= {"side stream": _side_stream, "CUDA graph": _cuda_graph}
+    if target.is_paddle and is_chosen:
+        trials["static graph"] = _static_graph
+    return {name: functools.partial(trial, target) for name, trial in trials.items()}

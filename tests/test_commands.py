@@ -1,0 +1,204 @@
+"""python -m fd_attention: check, build and bench."""
+
+import contextlib
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+import fd_attention as fda
+from fd_attention.__main__ import main
+from fd_attention.commands import bench, trials
+from fd_attention.commands.target import find_targets
+from fd_attention.runtime import compile_cache, libraries
+
+LLAMA = {"num_attention_heads": 9, "num_key_value_heads": 3, "hidden_size": 576, "torch_dtype": "bfloat16"}
+DEEPSEEK = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "dtype": "bfloat16"}
+SMALL_STEP = "bench 3x1:100 1x20:40 --heads 4 --kv-heads 2 --head-dim 32 --page-size 16 --cpu --repeats 1"
+
+
+@pytest.fixture(scope="module")
+def target():
+    return next(target for target in find_targets(None) if not target.is_gpu)
+
+
+@pytest.fixture
+def check(target):
+    """With one framework, and the kernels that it would choose."""
+    return lambda: main(
+        ["check", "--framework", target.framework.__name__, "--kernels", target.chosen_family()]
+    )
+
+
+@pytest.fixture
+def config_file(tmp_path):
+    def write(config):
+        (tmp_path / "config.json").write_text(config if isinstance(config, str) else json.dumps(config))
+        return str(tmp_path)
+
+    return write
+
+
+@pytest.fixture
+def built_for(config_file, monkeypatch):
+    """The names of the libraries that `build` asks for."""
+
+    def run(config, arguments):
+        built = []
+        monkeypatch.setattr(compile_cache, "build", built.append)
+        assert main(["build", config_file(config), *arguments.split()]) == 0
+        return {library.name for library in built}
+
+    return run
+
+
+def test_check_describes_the_machine_and_passes(check, target, capsys):
+    assert check() == 0
+    printed = capsys.readouterr().out
+    assert re.search(r"^apache-tvm-ffi +\d", printed, re.M)
+    assert f"{target}: uses {target.chosen_family()}" in printed
+    passed = re.findall(r"^  (\S.*?) +ok, error", printed, re.M)
+    assert passed == ["core", "backend", "block-sparse", "MLA", *["static graph"] * target.is_paddle]
+
+
+def test_check_fails_on_one_lost_key_and_goes_on_after_an_error(check, monkeypatch, capsys):
+    attend = fda.paged_attention
+    monkeypatch.setattr(fda, "paged_attention", lambda *args, **more: attend(*args, window=700, **more))
+    monkeypatch.setattr(fda, "mla_attention", None)
+    assert check() == 1
+    printed = capsys.readouterr().out
+    assert re.search(r"core +FAILED, error.*backend +ok.*MLA +FAILED\nTraceback.*\d failed", printed, re.S)
+
+
+def test_the_stream_and_graph_trials_notice_stale_lengths(target, monkeypatch):
+    """On the CPU, with stand-ins for a stream and a graph."""
+
+    def capture(function):
+        out = function()
+        return lambda: out.copy_(function()), out
+
+    monkeypatch.setattr(trials, "_SLOW_SIZE", 8)
+    monkeypatch.setattr(target, "side_stream", contextlib.nullcontext)
+    monkeypatch.setattr(target, "capture", capture)
+    for trial in (trials._side_stream, trials._cuda_graph):
+        assert trial(target) < trials.TOLERANCE
+    monkeypatch.setattr(trials._Layer, "advance", lambda self: None)
+    for trial in (trials._side_stream, trials._cuda_graph):
+        with pytest.raises(AssertionError, match="the cache does not hold"):
+            trial(target)
+
+
+def test_build_covers_every_kernel_that_a_step_of_the_model_may_need(built_for):
+    kernels = {
+        f"attend_sm{arch}_sm{arch}_bfloat16_64_64{cache}_invariant{adjusts}"
+        for arch in (80, 90)
+        for cache in ("", "_int4")
+        for adjusts in ("", "_adjusts")
+    }
+    others = {"binding", "cuda_sm80", "cuda_sm90", "signals", "signals_sm80", "signals_sm90"}
+    assert built_for(LLAMA, "--arch 80 90 --cache-format int4 --invariant") == kernels | others
+
+
+@pytest.mark.parametrize(
+    ("config", "arguments", "shapes"),
+    [
+        (LLAMA | {"head_dim": None}, "--dtype float16", {"float16_64_64"}),
+        ({"dtype": "float16", "text_config": LLAMA | {"head_dim": 256}}, "", {"float16_256_256"}),
+        (LLAMA | {"kv_channels": 96}, "", {"bfloat16_128_128"}),
+        (
+            LLAMA | {"head_dim": 192, "v_head_dim": 128, "swa_head_dim": 64},
+            "",
+            {"bfloat16_192_128", "bfloat16_64_64"},
+        ),
+    ],
+)
+def test_build_reads_the_dtype_and_the_head_sizes(config, arguments, shapes, built_for):
+    built = " ".join(built_for(config, f"--arch 90 {arguments}"))
+    assert set(re.findall(r"b?float16_\d+_\d+", built)) == shapes
+
+
+def test_build_serves_mla_on_the_cpu(built_for):
+    built = built_for(DEEPSEEK, "--kernels portable --paddle-op")
+    assert built == {"binding", "cpu_portable", "signals", "paddle_op"}
+
+
+@pytest.mark.parametrize(
+    ("config", "arguments", "message"),
+    [
+        (DEEPSEEK, "--arch 90", "MLA attention, which has no GPU kernels"),
+        (DEEPSEEK, "--cache-format int4", "plain or fp8"),
+        (DEEPSEEK | {"kv_lora_rank": 256}, "", "MLA needs (512, 64)"),
+        (LLAMA | {"blocksparse_block_size": 64}, "--arch cpu 80", "block-sparse attention, which has no GPU"),
+        (LLAMA | {"torch_dtype": "float32"}, "--arch 90", "needs --dtype bfloat16 or float16"),
+        (LLAMA | {"head_dim": 512}, "", "head_dim of 512"),
+        (LLAMA | {"head_dim": 80}, "--cache-format int4", "a multiple of 32"),
+        (LLAMA | {"head_dim": "64"}, "", "head_dim must be a whole number"),
+        (LLAMA | {"num_key_value_heads": 2}, "", "no whole multiple"),
+        (LLAMA, "--arch 75", "8.0 or later"),
+        ({"model_type": "mamba"}, "", "has no num_attention_heads"),
+        ("[1]", "", "cannot be read as a JSON object"),
+        ("{", "", "cannot be read as a JSON object"),
+    ],
+)
+def test_build_refuses_what_it_cannot_serve(config, arguments, message, built_for, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        built_for(config, arguments)
+    assert message in capsys.readouterr().err
+
+
+def test_what_build_lists_serves_from_a_read_only_cache_with_no_compiler(
+    target, config_file, tmp_path, capsys
+):
+    family, cache = target.chosen_family(), tmp_path / "cache"
+    assert main(["build", config_file(LLAMA), "--kernels", family]) == 0
+    cache.mkdir()
+    copies = {shutil.copy(path, cache) for path in capsys.readouterr().out.split()}
+    cache.chmod(0o555)
+
+    command = f"-m fd_attention {SMALL_STEP} --tflops 1 --gbps 1 --framework {target.framework.__name__}"
+    variables = {"FDA_CACHE_DIR": str(cache), "CXX": "absent", "PYTHONPATH": os.pathsep.join(sys.path)}
+    printed = subprocess.check_output(
+        [sys.executable, *command.split()], env=os.environ | variables, text=True, timeout=300
+    )
+
+    assert f"{family} kernels" in printed
+    assert set(map(str, cache.iterdir())) == copies
+
+
+@pytest.mark.parametrize("cache_format", libraries.FORMATS)
+def test_bench_gives_the_floor_of_each_format(cache_format, capsys):
+    assert main(shlex.split(f"{SMALL_STEP} --cache-format {cache_format} --tflops 1e3 --gbps 1")) == 0
+    code_bytes = {"plain": 2, "int4": 0.5}.get(cache_format, 1)
+    num_bytes = 340 * 2 * 2 * 32 * code_bytes + 23 * (8 + 4) * 32 * 2  # the cache, then qkv and out
+    assert f"floor  {num_bytes / 1e3:.1f} us, set by memory" in capsys.readouterr().out
+
+
+def test_bench_counts_causal_arithmetic_and_measures_the_rates(monkeypatch, capsys):
+    monkeypatch.setattr(bench, "_best_seconds", lambda target, function, repeats: (function(), 2.0)[1])
+    assert main(SMALL_STEP.split()) == 0
+    printed, pairs = capsys.readouterr().out, 3 * 100 + sum(range(21, 41))
+    assert f"work   {4 * pairs * 4 * 32 / 1e9:.4g} GFLOP" in printed
+    assert f"at {1536**3 / 1e12:.4g} TFLOP/s and {2**27 / 1e9:.4g} GB/s" in printed
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("", "required"),
+        ("bench 1x5:4", "NEW <= TOTAL"),
+        ("bench 1x1:4 --heads 0", "--heads is 0"),
+        ("bench 1x1:4 --page-size 48", "page_size of 48"),
+        ("bench 1x1:4 --gbps 0", "must be above 0"),
+        ("bench 99999x1:4", "from 1 to 16384"),
+        ("build /absent/config.json", "No such file"),
+    ],
+)
+def test_bad_arguments_get_a_short_error(arguments, message, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(arguments.split())
+    assert message in capsys.readouterr().err

@@ -15,6 +15,7 @@ from fd_attention.fastdeploy.flash import flash_attn_func, init_flash_attn_versi
 from fd_attention.fastdeploy.mla import MLAAttentionBackend
 from fd_attention.fastdeploy.page_order import pages_from_stock_order, pages_to_stock_order
 from fd_attention.layers.context import forward_context
+from fd_attention.paddleformers.model import use_paged_attention
 from fd_attention.serving.pages import OutOfPagesError, PagedSequence, PagePool
 from fd_attention.serving.step import Step
 from fd_attention.static import load_paddle_op
@@ -44,6 +45,7 @@ __all__ = [
     "scratch_bytes",
     "select_top_k",
     "transfer",
+    "use_paged_attention",
     "write_cache",
     "write_mla_cache",
 ]

@@ -1,0 +1,17 @@
+"""A paddleformers model on paged attention, through its own generate()."""
+
+from huggingface_hub import snapshot_download
+from paddleformers.transformers import AutoModelForCausalLM, AutoTokenizer
+
+import fd_attention as fda
+
+folder = snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "*.safetensors"])
+tokenizer = AutoTokenizer.from_pretrained(folder, padding_side="left")
+model = AutoModelForCausalLM.from_pretrained(folder, dtype="float32", convert_from_hf=True)
+model.config.fuse_rms_norm = False  # Paddle has that kernel only for GPUs
+fda.use_paged_attention(model)
+
+chats = [[{"role": "user", "content": text}] for text in ("What is the capital of France?", "Name a colour.")]
+inputs = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pd")
+answers, _ = model.generate(**inputs, max_new_tokens=16)
+print(*tokenizer.batch_decode(answers.tolist(), skip_special_tokens=True), sep="\n")

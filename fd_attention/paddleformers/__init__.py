@@ -1,0 +1,1 @@
+"""paddleformers' models on paged attention. Nothing here imports it until it is handed a model."""

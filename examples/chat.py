@@ -28,6 +28,9 @@ class Chat:
             source
         )
         self.stop_tokens = set(self.tokenizer.encode(self.config["eos_token"], add_special_tokens=False).ids)
+        if (generation := folder / "generation_config.json").exists():  # Qwen names a second one there
+            ids = json.loads(generation.read_text("utf-8")).get("eos_token_id")
+            self.stop_tokens.update([ids] if isinstance(ids, int) else ids or [])
 
     def encode(self, prompt: str, system: str | None = None) -> list[int]:
         messages = [{"role": "system", "content": system}] if system else []

@@ -1,4 +1,4 @@
-"""A Llama-style model in Paddle whose attention is FlashAttentionBackend. It reads a Hugging Face folder."""
+"""Llama and its close relatives in Paddle, on FlashAttentionBackend. It reads a Hugging Face folder."""
 
 import json
 from collections.abc import Callable
@@ -14,7 +14,16 @@ from safetensors.paddle import load_file
 
 import fd_attention as fda
 
-SUPPORTED = {"model_type": "llama", "hidden_act": "silu", "attention_bias": False, "mlp_bias": False}
+# Qwen2.5, a "qwen2", adds a bias to qkv. Qwen3 norms q and k. ERNIE's RoPE pairs neighbouring channels.
+FAMILIES = ("llama", "qwen2", "qwen3", "ernie4_5")
+SUPPORTED = {"hidden_act": "silu", "quantization_config": None} | dict.fromkeys(
+    ("attention_bias", "mlp_bias", "use_bias", "use_sliding_window"), False
+)
+
+
+class Weights(dict[str, Tensor]):
+    def __missing__(self, name: str) -> Tensor:
+        raise ValueError(f"the checkpoint has no {name}; this example needs Hugging Face's names and layout")
 
 
 class Llama:
@@ -22,6 +31,8 @@ class Llama:
 
     def __init__(self, folder: Path, page_size: int) -> None:
         config = json.loads((folder / "config.json").read_text())
+        if (family := config.get("model_type")) not in FAMILIES:
+            raise ValueError(f"this example runs {', '.join(FAMILIES)}, but the model_type is {family!r}")
         for name, value in SUPPORTED.items():
             if config.get(name, value) != value:
                 raise ValueError(f"this example needs {name}={value!r}, but the model has {config[name]!r}")
@@ -42,11 +53,12 @@ class Llama:
         if not files:
             raise FileNotFoundError(f"{folder} has no .safetensors file")
         device = paddle.get_device()
-        weights = {n: w.astype("float32").to(device) for file in files for n, w in load_file(file).items()}
+        weights = Weights((n, w.astype("float32").to(device)) for f in files for n, w in load_file(f).items())
         self.eps = config["rms_norm_eps"]
         self.embedding, self.norm = weights["model.embed_tokens.weight"], weights["model.norm.weight"]
-        self.head = self.embedding if config.get("tie_word_embeddings") else weights["lm_head.weight"]
-        self.layers = [Layer(weights, i, self.eps, self.backend) for i in range(config["num_hidden_layers"])]
+        tied = config.get("tie_word_embeddings", "lm_head.weight" not in weights)
+        self.head = self.embedding if tied else weights["lm_head.weight"]
+        self.layers = [Layer(weights, i, config, self.backend) for i in range(config["num_hidden_layers"])]
 
     def new_caches(self, num_pages: int, dtype: str) -> list[Tensor]:
         """Each layer's caches in its format, in FastDeploy's order. From now on attention runs in `dtype`."""
@@ -73,26 +85,43 @@ class Llama:
 class Layer:
     """One decoder layer. The backend reads its options here, as it does on FastDeploy's Attention layer."""
 
-    use_neox_rotary_style = True
     cache_quant_type_str = "none"  # formats.py sets this and the scales
     dtype = "float32"  # of qkv
     on_written: Callable[[int], None] | None = None  # told the layer_id once the step's K and V are cached
 
     def __init__(
-        self, weights: dict[str, Tensor], layer_id: int, eps: float, backend: fda.FlashAttentionBackend
+        self, weights: Weights, layer_id: int, config: dict[str, Any], backend: fda.FlashAttentionBackend
     ) -> None:
-        def take(*names: str) -> Tensor:
-            """The named weights, side by side, as [inputs, outputs]."""
-            return paddle.concat([weights.pop(f"model.layers.{layer_id}.{n}.weight").t() for n in names], -1)
+        def take(*names: str, kind: str = "weight") -> Tensor:
+            """The named weights, side by side, as [inputs, outputs]. The originals are freed."""
+            keys = [f"model.layers.{layer_id}.{name}.{kind}" for name in names]
+            joined = paddle.concat([weights[key].t() for key in keys], -1)
+            for key in keys:
+                del weights[key]
+            return joined
 
-        self.layer_id, self.eps, self.backend = layer_id, eps, backend
+        family, qkv = config["model_type"], [f"self_attn.{letter}_proj" for letter in "qkv"]
+        self.layer_id, self.eps, self.backend = layer_id, config["rms_norm_eps"], backend
+        self.use_neox_rotary_style = is_neox(config)
         self.attention_norm, self.mlp_norm = take("input_layernorm"), take("post_attention_layernorm")
-        self.qkv_proj = take("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
-        self.o_proj = take("self_attn.o_proj")
+        self.qkv_proj, self.o_proj = take(*qkv), take("self_attn.o_proj")
         self.gate_up_proj, self.down_proj = take("mlp.gate_proj", "mlp.up_proj"), take("mlp.down_proj")
+        self.bias = take(*qkv, kind="bias") if family == "qwen2" else None
+        self.qk_norm = None  # [heads + kv_heads, head_dim]. It comes before RoPE, and the backend's after it
+        if family == "qwen3":
+            q_norm, k_norm = take("self_attn.q_norm"), take("self_attn.k_norm")
+            self.qk_norm = paddle.stack([q_norm] * backend.num_heads + [k_norm] * backend.kv_num_heads)
+
+    def project(self, x: Tensor) -> Tensor:
+        qkv = F.linear(rms_norm(x, self.attention_norm, self.eps), self.qkv_proj, self.bias)
+        if self.qk_norm is not None:
+            count, head_dim = self.qk_norm.shape
+            qk, v = qkv.reshape([len(x), -1, head_dim]).split([count, -1], 1)
+            qkv = paddle.concat([rms_norm(qk, self.qk_norm, self.eps), v], 1).flatten(1)
+        return qkv.astype(self.dtype)
 
     def __call__(self, x: Tensor, forward_meta: Any) -> Tensor:
-        qkv = (rms_norm(x, self.attention_norm, self.eps) @ self.qkv_proj).astype(self.dtype)
+        qkv = self.project(x)
         # RoPE, the cache write and attention, for prefill and decode rows alike.
         attended = self.backend.forward(None, None, None, qkv, None, None, self, forward_meta)
         if self.on_written:
@@ -105,12 +134,16 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return x * paddle.rsqrt((x * x).mean(-1, keepdim=True) + eps) * weight
 
 
+def is_neox(config: dict[str, Any]) -> bool:
+    return bool(config["model_type"] != "ernie4_5")
+
+
 def rotary_table(config: dict[str, Any], head_dim: int) -> Tensor:
-    """FastDeploy's table for neox RoPE: cosines and sines, [2, 1, positions, 1, head_dim]."""
+    """FastDeploy's table of cosines and sines, [2, 1, positions, 1, head_dim / 2], or for neox head_dim."""
     rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
     if rope.get("rope_type", rope.get("type", "default")) != "default":
         raise ValueError(f"this example has no RoPE scaling, but the model asks for {rope}")
-    theta = rope.get("rope_theta", config.get("rope_theta", 10000.0))
+    theta = rope.get("rope_theta", config.get("rope_theta", 1e4 if is_neox(config) else 5e5))
     frequencies = theta ** -(np.arange(0, head_dim, 2) / head_dim)
-    angles = np.outer(np.arange(config["max_position_embeddings"]), np.tile(frequencies, 2))
+    angles = np.outer(np.arange(config["max_position_embeddings"]), np.tile(frequencies, 1 + is_neox(config)))
     return paddle.to_tensor(np.stack([np.cos(angles), np.sin(angles)])[:, None, :, None].astype(np.float32))

@@ -1,6 +1,7 @@
 """Times the decode steps of paddleformers' generate() on the CPU: its own attention, and paged attention.
 
-Every row has its own random prompt. The contenders take turns, and must give the same tokens.
+The rows' random prompts differ in their last token, and each row has keys of its own in memory. The two take
+turns, and must give the same tokens.
 """
 
 import argparse
@@ -17,7 +18,6 @@ os.environ.setdefault("GOMP_SPINCOUNT", "0")  # this and MKL's setting: see docs
 import paddle
 from huggingface_hub import snapshot_download
 from paddleformers.transformers import AutoModelForCausalLM
-from paddleformers.transformers.cache_utils import DynamicCache
 
 import fd_attention as fda
 from fd_attention.runtime import settings
@@ -60,6 +60,7 @@ def main() -> None:
     parser.add_argument("--context", type=int, default=2000, help="tokens in each prompt")
     parser.add_argument("--steps", type=int, default=4, help="decode steps in a turn")
     parser.add_argument("--repeats", type=int, default=9, help="turns, after one that warms up")
+    parser.add_argument("--stock", choices=("eager", "sdpa"), default="eager", help="on a CPU sdpa is slower")
     args = parser.parse_args()
     if min(args.batch, args.context - 1, args.steps, args.repeats) < 1:
         parser.error("--context must be at least 2, and the other numbers at least 1")
@@ -72,32 +73,26 @@ def main() -> None:
     paddle.seed(0)
 
     folder = snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors"])
-    models = {name: load(folder, name) for name in ("eager", "sdpa", "paged")}
-    ids = paddle.randint(0, models["eager"].config.vocab_size, [args.batch, args.context])
-    caches = {name: prefill(models[name], ids) for name in ("eager", "paged")}
-    caches["sdpa"] = DynamicCache(caches["eager"])  # a copy
-    runs = {name: turns(model, ids, caches[name], args.steps) for name, model in models.items()}
-    speeds: dict[str, list[float]] = {name: [] for name in runs}
+    stock, paged = load(folder, args.stock), load(folder, "paged")
+    ids = paddle.randint(0, stock.config.vocab_size, [args.batch, args.context])
+    ids[:, :-1] = ids[0, :-1]
+    stock_cache = prefill(stock, ids[:1])  # all rows would take it many minutes
+    stock_cache.batch_repeat_interleave(args.batch)
+    both = turns(stock, ids, stock_cache, args.steps), turns(paged, ids, prefill(paged, ids), args.steps)
+    rows = []
     for _ in range(1 + args.repeats):
-        results = {name: next(run) for name, run in runs.items()}
-        for name, (speed, tokens) in results.items():
-            if tokens != results["eager"][1]:
-                raise AssertionError(f"{name} gave {tokens}, but eager gave {results['eager'][1]}")
-            speeds[name].append(speed)
-
-    def spread(values: list[float]) -> str:
-        return f"{statistics.median(values):.1f} ({min(values):.1f} to {max(values):.1f})"
+        (stock_speed, want), (speed, got) = map(next, both)
+        if got != want:
+            raise AssertionError(f"paged attention gave {got}, but stock gave {want}")
+        rows.append((stock_speed, speed, speed / stock_speed))
 
     print(
         f"{MODEL} in float32: batch {args.batch}, {args.context} tokens of context, {settings.cpu_threads()} "
         f"threads. Median and range of {args.repeats} turns of {args.steps} steps."
     )
-    for name, values in speeds.items():
-        ratios = [ours / theirs for ours, theirs in zip(speeds["paged"][1:], values[1:], strict=True)]
-        print(
-            f"{name:6} {spread(values[1:])} tokens/s"
-            + f"; paged is {spread(ratios)} times as fast" * (name != "paged")
-        )
+    names = (f"{args.stock}, tokens/s", "paged, tokens/s", "ratio")
+    for name, values in zip(names, zip(*rows[1:], strict=True), strict=True):
+        print(f"{name:16} {statistics.median(values):.1f} ({min(values):.1f} to {max(values):.1f})")
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ The contenders take turns, on the same memory and the same shuffled pages. Needs
 
 import argparse
 import multiprocessing
+import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing
@@ -75,10 +76,8 @@ class Contest:
         self.sender = Sender(self.side.layout)
         metadata, self.target_blocks = self.pipe.recv()
         self.side.agent.loadRemoteMD(metadata)
-        self.q, self.kv = (
-            paddle.randn([args.tokens, h, DIM]).astype("bfloat16") for h in (Q_HEADS, KV_HEADS)
-        )
-        metadata = ([0, args.tokens], [args.tokens], [self.side.pages.tolist()])
+        self.q, self.kv = (paddle.ones([args.new_tokens, h, DIM], "bfloat16") for h in (Q_HEADS, KV_HEADS))
+        metadata = ([0, args.new_tokens], [args.tokens], [self.side.pages.tolist()])
         self.batch = fda.Batch(*(paddle.to_tensor(values, "int32") for values in metadata))
 
     def close(self) -> None:
@@ -133,11 +132,12 @@ class Contest:
             else:
                 for layer in range(len(self.side.layers)):
                     self.sender.layer_written(layer)
-        self.computed = time.monotonic()
+        computed = time.monotonic()
         state, visible = self.pipe.recv()
         if state != "done" or transfer.wait() != "done":
             raise RuntimeError(f"the transfer failed: {transfer.error}")
-        return float(max(visible, self.computed) - start)
+        self.tail: float = max(visible - computed, 0)
+        return computed + self.tail - start
 
 
 def spread(values: Any, scale: float = 1, digits: int = 2) -> str:
@@ -161,7 +161,7 @@ def measure(args: argparse.Namespace, page_size: int) -> dict[str, str]:
             return row
         contest.prefill()  # compiles
         rounds = [
-            [contest.prefill(), contest.ours(), contest.ours(True), time.monotonic() - contest.computed]
+            [contest.prefill(), contest.ours(), contest.ours(True), contest.tail]
             for _ in range(args.prefills)
         ]
         prefill, alone, both, tail = np.transpose(rounds)
@@ -179,10 +179,12 @@ def main() -> None:
     add = parser.add_argument
     add("--page-size", type=int, nargs="+", default=[16, 64, 256], help="a block is 2 KiB a token")
     add("--tokens", type=int, default=2048, help="a multiple of the page size (default: %(default)s)")
+    add("--new-tokens", type=int, default=32, help="that the prefill computes; the rest are a cached prefix")
     add("--layers", type=int, default=32, help="(default: %(default)s)")
     add("--repeats", type=int, default=21, help="rounds of the rates (default: %(default)s)")
-    add("--prefills", type=int, default=7, help="rounds with a prefill; may be 0 (default: %(default)s)")
+    add("--prefills", type=int, default=21, help="rounds with a prefill; may be 0 (default: %(default)s)")
     args = parser.parse_args()
+    os.environ.setdefault("FDA_NUM_THREADS", "1")  # leaves a core for the copy, as a GPU would
     print(tabulate([measure(args, page_size) for page_size in args.page_size], "keys", "github"))
     print("Medians over the rounds, and in brackets their quartiles.")
 

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import itertools
+import json
 import os
 import socket
 import subprocess
@@ -226,6 +227,19 @@ def test_no_write_starts_while_a_stream_is_behind(pair, monkeypatch, side):
     assert incoming.wait(PATIENCE) == "done" and target.holds(wanted)
 
 
+def test_a_layer_whose_stream_is_behind_does_not_join_the_write_before_it(pair, monkeypatch):
+    (source, target), passed = pair, []
+    marks = iter([lambda: len(passed) > 0] + [lambda: len(passed) > 1] * len(LAYERS))
+    monkeypatch.setattr(source.layout, "_mark", marks.__next__)
+    before, wanted = target.read(), target.after(source, [4], [2])
+    incoming = target.end.receive([2], PAGE)
+    run_step(source.end, (source.end.send([incoming.ticket], PAGE), [4], PAGE))
+    passed.append(True)
+    until(lambda: target.holds(wanted[:2] + before[2:]))
+    passed.append(True)
+    assert incoming.wait(PATIENCE) == "done" and target.holds(wanted)
+
+
 @pytest.mark.parametrize("when", ["before the claim", "midway"])
 @pytest.mark.parametrize("who", ["sender", "receiver"])
 def test_cancelling_reaches_the_other_side_and_frees_the_pages(pair, who, when):
@@ -314,7 +328,8 @@ def other_ticket(pair, **options):
     transfer = pair[1].end.receive([0], 1)
     transfer.cancel()
     until(lambda: not transfer.holds_pages)
-    return _ticket.decode("", transfer.ticket)._replace(place=Rank(0, **options).layout._place).encode()
+    place = json.dumps(Rank(0, **options).layout._place)
+    return _ticket.decode("", transfer.ticket)._replace(place=place).encode()
 
 
 @pytest.mark.parametrize(

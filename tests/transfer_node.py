@@ -8,7 +8,7 @@ import numpy as np
 import paddle
 
 import fd_attention as fda
-from fd_attention.transfer import CacheLayout, Receiver, Sender, _agent
+from fd_attention.transfer import CacheLayout, Receiver, Sender, _agent, _sender
 
 LAYERS, PAGES, PAGE, PATIENCE = 3, 256, 16, 60
 FREE = -1  # fills every page that nobody holds
@@ -76,7 +76,7 @@ class Node:
 
     def freeze_at_next_write(self):
         """The worst moment for a stall: the sender has its grant, and has checked it."""
-        write = _agent.Agent.write
+        write, _sender._JOINED_BYTES = _agent.Agent.write, 0  # a write for each layer
 
         def frozen(*args):
             _agent.Agent.write = write

@@ -1,6 +1,7 @@
 """The decode side: lets senders write to reserved pages, and says when those are whole, or safe to reuse."""
 
 import itertools
+import json
 import math
 import threading
 import time
@@ -57,6 +58,7 @@ class Receiver(Endpoint):
         self._claims: dict[tuple[str, int], _Claim] = {}
         self._numbers, self._next_review, self._pause = itertools.count(), 0.0, IDLE_SECONDS
         super().__init__(layout, timeout)
+        self._place = json.dumps(layout._place)
         self._busy = np.zeros(layout._num_pages, bool)  # under the lock
 
     def receive(self, pages: Sequence[int], num_tokens: int, num_cached: int = 0) -> Transfer:
@@ -77,7 +79,7 @@ class Receiver(Endpoint):
         agent, number = self._agent, next(self._numbers)
         transfer = _Incoming(self._wake, ids[first:], layout._mark())
         transfer._ticket = Ticket(
-            agent.name, agent.metadata, layout._place, self._timeout, number, num_tokens, first,
+            agent.name, agent.metadata, self._place, self._timeout, number, num_tokens, first,
             transfer._pages.tolist(),
         ).encode()  # fmt: skip
         with self._lock:

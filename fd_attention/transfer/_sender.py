@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import itertools
 import threading
 import time
@@ -15,14 +16,16 @@ from fd_attention.core.checks import whole_number
 from fd_attention.transfer import _ticket
 from fd_attention.transfer._agent import LinkError
 from fd_attention.transfer._endpoint import IDLE_SECONDS, Endpoint, Transfer
-from fd_attention.transfer._layout import CacheLayout, Ints, blocks, route
+from fd_attention.transfer._layout import CacheLayout, Ints, Place, blocks, route
 
 _POLL_SECONDS = 0.0002
 _WINDOW = 4  # writes in flight for each claim: messages and a cancellation wait behind them
+_JOINED_BYTES = 64 << 20  # layers that have queued up share a write of up to this: 15 ms within an EPYC host
 
 
 class _Write(NamedTuple):
-    layer: int
+    rows: Ints  # of a layer's route
+    start: int  # the first page's place in the request
     sources: Ints
     targets: Ints
     is_written: Callable[[], bool]
@@ -34,6 +37,7 @@ class _Claim:
 
     transfer: "_Outgoing"
     ticket: _ticket.Ticket
+    place: Place
     route: list[Ints]
     targets: Ints
     left: int  # pages times layers, not yet posted
@@ -45,6 +49,20 @@ class _Claim:
     said_done: bool = False
     said_stopped: float | None = None
 
+    def take_blocks(self) -> tuple[Ints, Ints, Ints]:
+        """Those of the queue's first layer, and of the written ones after it that are for the same pages."""
+        first = self.queue.popleft()
+        rows, count = [first.rows], len(first.sources)
+        room = _JOINED_BYTES // (count * int(first.rows[:, 0].sum()))
+        for write in itertools.islice(self.queue, max(room - 1, 0)):
+            if (write.start, len(write.sources)) != (first.start, count) or not write.is_written():
+                break
+            rows.append(write.rows)
+        for _ in rows[1:]:
+            self.queue.popleft()
+        self.left -= count * len(rows)
+        return blocks(np.concatenate(rows), first.sources, first.targets)
+
 
 class _Outgoing(Transfer):
     def __init__(self, wake: threading.Event, num_tokens: int, layers: int) -> None:
@@ -54,6 +72,11 @@ class _Outgoing(Transfer):
         # These two belong to the model's thread.
         self._pages: Ints = np.zeros(0, np.int64)
         self._sent = [0] * layers
+
+
+def _route_to(source: Place, text: str) -> tuple[Place, list[Ints]]:
+    target = _ticket.read_place(text)
+    return target, route("Sender.send", source, target)
 
 
 class Sender(Endpoint):
@@ -72,6 +95,8 @@ class Sender(Endpoint):
         self._step: dict[_Outgoing, Ints] | None = None  # the pages that are whole after it
         self._written: set[int] = set()
         super().__init__(layout, timeout)
+        # It takes milliseconds, on the caller's thread.
+        self._route = functools.lru_cache(1024)(functools.partial(_route_to, layout._place))
 
     def send(self, tickets: Sequence[bytes], num_tokens: int) -> Transfer:
         """Takes on a request. Call it when the ticket comes, even if the request must queue.
@@ -87,17 +112,17 @@ class Sender(Endpoint):
             raise TypeError(f"{call}: tickets must be a list, with one for each of the receiver's ranks")
         transfer = _Outgoing(self._wake, whole_number(call, "num_tokens", num_tokens, 1), len(place.layers))
         decoded = [_ticket.decode(call, ticket) for ticket in tickets]
-        ranks = sorted((ticket.place.rank, ticket.place.ranks) for ticket in decoded)
+        routes = [self._route(ticket.place) for ticket in decoded]
+        ranks = sorted((target.rank, target.ranks) for target, _ in routes)
         if not ranks or ranks != [(rank, len(ranks)) for rank in range(len(ranks))]:
             raise ValueError(f"{call}: needs one ticket from each rank, but their (rank, ranks) are {ranks}")
-        for ticket in decoded:
-            rows = route(call, place, ticket.place)
+        for ticket, (target, rows) in zip(decoded, routes, strict=True):
             if ticket.num_tokens != num_tokens:
                 raise ValueError(
                     f"{call}: num_tokens is {num_tokens} here, but {ticket.num_tokens} at the receiver"
                 )
             if left := len(ticket.pages) * sum(len(layer) > 0 for layer in rows):
-                claim = _Claim(transfer, ticket, rows, np.array(ticket.pages, np.int64), left)
+                claim = _Claim(transfer, ticket, target, rows, np.array(ticket.pages, np.int64), left)
                 transfer._claims[next(self._numbers)] = claim
         if not transfer._claims:  # other ranks send all that this one holds
             transfer._end()
@@ -169,7 +194,7 @@ class Sender(Endpoint):
                 start = max(sent, first)
                 if start < len(pages) and len(claim.route[layer]):
                     targets = claim.targets[start - first : len(pages) - first]
-                    claim.queue.append(_Write(layer, pages[start:], targets, is_written))
+                    claim.queue.append(_Write(claim.route[layer], start, pages[start:], targets, is_written))
 
     def _transfers(self) -> list[Transfer]:
         return [claim.transfer for claim in self._claims.values()]
@@ -182,7 +207,7 @@ class Sender(Endpoint):
         elif word == "grant":
             claim.granted = rest[0]
         elif word == "stop":
-            claim.transfer._end(f"the receiver's rank {claim.ticket.place.rank} gave up: {rest[0]}")
+            claim.transfer._end(f"the receiver's rank {claim.place.rank} gave up: {rest[0]}")
         elif word in ("thanks", "noted"):
             self._drop(number)
             if word == "thanks" and not claim.transfer._claims:
@@ -214,7 +239,7 @@ class Sender(Endpoint):
             agent.release(claim.handles.popleft())
         now = time.monotonic()
         if now > (claim.granted or claim.started) + timeout:
-            transfer._end(f"the receiver's rank {ticket.place.rank} has been silent for {timeout:g} s")
+            transfer._end(f"the receiver's rank {claim.place.rank} has been silent for {timeout:g} s")
         if not transfer.error and (claim.handles or claim.said_done or (claim.queue and not claim.granted)):
             self._active = now  # the model may be waiting for this request's pages
         if now > max(self._active, claim.started) + timeout:
@@ -230,10 +255,7 @@ class Sender(Endpoint):
                 agent.tell(ticket.receiver, "stopped", number, transfer.error)
             return IDLE_SECONDS / 10
         if claim.granted and claim.queue and len(claim.handles) < _WINDOW and claim.queue[0].is_written():
-            write = claim.queue.popleft()
-            found = blocks(claim.route[write.layer], write.sources, write.targets)
-            claim.handles.append(agent.write(ticket.receiver, ticket.place.gpu, *found))
-            claim.left -= len(write.sources)
+            claim.handles.append(agent.write(ticket.receiver, claim.place.gpu, *claim.take_blocks()))
             return 0.0
         if not (claim.left or claim.handles or claim.said_done):
             claim.said_done = True
@@ -256,7 +278,7 @@ class Sender(Endpoint):
     def _lose(self, peer: str, reason: str) -> None:
         for number, claim in list(self._claims.items()):
             if claim.ticket.receiver == peer:
-                rank = claim.ticket.place.rank
+                rank = claim.place.rank
                 claim.transfer._end(f"the connection to the receiver's rank {rank} broke ({reason})")
                 self._drop(number)
 

@@ -13,7 +13,7 @@ _MAGIC = b"FDKV"
 class Ticket(NamedTuple):
     receiver: str  # its NIXL agent's name
     metadata: str  # that agent's address and memory keys, in hex
-    place: Place
+    place: str  # a Place in JSON: the same text in all of a receiver's tickets
     timeout: float
     number: int
     num_tokens: int
@@ -33,8 +33,11 @@ def decode(call: str, data: bytes) -> Ticket:
     if version != VERSION:
         raise ValueError(f"{call}: the protocol version is {VERSION} here, but {version} at the receiver")
     try:
-        ticket = Ticket(*json.loads(zlib.decompress(body)))  # zlib's checksum covers it
+        return Ticket(*json.loads(zlib.decompress(body)))  # zlib's checksum covers it
     except zlib.error as error:
         raise ValueError(f"{call}: the ticket is damaged ({error})") from None
-    place = Place(*ticket.place)
-    return ticket._replace(place=place._replace(layers=[[Part(*p) for p in layer] for layer in place.layers]))
+
+
+def read_place(text: str) -> Place:
+    place = Place(*json.loads(text))
+    return place._replace(layers=[[Part(*part) for part in layer] for layer in place.layers])

@@ -343,6 +343,44 @@ def test_sot_runs_mla_between_its_graphs(convert):
     np.testing.assert_allclose(convert(attend, "sot", None)(*inputs).numpy(), 3, rtol=1e-6)
 
 
+def _flash():
+    return lambda x, starts: fda.flash_attn_func(x, x, x, starts, starts)[0]
+
+
+def _mask_op():
+    return lambda x, starts: x + fda.ops.get_attn_mask_q(starts, starts, kv_token_num=3).sum().astype(x.dtype)
+
+
+def _block_sparse_layer():
+    layer = fda.LocalStridedBlockSparseAttn(2, 64, 1, 2, 16)
+    return lambda x, starts: layer(x, x, x, starts)
+
+
+def _paged_layer():
+    layer, caches = (
+        fda.PagedAttention(2, 16, 0.25, 2),
+        (paddle.zeros([2, 2, 16, 16]), paddle.zeros([2, 2, 16, 16])),
+    )
+    metadata = SimpleNamespace(
+        cu_seqlens_q=_integers([0, 3]), context_lens=_integers([3]), block_tables=_integers([[1]])
+    )
+    return lambda x, starts: layer(None, x, x, x, caches, metadata)
+
+
+@pytest.mark.parametrize("make", [_flash, _mask_op, _block_sparse_layer, _paged_layer])
+def test_a_call_with_no_op_runs_between_sots_graphs_and_refuses_a_full_one(make, convert):
+    call, starts = make(), _integers([0, 3])
+
+    def model(x, starts):
+        return call(2 * x, starts) + 1
+
+    converted = convert(model, "sot", None)
+    for x in (paddle.randn([3, 2, 16]), paddle.randn([3, 2, 16])):
+        assert_same_bits(converted(x, starts).numpy(), model(x, starts).numpy())
+    with pytest.raises(Exception, match="not in a full static graph"):
+        convert(model, "full_graph", None)(x, starts)
+
+
 def test_the_backends_for_mla_run_between_sots_graphs_and_refuse_a_full_one(convert):
     runner = DenseRunner(PaddleDevice(paddle, "portable"), [(0, 9), (20, 1)], 2, np.dtype("float32"))
     backend, layers, meta = runner.backend, runner.layers, runner.meta

@@ -1,12 +1,12 @@
 """Attention over a paged cache."""
 
-from fd_attention import static
 from fd_attention.core import operations
 from fd_attention.core.batch import Batch, check_batch
 from fd_attention.core.blocks import BlockSparse
 from fd_attention.core.checks import positive_number
 from fd_attention.core.layout import check_window
 from fd_attention.core.operands import Caller, Operands, Options, split_scale
+from fd_attention.runtime import tracing
 from fd_attention.runtime.frameworks import Tensor
 
 _CALLER = Caller("paged_attention", slopes="alibi_slopes")
@@ -52,8 +52,8 @@ def paged_attention(
     Returns:
         out [tokens, heads, v_dim], or (out, lse). Padding rows are 0, with a log-sum-exp of -inf.
     """
-    if static.is_traced(q):
-        static.leave_sot(recursive=True)
+    if tracing.is_traced(q):
+        tracing.leave_sot(recursive=True)
     call = _CALLER.call
     if not isinstance(block_sparse, BlockSparse | None):
         raise TypeError(

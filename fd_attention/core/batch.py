@@ -4,13 +4,12 @@ import functools
 import math
 from typing import Any
 
-from fd_attention import static
 from fd_attention.core.checks import Arguments
 from fd_attention.core.layout import Layout
 from fd_attention.core.operands import Caller, Options
 from fd_attention.core.plan import Lengths, LengthsForm, Metadata, Plan
 from fd_attention.core.signature import BatchKind
-from fd_attention.runtime import native
+from fd_attention.runtime import native, tracing
 from fd_attention.runtime.faults import FaultFlag
 from fd_attention.runtime.frameworks import Tensor
 from fd_attention.runtime.kernels import kernels_for
@@ -36,7 +35,7 @@ class Batch:
     """
 
     def __init__(self, cu_seqlens_q: Tensor, kv_lens: Tensor, block_tables: Tensor) -> None:
-        static.leave_sot(recursive=True)
+        tracing.leave_sot(recursive=True)
         self._start(
             _BATCH, Lengths(LengthsForm.BATCH, cu_seqlens_q, kv_lens), Metadata(block_tables), {}, None
         )
@@ -50,7 +49,7 @@ class Batch:
         family: str | None,
     ) -> None:
         tensors = (lengths.new, lengths.kv, lengths.key_starts, lengths.slots, lengths.positions, *metadata)
-        if static.any_symbolic(tensors):  # each op of the graph starts a batch of its own when it runs
+        if tracing.any_symbolic(tensors):  # each op of the graph starts a batch of its own when it runs
             self._lengths, self._metadata = lengths, metadata
             return
         records = native.binding().describe(*tensors)

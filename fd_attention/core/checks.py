@@ -1,10 +1,13 @@
 """Checks of a call's tensors and options. Each error names the call and the argument."""
 
+import functools
 import math
 import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from fd_attention.runtime import native
+from fd_attention.runtime.frameworks import Tensor
 from fd_attention.runtime.specs import Device, Spec, read_specs
 
 INT32_MAX = 2**31 - 1
@@ -129,3 +132,11 @@ class Arguments:
             raise self.error(
                 f"{spec.name} spans {extent * spec.item_bytes} bytes, above the limit of {max_bytes}"
             )
+
+
+_arguments = functools.lru_cache(maxsize=1024)(Arguments)
+
+
+def describe(call: str, **tensors: Tensor) -> Arguments:
+    """Tensors of one device, to be checked."""
+    return _arguments(call, native.binding().describe(*tensors.values()), " ".join(tensors))

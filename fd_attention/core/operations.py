@@ -1,12 +1,11 @@
 """What the core does with a layer's operands. Each checks, plans if it must, and makes one native call."""
 
-from fd_attention import static
 from fd_attention.core.batch import Batch
 from fd_attention.core.layout import Layout
 from fd_attention.core.operands import Caller, Operands, Options
 from fd_attention.core.plan import Plan
 from fd_attention.core.signature import check_call
-from fd_attention.runtime import frameworks, native
+from fd_attention.runtime import frameworks, native, tracing
 from fd_attention.runtime.frameworks import Tensor
 
 
@@ -25,8 +24,8 @@ def _prepare(
 
 def write(caller: Caller, batch: Batch, operands: Operands, options: Options) -> None:
     """Stores k and v as they are."""
-    if static.is_traced(operands.k):
-        static.tracer.write(caller, batch, operands, options)
+    if tracing.is_traced(operands.k):
+        tracing.tracer.write(caller, batch, operands, options)
         return
     plan, _, numbers, _ = _prepare(caller, batch, operands, options, "write")
     plan.run(True, numbers, None, None, None, operands)
@@ -36,8 +35,8 @@ def attend(
     caller: Caller, batch: Batch, operands: Operands, options: Options, out: Tensor = None, lse: bool = False
 ) -> tuple[Tensor, Tensor | None]:
     """Attends a finished q to what the cache holds. Returns out, and the log-sum-exp if asked for."""
-    if static.is_traced(operands.q):
-        out, sums = static.tracer.attend(caller, batch, operands, options, out, lse)
+    if tracing.is_traced(operands.q):
+        out, sums = tracing.tracer.attend(caller, batch, operands, options, out, lse)
         return out, sums
     plan, layout, numbers, _ = _prepare(caller, batch, operands, options, "attend", out)
     rows = (layout.tokens, layout.q_heads)

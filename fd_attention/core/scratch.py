@@ -1,7 +1,7 @@
 """How much memory attention takes besides its arguments, known before the cache exists."""
 
 from fd_attention.core.batch import MAX_SEQUENCES
-from fd_attention.core.checks import Arguments, whole_number
+from fd_attention.core.checks import describe, whole_number
 from fd_attention.core.layout import (
     MAX_HEADS,
     MAX_ROWS,
@@ -11,7 +11,6 @@ from fd_attention.core.layout import (
     model_dtypes,
 )
 from fd_attention.core.plan import Plan
-from fd_attention.runtime import native
 from fd_attention.runtime.frameworks import Tensor
 from fd_attention.runtime.kernels import kernels_for
 
@@ -40,7 +39,7 @@ def scratch_bytes(
         heads, kv_heads, head_dim, v_dim: the layer's on this rank; v_dim is head_dim by default.
         invariant: as in paged_attention().
     """
-    arguments = Arguments(_CALL, native.binding().describe(like), "like")
+    arguments = describe(_CALL, like=like)
     dtype = arguments.expect_dtype("like", *model_dtypes(arguments.device)).dtype
     heads = whole_number(_CALL, "heads", heads, 1, MAX_HEADS)
     kv_heads = whole_number(_CALL, "kv_heads", kv_heads, 1, heads)

@@ -1,9 +1,9 @@
 """Stores a step's keys and values in their pages."""
 
-from fd_attention import static
 from fd_attention.core import operations
 from fd_attention.core.batch import Batch, check_batch
 from fd_attention.core.operands import Caller, Operands, Options, split_scale
+from fd_attention.runtime import tracing
 from fd_attention.runtime.frameworks import Tensor
 
 _CALLER = Caller("write_cache")
@@ -28,8 +28,8 @@ def write_cache(
             0. Or both are [pages, kv_heads, page_size], and this call fills in each token's. Tensors have
             float32 or the dtype of k.
     """
-    if static.is_traced(k):
-        static.leave_sot(recursive=True)
+    if tracing.is_traced(k):
+        tracing.leave_sot(recursive=True)
     (k_tensor, k_number), (v_tensor, v_number) = split_scale(k_scale), split_scale(v_scale)
     operands = Operands(None, k, v, key_cache, value_cache, k_tensor, v_tensor)
     options = Options(k_scale=k_number, v_scale=v_number)

@@ -5,7 +5,6 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
-from fd_attention import static
 from fd_attention.core import operations
 from fd_attention.core.checks import refuse_options, whole_number
 from fd_attention.core.layout import check_head_and_page
@@ -14,7 +13,7 @@ from fd_attention.fastdeploy import attributes, config, staged
 from fd_attention.fastdeploy.base import Backend
 from fd_attention.fastdeploy.layer import BY_TOKEN, COMPUTE_DTYPES, CONFIG_ENCODINGS, encoding_of, translate
 from fd_attention.fastdeploy.step import CALL, CALLER, SlotBatch
-from fd_attention.runtime import frameworks, settings
+from fd_attention.runtime import frameworks, settings, tracing
 from fd_attention.runtime.frameworks import Tensor, dtype_name
 from fd_attention.signals.backend import BackendSignals
 
@@ -102,7 +101,7 @@ class FlashAttentionBackend(Backend):
 
     def init_attention_metadata(self, forward_meta: Any) -> None:
         """Starts a step. Raises ValueError, once, if the GPU has refused a sequence of an earlier one."""
-        static.leave_sot(recursive=True)
+        tracing.leave_sot(recursive=True)
         self._raise_earlier_faults()
         self._signals.begin_step(forward_meta)
         self.attention_metadata = forward_meta.fd_attention_metadata = FlashAttentionMetadata()
@@ -121,8 +120,8 @@ class FlashAttentionBackend(Backend):
         """From qkv [tokens, (heads + 2 * kv_heads) * dim], left unchanged, to [tokens, heads * dim]."""
         if compressed_kv is not None or k_pe is not None:
             refuse_options(CALL, compressed_kv=compressed_kv, k_pe=k_pe)
-        if static.is_traced(qkv):
-            return static.tracer.backend_layer(self, qkv, layer, forward_meta)
+        if tracing.is_traced(qkv):
+            return tracing.tracer.backend_layer(self, qkv, layer, forward_meta)
         layer_id = layer.layer_id
         out = self._run_layer(qkv, layer_id, layer, forward_meta)
         # After attention too: a launch between the write and attention would keep them from overlapping.

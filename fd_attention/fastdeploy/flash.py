@@ -4,13 +4,13 @@ import sys
 from typing import Any
 
 from fd_attention.core import operations
-from fd_attention.core.checks import Arguments, UnsupportedOptionError, whole_number
+from fd_attention.core.checks import Arguments, UnsupportedOptionError, describe, whole_number
 from fd_attention.core.layout import model_dtypes
 from fd_attention.core.operands import Caller, Operands, Options
 from fd_attention.core.plan import Lengths, LengthsForm, Metadata
+from fd_attention.core.untraced import between_graphs
 from fd_attention.fastdeploy import flash_mask
 from fd_attention.ops._batch import OpBatch
-from fd_attention.ops._host import describe
 from fd_attention.ops._mask import key_bounds
 from fd_attention.runtime import frameworks, settings
 from fd_attention.runtime.frameworks import Tensor
@@ -50,6 +50,7 @@ def default_version(like: Tensor) -> int | None:
     return _default_version(_arch(like), frameworks.is_paddle(like))
 
 
+@between_graphs
 def flash_attn_func(
     q: Tensor,
     k: Tensor,

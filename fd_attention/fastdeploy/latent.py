@@ -3,8 +3,7 @@
 import logging
 from typing import Any
 
-from fd_attention import static
-from fd_attention.core.checks import Arguments, UnsupportedOptionError, refuse_options, whole_number
+from fd_attention.core.checks import Arguments, UnsupportedOptionError, describe, refuse_options, whole_number
 from fd_attention.core.layout import check_head_and_page, model_dtypes
 from fd_attention.core.mla.rope import score_scale
 from fd_attention.core.mla.signature import (
@@ -14,13 +13,14 @@ from fd_attention.core.mla.signature import (
     TILED_BYTES,
 )
 from fd_attention.core.operands import Caller
+from fd_attention.core.untraced import between_graphs
 from fd_attention.fastdeploy import attributes, config
 from fd_attention.fastdeploy.base import Backend
 from fd_attention.fastdeploy.latent_step import LatentStep
 from fd_attention.fastdeploy.step import CALLER
-from fd_attention.ops._host import describe, host_view
+from fd_attention.ops._host import host_view
 from fd_attention.ops._tiles import max_lengths
-from fd_attention.runtime import frameworks, settings
+from fd_attention.runtime import frameworks, settings, tracing
 from fd_attention.runtime.frameworks import Tensor
 from fd_attention.signals.backend import BackendSignals
 
@@ -77,7 +77,7 @@ class LatentBackend(Backend):
 
         That waits for the device. Raises ValueError, once, if it has refused a sequence of an earlier step.
         """
-        static.leave_sot(recursive=True)
+        tracing.leave_sot(recursive=True)
         self._raise_earlier_faults()
         step = self.attention_metadata = self._start_step(forward_meta)
         target = getattr(forward_meta, "max_len_tensor_cpu", None)
@@ -85,6 +85,7 @@ class LatentBackend(Backend):
             host_view(self._call, "max_len_tensor_cpu", target, 6)[:] = max_lengths(*step.host)
         self._signals.begin_step(forward_meta)
 
+    @between_graphs
     def forward_mixed(
         self,
         q: Tensor,
@@ -97,9 +98,6 @@ class LatentBackend(Backend):
         forward_meta: Any,
     ) -> Tensor:
         """Stores compressed_kv [tokens, 512] and k_pe [tokens, 1, 64], and attends as the class describes."""
-        static.leave_sot(recursive=True)
-        if static.any_symbolic((q, compressed_kv)):
-            raise UnsupportedOptionError(f"{self._call}: MLA runs under SOT, but not in a full static graph")
         refuse_options(self._call, qkv=qkv)
         self._check_layer(layer)
         layer_id = whole_number(self._call, "layer_id", layer.layer_id, 0)

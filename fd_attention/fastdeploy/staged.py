@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fd_attention import ops
-from fd_attention.core.checks import UnsupportedOptionError
+from fd_attention.core.checks import UnsupportedOptionError, describe
 from fd_attention.core.operands import Caller, Operands, Options
 from fd_attention.core.plan import Lengths, LengthsForm, Metadata
 from fd_attention.fastdeploy.flash import default_version, flash_attn_func
 from fd_attention.fastdeploy.layer import LAYER_ENCODINGS
 from fd_attention.ops._batch import Flags, OpBatch, faults_to
-from fd_attention.ops._host import describe, host_view, is_capturing, read, read_lengths
+from fd_attention.ops._host import host_view, is_capturing, read, read_lengths
 from fd_attention.runtime import frameworks
 from fd_attention.runtime.frameworks import Tensor
 

@@ -9,12 +9,12 @@ from numpy.typing import NDArray
 
 from fd_attention.core import operations
 from fd_attention.core.blocks import BlockSparse, pattern_fields
-from fd_attention.core.checks import Arguments, positive_number, whole_number
+from fd_attention.core.checks import Arguments, describe, positive_number, whole_number
 from fd_attention.core.layout import CONTIGUOUS, DTYPES, MAX_HEADS
 from fd_attention.core.operands import Caller, Operands, Options
 from fd_attention.core.plan import Lengths, LengthsForm, Metadata
+from fd_attention.core.untraced import between_graphs
 from fd_attention.ops._batch import OpBatch
-from fd_attention.ops._host import describe
 from fd_attention.runtime import frameworks
 from fd_attention.runtime.frameworks import Tensor
 
@@ -87,6 +87,7 @@ class LocalStridedBlockSparseAttnImpl:
             q, k, v, cu_seqlens_k, cu_seqlens_q, sm_scale
         )
 
+    @between_graphs
     def varlen_attn(
         self, q: Tensor, k: Tensor, v: Tensor, cu_seqlens_k: Tensor, cu_seqlens_q: Tensor = None,
         sm_scale: float | None = None,

@@ -12,6 +12,7 @@ from fd_attention.core.batch import Batch
 from fd_attention.core.checks import UnsupportedOptionError, positive_number, refuse_options, whole_number
 from fd_attention.core.layout import MAX_HEADS, PAGE_SIZES, check_head_and_page, check_window
 from fd_attention.core.operands import Caller, Operands, Options, split_scale
+from fd_attention.core.untraced import between_graphs
 from fd_attention.layers import context
 from fd_attention.runtime import frameworks
 from fd_attention.runtime.frameworks import Tensor
@@ -105,6 +106,7 @@ class PagedAttentionImpl:
         self.alibi_slopes = alibi_slopes
         self._uploaded_slopes: dict[Any, Tensor] = {}
 
+    @between_graphs
     def forward(
         self,
         layer: Any,

@@ -7,6 +7,7 @@ from fd_attention.core.checks import whole_number
 from fd_attention.core.operands import Caller
 from fd_attention.core.plan import Lengths, LengthsForm, Metadata, Select
 from fd_attention.core.tensors import check_apart
+from fd_attention.core.untraced import between_graphs
 from fd_attention.fastdeploy.layer import NAMES, translate
 from fd_attention.ops._batch import OpBatch, layer_of
 from fd_attention.ops._host import host_view
@@ -25,6 +26,7 @@ _LAYER_ARGUMENTS = (
 )  # fmt: skip
 
 
+@between_graphs
 def append_attention(
     qkv: Tensor, key_cache: Tensor, value_cache: Tensor, seq_lens_encoder: Tensor, seq_lens_decoder: Tensor,
     seq_lens_this_time: Tensor, batch_id_per_token: Tensor, cu_seqlens_q: Tensor, block_tables: Tensor,
@@ -54,6 +56,7 @@ def append_attention(
     return _append(_APPEND, locals(), None, sink_size, head_wise_full_hidden)
 
 
+@between_graphs
 def append_attention_with_output(
     qkv: Tensor, key_cache: Tensor, value_cache: Tensor, seq_lens_encoder: Tensor, seq_lens_decoder: Tensor,
     seq_lens_this_time: Tensor, batch_id_per_token: Tensor, cu_seqlens_q: Tensor, block_tables: Tensor,

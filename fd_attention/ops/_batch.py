@@ -5,11 +5,11 @@ import contextvars
 from collections.abc import Iterator
 
 from fd_attention.core.batch import AdapterBatch
+from fd_attention.core.checks import describe
 from fd_attention.core.operands import Caller, Operands, Options
 from fd_attention.core.plan import Lengths, Metadata
 from fd_attention.core.signature import check_call
 from fd_attention.fastdeploy.layer import encoding_of
-from fd_attention.ops._host import describe
 from fd_attention.runtime import native
 from fd_attention.runtime.faults import FaultFlag
 from fd_attention.runtime.frameworks import Tensor

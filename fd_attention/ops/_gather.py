@@ -3,6 +3,7 @@
 from fd_attention.core import operations
 from fd_attention.core.operands import Caller
 from fd_attention.core.plan import Lengths, LengthsForm, Metadata, Select
+from fd_attention.core.untraced import between_graphs
 from fd_attention.fastdeploy.layer import NAMES, translate
 from fd_attention.ops._batch import OpBatch, layer_of
 from fd_attention.ops._host import count_of
@@ -17,6 +18,7 @@ _OWN_NAMES = {
 _CALLER = Caller(_CALL, **NAMES | _OWN_NAMES)
 
 
+@between_graphs
 def gqa_rope_write_cache(
     qkv: Tensor, key_cache: Tensor, value_cache: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor,
     rotary_embs: Tensor, seq_lens_this_time: Tensor, seq_lens_encoder: Tensor, seq_lens_decoder: Tensor,

@@ -8,19 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fd_attention.core.checks import Arguments, whole_number
+from fd_attention.core.checks import Arguments, describe, whole_number
 from fd_attention.runtime import native
 from fd_attention.runtime.frameworks import Tensor
 from fd_attention.runtime.kernels import kernels_for
 from fd_attention.runtime.specs import Device, read_specs
 
 Integers = NDArray[np.int64]
-_arguments = functools.lru_cache(maxsize=1024)(Arguments)
-
-
-def describe(call: str, **tensors: Tensor) -> Arguments:
-    """Tensors of one device, to be checked."""
-    return _arguments(call, native.binding().describe(*tensors.values()), " ".join(tensors))
 
 
 def count_entries(arguments: Arguments, name: str, least: int = 0, dtype: str = "int32") -> int:

@@ -2,11 +2,13 @@
 
 import numpy as np
 
+from fd_attention.core.untraced import between_graphs
 from fd_attention.ops._host import count_of, read
 from fd_attention.runtime import frameworks
 from fd_attention.runtime.frameworks import Tensor
 
 
+@between_graphs
 def get_attn_mask_q(
     cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, attn_mask_kv: Tensor = None, kv_token_num: int = 0
 ) -> Tensor:

@@ -1,13 +1,15 @@
 """merge_prefill_decode_output, in the framework's own operations."""
 
-from fd_attention.core.checks import whole_number
-from fd_attention.ops._host import count_entries, count_of, describe
+from fd_attention.core.checks import describe, whole_number
+from fd_attention.core.untraced import between_graphs
+from fd_attention.ops._host import count_entries, count_of
 from fd_attention.runtime import frameworks
 from fd_attention.runtime.frameworks import Tensor
 
 _CALL = "merge_prefill_decode_output"
 
 
+@between_graphs
 def merge_prefill_decode_output(
     encoder_res: Tensor, decoder_res: Tensor,
     seq_lens_encoder: Tensor, seq_lens_decoder: Tensor, seq_lens_this_time: Tensor, cu_seq_q: Tensor,

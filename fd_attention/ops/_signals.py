@@ -7,6 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from fd_attention.core.checks import INT32_MAX, whole_number
+from fd_attention.core.untraced import between_graphs
 from fd_attention.ops._batch import is_within_backend
 from fd_attention.ops._host import host_view
 from fd_attention.runtime import frameworks, settings
@@ -15,6 +16,7 @@ from fd_attention.signals import destinations
 from fd_attention.signals.outbox import NEXT_LAYER, outbox, slots_of
 
 
+@between_graphs
 def init_kv_signal_per_query(
     seq_lens_encoder: Tensor, seq_lens_this_time: Tensor, seq_lens_decoder: Tensor, rank: int, num_layers: int
 ) -> None:
@@ -26,6 +28,7 @@ def init_kv_signal_per_query(
         outbox().begin(call, destinations.open_queue(rank), slots, layers)
 
 
+@between_graphs
 def open_shm_and_get_meta_signal(
     rank: int = 0, device_id: int = 0, keep_pd_step_flag: bool = False
 ) -> Tensor:
@@ -46,6 +49,7 @@ def open_shm_and_get_meta_signal(
     return framework.tensor(np.array([-1, *word], np.int64), device="cpu")
 
 
+@between_graphs
 def init_signal_layerwise(kv_signal_metadata: Tensor, layer_id: int = 0) -> Tensor:
     """A write op's kv_signal_data for this layer: a copy of the metadata that starts with `layer_id`."""
     call = "init_signal_layerwise"

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from fd_attention.core.checks import INT32_MAX, whole_number
+from fd_attention.core.checks import INT32_MAX, describe, whole_number
+from fd_attention.core.untraced import between_graphs
 from fd_attention.ops._host import (
     Integers,
     count_entries,
     count_of,
-    describe,
     host_view,
     is_capturing,
     read_lengths,
@@ -16,6 +16,7 @@ from fd_attention.runtime import frameworks
 from fd_attention.runtime.frameworks import Tensor
 
 
+@between_graphs
 def get_block_shape_and_split_kv_block(
     seq_lens_encoder: Tensor, seq_lens_decoder: Tensor, seq_lens_this_time: Tensor,
     decoder_batch_ids: Tensor, decoder_tile_ids_per_batch: Tensor, decoder_num_blocks_cpu: Tensor,
@@ -77,6 +78,7 @@ def get_block_shape_and_split_kv_block(
         kv_count[0] = fill_list("kv", _ceil_div(prompt + cached % page, page) * prefill)
 
 
+@between_graphs
 def pre_cache_len_concat(
     seq_lens_encoder: Tensor,
     seq_lens_decoder: Tensor,

@@ -1,15 +1,16 @@
 """MLA's public calls: the write, the indexer and attention."""
 
-from fd_attention import static
 from fd_attention.core.batch import Batch, check_batch
 from fd_attention.core.checks import positive_number, whole_number
 from fd_attention.core.mla.operations import Operation
 from fd_attention.core.mla.signature import LATENT_DIM, MAX_TOP_K, Operands, Options
 from fd_attention.core.operands import split_scale
+from fd_attention.core.untraced import between_graphs
 from fd_attention.runtime import frameworks
 from fd_attention.runtime.frameworks import Tensor
 
 
+@between_graphs
 def write_mla_cache(
     latent: Tensor,
     k_rope: Tensor,
@@ -41,8 +42,6 @@ def write_mla_cache(
         index_norm, index_bias, index_eps: the weight and bias [128] of a LayerNorm on `index_k`, before RoPE.
         index_interleaved: `index_k` turns in interleaved pairs, as GLM-5's does, and not in neox ones.
     """
-    if static.is_traced(latent):
-        static.leave_sot(recursive=True)
     call = "write_mla_cache"
     scale, number = split_scale(k_scale)
     operands = Operands(
@@ -57,6 +56,7 @@ def write_mla_cache(
     Operation(call, "write", check_batch(call, batch), operands, options).run()
 
 
+@between_graphs
 def select_top_k(
     q: Tensor,
     weights: Tensor,
@@ -81,8 +81,6 @@ def select_top_k(
     Returns:
         int32 [tokens, top_k]: positions in rising order, then -1. Of equal scores the lower position wins.
     """
-    if static.is_traced(q):
-        static.leave_sot(recursive=True)
     call = "select_top_k"
     operands = Operands(q, index_cache=index_cache, cos_sin=cos_sin, weights=weights, chosen=out)
     options = Options(index_neox=not interleaved, top_k=whole_number(call, "top_k", top_k, 1, MAX_TOP_K))
@@ -93,6 +91,7 @@ def select_top_k(
     return out
 
 
+@between_graphs
 def mla_attention(
     q: Tensor,
     latent_cache: Tensor,
@@ -118,8 +117,6 @@ def mla_attention(
     Returns:
         out [tokens, heads, 512], or (out, lse). A row that sees no key is 0, with a log-sum-exp of -inf.
     """
-    if static.is_traced(q):
-        static.leave_sot(recursive=True)
     call = "mla_attention"
     tensor, number = split_scale(k_scale)
     operands = Operands(q, latent_cache=latent_cache, k_scale=tensor, indices=indices, out=out)

@@ -1,6 +1,5 @@
 """Makes MLA's native calls, and holds the two that only adapters need."""
 
-from fd_attention import static
 from fd_attention.core.batch import Batch
 from fd_attention.core.checks import UnsupportedOptionError
 from fd_attention.core.layout import Layout
@@ -16,8 +15,6 @@ class Operation:
     layout: Layout
 
     def __init__(self, call: str, work: str, batch: Batch, operands: Operands, options: Options) -> None:
-        if static.any_symbolic(operands):
-            raise UnsupportedOptionError(f"{call}: MLA runs under SOT, but not in a full static graph")
         if batch._kernels.arch:
             raise UnsupportedOptionError(f"{call}: MLA has no GPU kernels in this release")
         if not batch._kind.plain_mask:

@@ -9,17 +9,17 @@ import numpy as np
 
 from fd_attention.core import tensors
 from fd_attention.core.batch import Batch
-from fd_attention.core.checks import positive_number, whole_number
+from fd_attention.core.checks import describe, positive_number, whole_number
 from fd_attention.core.layout import check_head_and_page
 from fd_attention.core.mla.calls import mla_attention, select_top_k, write_mla_cache
 from fd_attention.core.mla.rope import Rope
 from fd_attention.core.mla.signature import INDEX_BYTES, INDEX_DIM, ROPE_DIM
 from fd_attention.core.operands import Caller
+from fd_attention.core.untraced import between_graphs
 from fd_attention.layers import context
 from fd_attention.layers.deepseek import checkpoint, forms, storage
 from fd_attention.layers.deepseek.algebra import by_head, joined, linear, rms_norm, rows_of, turned
 from fd_attention.layers.deepseek.config import CACHE_WIDTHS, CALL, LayerConfig, check_choice
-from fd_attention.ops._host import describe
 from fd_attention.runtime import frameworks
 from fd_attention.runtime.frameworks import Tensor, dtype_name
 
@@ -107,6 +107,7 @@ class DeepseekV32MLAAttentionImpl:
         kinds += [(INDEX_BYTES, "uint8")] * bool(c.index_heads)
         return tuple(frameworks.zeros(self.o_proj, (*pages, width), dtype) for width, dtype in kinds)
 
+    @between_graphs
     def forward(self, positions: Tensor, hidden_states: Tensor) -> Tensor:
         """One step, within forward_context(). Returns [tokens, hidden_size], to be summed over the ranks.
 

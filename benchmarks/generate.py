@@ -25,14 +25,11 @@ from fd_attention.runtime import settings
 MODEL, PREFILL_CHUNK = "HuggingFaceTB/SmolLM2-135M-Instruct", 250
 
 
-def load(folder: str, attention: str) -> Any:
+def load(folder: str) -> Any:
     model = AutoModelForCausalLM.from_pretrained(folder, dtype="float32", convert_from_hf=True)
     model.eval()
     model.config.fuse_rms_norm = False
     model.config.eos_token_id = None
-    if attention == "paged":
-        return fda.use_paged_attention(model)
-    model.config._attn_implementation = attention
     return model
 
 
@@ -73,11 +70,12 @@ def main() -> None:
     paddle.seed(0)
 
     folder = snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors"])
-    stock, paged = load(folder, args.stock), load(folder, "paged")
+    stock, paged = load(folder), fda.use_paged_attention(load(folder))
     ids = paddle.randint(0, stock.config.vocab_size, [args.batch, args.context])
     ids[:, :-1] = ids[0, :-1]
     stock_cache = prefill(stock, ids[:1])  # all rows would take it many minutes
     stock_cache.batch_repeat_interleave(args.batch)
+    stock.config._attn_implementation = args.stock  # only now: sdpa masks a later chunk wrongly
     both = turns(stock, ids, stock_cache, args.steps), turns(paged, ids, prefill(paged, ids), args.steps)
     rows = []
     for _ in range(1 + args.repeats):

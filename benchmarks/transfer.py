@@ -4,10 +4,11 @@ The contenders take turns, on the same memory and the same shuffled pages. Needs
 """
 
 import argparse
+import ctypes
 import multiprocessing
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import closing
 from multiprocessing.connection import Connection
 from typing import Any
@@ -44,10 +45,11 @@ class Side:
         addresses = np.add.outer(bases, self.pages * self.block_bytes).reshape(args.layers, -1)
         self.blocks = np.stack(np.broadcast_arrays(addresses, self.block_bytes, 0), -1)  # [layers, blocks, 3]
 
-    def probes(self) -> Iterator[Any]:
-        """A byte of the request's last page in each tensor."""
-        for tensor in (tensor for layer in self.layers for tensor in layer):
-            yield np.from_dlpack(tensor.view("uint8"))[self.pages[-1], -1, -1, -1:]
+    def probes(self) -> list[ctypes.c_uint8]:
+        """The last byte that each layer sends."""
+        return [
+            ctypes.c_uint8.from_address(start + size - 1) for start, size, _ in self.blocks[:, -1].tolist()
+        ]
 
 
 def decode_side(pipe: Connection, args: argparse.Namespace, page_size: int) -> None:
@@ -60,7 +62,7 @@ def decode_side(pipe: Connection, args: argparse.Namespace, page_size: int) -> N
                 pipe.send(transfer.ticket)
                 pipe.send((transfer.wait(), time.monotonic()))
             else:
-                pipe.send({int(probe[0]) for probe in side.probes()})
+                pipe.send({probe.value for probe in side.probes()})
 
 
 class Contest:
@@ -88,7 +90,7 @@ class Contest:
     def checked(self, contender: Callable[[], float]) -> float:
         self.stamp = (self.stamp + 1) % 60
         for probe in self.side.probes():
-            probe[:] = self.stamp
+            probe.value = self.stamp
         seconds = contender()
         self.pipe.send("probe")
         if self.pipe.recv() != {self.stamp}:

@@ -131,7 +131,8 @@ class Layer:
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return x * paddle.rsqrt((x * x).mean(-1, keepdim=True) + eps) * weight
+    # Paddle's float32 rsqrt on a CPU rounds a row differently according to its place in the batch.
+    return x * paddle.rsqrt((x * x).mean(-1, keepdim=True).astype("float64") + eps).astype(x.dtype) * weight
 
 
 def is_neox(config: dict[str, Any]) -> bool:

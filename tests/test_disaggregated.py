@@ -142,8 +142,7 @@ def test_the_command_answers_as_serve_does_and_outlives_a_decode_process(tmp_pat
     (tmp_path / "text").write_text("Rome is the capital of Italy. What is a prime? Say why the sea is salty.")
     prompts = ["What is the capital of Italy?", "Name a prime.", "Why is the sea salty?", "Hello " * 200]
     options = ["--max-tokens=6", "--chunk-size=20", "--pages=12", "--threads=1", "--cache-format=int8"]
-    options += ["--max-batch=1", "--no-prefix-reuse"]  # so that both run the very same steps
-    environment = os.environ | {"FDA_NUM_THREADS": "1"}
+    environment = os.environ | {"FD_DETERMINISTIC_MODE": "1", "MKL_CBWR": "AVX2,STRICT"}
 
     def start(script):
         command = [sys.executable, EXAMPLES / script, *options, "--calibration", tmp_path / "text", *prompts]

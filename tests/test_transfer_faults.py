@@ -14,7 +14,7 @@ pytest.importorskip("paddle")
 
 from transfer_node import PAGE, PATIENCE, Node, RemoteNode
 
-REQUESTS = int(os.environ.get("SOAK_REQUESTS", "60"))  # 60 meet each fault once
+REQUESTS = 60 * int(os.environ.get("FDA_TEST_ROUNDS", 1))  # 60 meet each fault once
 TIMEOUT = 1.5  # long enough for a healthy peer on a loaded machine
 TOKENS = 3 * PAGE + 5
 

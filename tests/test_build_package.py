@@ -41,7 +41,7 @@ def test_the_wheel_is_one_package_with_every_native_source(wheel):
 def test_only_the_cpu_extra_installs_paddle(wheel):
     (info,) = (entry for entry in zipfile.Path(wheel).iterdir() if entry.name.endswith(".dist-info"))
     requirements = message_from_bytes((info / "METADATA").read_bytes()).get_all("Requires-Dist")
-    (paddle,) = (requirement for requirement in requirements if "paddle" in requirement)
+    (paddle,) = (requirement for requirement in requirements if requirement.startswith("paddlepaddle"))
     assert paddle.endswith("extra == 'cpu'")
 
 

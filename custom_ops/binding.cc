@@ -109,6 +109,10 @@ Prologue prologue_of(const Operands& t, const Numbers& n) {
 // A q of two axes is the fused [tokens, (q_heads + 2 * kv_heads) * dim], and holds k and v too.
 WriteArgs write_args(const Planned& p, const Operands& t, const Numbers& n) {
   const Shape& s = p.shape;
+  // Python's checks are remembered by shape, and so see no address.
+  if (t.key_cache.data() == t.value_cache.data() ||
+      (by_token(s.format) && t.k_scale.data() == t.v_scale.data()))
+    TVM_FFI_THROW(ValueError) << "cache write: K and V are given the same memory, for their caches or scales";
   const bool fused = t.q.ndim() == 2;
   WriteArgs args = {p.launch, s, t.q.rows(s.qk_dim), (fused ? t.q : t.k).rows(s.qk_dim, s.q_heads),
                     (fused ? t.q : t.v).rows(s.v_dim, s.q_heads + s.kv_heads)};

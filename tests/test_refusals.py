@@ -97,6 +97,16 @@ def test_write_cache_refuses(device, changes, error, message):
     assert_core_refuses(device, fda.write_cache, changes, error, message)
 
 
+@pytest.mark.parametrize("pair", [("key_cache", "value_cache"), ("k_scale", "v_scale")])
+def test_write_cache_refuses_one_tensor_for_both_k_and_v(device, pair):
+    case = Case(LENGTHS, format="fp8_by_token")
+    t = case.upload(device)
+    arguments = {name: getattr(t, name) for name in ("key_cache", "value_cache", "k_scale", "v_scale")}
+    with pytest.raises(ValueError, match="K and V are given the same memory"):
+        fda.write_cache(t.k, t.v, batch=batch_of(t), **arguments | {pair[1]: arguments[pair[0]]})
+    assert_untouched(device, case, t)
+
+
 @table(
     [
         *SHARED,

@@ -32,7 +32,7 @@ class Side:
         count = args.tokens // page_size
         shape = [GAP * count, KV_HEADS, page_size, DIM]
         self.layers = [[paddle.ones(shape, "bfloat16") for _ in "kv"] for _ in range(args.layers)]
-        self.layout = CacheLayout("plain", by_head=self.layers)
+        self.layout = CacheLayout("plain", page_size=page_size, by_head=self.layers)
         self.pages = GAP * np.random.default_rng(len(name)).permutation(count)
         self.block_bytes = 2 * KV_HEADS * page_size * DIM
         config = nixl.nixlAgentConfig()

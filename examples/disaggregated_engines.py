@@ -36,6 +36,7 @@ def describe(engine: Engine) -> CacheLayout:
     names = [f"cache_{side}_{kind}" for side in "kv" for kind in ("scale", "out_scale", "zp")]
     return CacheLayout(
         layers[0].cache_quant_type_str,
+        page_size=engine.pool.page_size,
         by_head=[caches[start : start + count] for start in range(0, len(caches), count)],
         scales=[s for layer in layers for name in names if (s := getattr(layer, name, None)) is not None],
     )

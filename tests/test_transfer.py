@@ -62,7 +62,7 @@ class Rank:
         replicated = [[device.tensor(array) for array in layer[1]] for layer in self.whole]
         self.tensors = [tensor for a, b in zip(by_head, replicated, strict=True) for tensor in a + b]
         scales = [0.5, np.arange(heads * 8.0).reshape(heads, 8)[self.heads].ravel()]
-        options = {"cache_format": "mixed", "scales": scales, "kv_heads": heads} | options
+        options = {"cache_format": "mixed", "page_size": PAGE, "scales": scales, "kv_heads": heads} | options
         self.layout = CacheLayout(by_head=by_head, replicated=replicated, rank=rank, ranks=ranks, **options)
 
     def read(self):
@@ -415,6 +415,8 @@ def test_a_bad_layout_is_refused():
             r"by_head\[0\]\[1\] has shape .* must start \[4, 2, 16\]",
         ),
         ({"by_head": [[keys]], "replicated": [[keys]]}, r"replicated\[0\]\[0\] .* must start \[4, 16\]"),
+        ({"by_head": [[zeros(4, 16, 576)]]}, r"must start \[4, 16, 16\]"),  # MLA's
+        ({"by_head": [[zeros(4, 16, 32, 8)]]}, r"must start \[4, 16, 16\]"),  # tokens before heads
         ({"by_head": [[keys]], "replicated": [[], []]}, "1 layers, but replicated 2"),
         ({"by_head": [[keys[:, :1]]]}, "must be contiguous"),
         ({"by_head": [[keys]], "ranks": 2}, "give kv_heads"),
@@ -426,7 +428,21 @@ def test_a_bad_layout_is_refused():
         ({"by_head": [[zeros(4, 2, 16, 8, dtype=np.uint8)]]}, "needs its static scales"),
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
-            CacheLayout("plain", **options)
+            CacheLayout("plain", page_size=16, **options)
+
+
+def test_fastdeploys_latent_cache_goes_to_one_without_its_axis_of_one_head():
+    source = np.random.default_rng(0).standard_normal((4, 1, 16, 576)).astype(BF16)
+    target = HOST.tensor(np.zeros((4, 16, 576), BF16))
+    ours, theirs = (
+        CacheLayout("plain", page_size=16, replicated=[[x]]) for x in (HOST.tensor(source), target)
+    )
+    with Sender(ours) as sender, Receiver(theirs) as receiver:
+        incoming = receiver.receive([3, 2, 1], 40)
+        with sender.step([(sender.send([incoming.ticket], 40), [0, 1, 2], 40)]):
+            sender.layer_written(0)
+        assert incoming.wait() == "done"
+    np.testing.assert_array_equal(HOST.numpy(target)[:0:-1], source[:3, 0])
 
 
 def test_without_nixl_the_error_says_how_to_get_it(monkeypatch):

@@ -21,7 +21,8 @@ class Node:
 
     def __init__(self, timeout):
         self.cache = np.full((LAYERS, 2, PAGES, 2, PAGE, 64), FREE, np.int32)
-        layout = CacheLayout("test", by_head=[list(map(paddle.from_dlpack, layer)) for layer in self.cache])
+        layers = [list(map(paddle.from_dlpack, layer)) for layer in self.cache]
+        layout = CacheLayout("test", page_size=layers[0][0].shape[2], by_head=layers)
         self.sender, self.receiver = Sender(layout, timeout=timeout), Receiver(layout, timeout=timeout)
         self.pool = fda.PagePool(PAGES, PAGE, prefix_reuse=False)
         self.sequences, self.transfers = {}, {}

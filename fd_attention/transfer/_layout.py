@@ -43,10 +43,12 @@ class CacheLayout:
 
     Args:
         cache_format: any name for what the bytes mean, such as "int8". Both sides must give the same.
+        page_size: tokens in a page. Shapes alone would not show that a tensor's axes are in another order.
         by_head: for each layer, its tensors [pages, this rank's KV heads, page_size, ...]: keys, values
             and scales by token.
         replicated: for each layer, its tensors [pages, page_size, ...] that all ranks hold alike: MLA's
-            latents and the indexer's keys. A layer may have no tensors of either kind.
+            latents and the indexer's keys. FastDeploy's [pages, 1, page_size, ...] will do too. A layer may
+            have no tensors of either kind.
         scales: all static scales and zero points, in the same order on both sides. Each is a number, or a
             tensor or array of this rank's heads one after the other. They are compared, not sent. A cache
             of bytes must give them, if only as [].
@@ -58,6 +60,7 @@ class CacheLayout:
         self,
         cache_format: str,
         *,
+        page_size: int,
         by_head: Sequence[Sequence[Tensor]] = (),
         replicated: Sequence[Sequence[Tensor]] = (),
         scales: Iterable[Any] | None = None,
@@ -77,7 +80,7 @@ class CacheLayout:
             raise ValueError(f"{_CALL}: by_head and replicated hold no tensor")
         first = self._tensors[0]
         self._num_pages: int = first.shape[0]
-        self._page_size: int = first.shape[2 if split else 1]
+        self._page_size = whole_number(_CALL, "page_size", page_size, 2)
         kv_heads = _total_heads(kv_heads, first.shape[1] if split else None, ranks)
         own_heads = len(held(kv_heads, rank, ranks))
 
@@ -85,11 +88,14 @@ class CacheLayout:
         for tensors, heads, axes in ((split, kv_heads, [own_heads]), (whole, 1, [])):
             lead = [self._num_pages, *axes, self._page_size]
             for name, layer, tensor in tensors:
-                if list(tensor.shape[: len(lead)]) != lead:
+                shape = list(tensor.shape)
+                if not axes and shape[1] == 1:
+                    del shape[1]
+                if shape[: len(lead)] != lead:
                     raise ValueError(f"{_CALL}: {name} has shape {list(tensor.shape)}, but must start {lead}")
                 if tensor.get_device() != first.get_device():
                     raise ValueError(f"{_CALL}: {name} is on {tensor.device}, but others on {first.device}")
-                page = list(tensor.shape[len(lead) - 1 :])
+                page = shape[len(lead) - 1 :]
                 form = f"{frameworks.dtype_name(tensor)}{page} {'by head' if axes else 'replicated'}"
                 size = math.prod(page) * tensor.element_size()
                 layers[layer].append(Part(tensor.data_ptr(), heads, size, form))

@@ -327,7 +327,7 @@ def test_what_a_graph_cannot_hold_is_refused_while_tracing(convert):
         (numpy_sinks, "sinks must be a Paddle tensor"),
         (staged_route, "the staged route in a static graph"),
         (signalling, "signalling in a static graph"),
-        (mla, "not in a full static graph"),
+        (mla, " mla_attention runs under SOT, but not in a full static graph"),
     ):
         with pytest.raises(Exception, match=message):
             convert(function, "full_graph", None)(*_core_inputs(16, *new_caches(2)))
@@ -379,6 +379,21 @@ def test_a_call_with_no_op_runs_between_sots_graphs_and_refuses_a_full_one(make,
         assert_same_bits(converted(x, starts).numpy(), model(x, starts).numpy())
     with pytest.raises(Exception, match="not in a full static graph"):
         convert(model, "full_graph", None)(x, starts)
+
+
+def test_a_layer_with_no_op_can_itself_be_converted():
+    x, caches = paddle.randn([3, 2, 16]), (paddle.zeros([2, 2, 16, 16]), paddle.zeros([2, 2, 16, 16]))
+    metadata = SimpleNamespace(
+        cu_seqlens_q=_integers([0, 3]), context_lens=_integers([3]), block_tables=_integers([[1]])
+    )
+
+    def run(convert):
+        with fda.forward_context(metadata, {"layer_0": caches}):
+            return convert(fda.PagedAttention(2, 16, 0.25, 2))(None, x, x, x).numpy()
+
+    assert_same_bits(run(paddle.jit.to_static), run(lambda layer: layer))
+    with pytest.raises(Exception, match=r"PagedAttention\.forward runs under SOT, but not in a full"):
+        run(lambda layer: paddle.jit.to_static(layer, full_graph=True))
 
 
 def test_the_backends_for_mla_run_between_sots_graphs_and_refuse_a_full_one(convert):

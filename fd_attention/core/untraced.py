@@ -1,6 +1,7 @@
 """For the calls that have no op in a static graph."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
@@ -13,14 +14,17 @@ _Result = TypeVar("_Result")
 
 def between_graphs(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
     """SOT ends its graph and runs the function eagerly. A full graph refuses it."""
+    signature = inspect.signature(function)
 
     @functools.wraps(function)
     def call(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
         tracing.leave_sot(recursive=True)
         if tracing.any_symbolic((*args, *kwargs.values())):
-            raise UnsupportedOptionError(
-                f"{function.__qualname__} runs under SOT, but not in a full static graph"
-            )
+            # to_static has rewritten and renamed the function by now.
+            owner = f"{type(args[0]).__name__}." if "self" in signature.parameters else ""
+            name = owner + function.__name__.removeprefix("_orig_")
+            raise UnsupportedOptionError(f"{name} runs under SOT, but not in a full static graph")
         return function(*args, **kwargs)
 
+    call.__signature__ = signature  # type: ignore[attr-defined]  # to_static ignores __wrapped__
     return call

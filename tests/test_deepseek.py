@@ -301,6 +301,7 @@ def test_what_the_layer_cannot_be_is_refused(best_cpu):
         ({"rope_interleave": False}, {}, "rope_interleave=False"),
         ({"rope_scaling": {"type": "linear", "factor": 2}}, {}, "rope_type is 'linear'"),
         ({"rope_scaling": {"type": "yarn", "factor": 2}}, {}, "original_max_position_embeddings"),
+        ({"rope_scaling": SimpleNamespace(factor=2)}, {}, "rope_scaling must be a dict"),
         ({"index_topk_pattern": "FS"}, {"number": 1}, "all layers need one topk_indices_buffer"),
         ({}, {"number": "x"}, "must hold one layer number"),
         ({}, {"rank": (0, 3)}, "3 ranks cannot share 4 heads"),
@@ -311,6 +312,34 @@ def test_what_the_layer_cannot_be_is_refused(best_cpu):
     ]:
         with pytest.raises((ValueError, TypeError), match=words):
             make_layer(best_cpu, SPARSE | fields, **options)
+
+
+def test_configs_may_be_dicts(best_cpu):
+    wanted, inputs = make_layer(best_cpu, DENSE, WEIGHTS["dense"], cache="fp8", rank=(1, 2)), random_inputs(9)
+    ranks = {"tensor_parallel_size": 2, "tensor_parallel_rank": 1}
+    sections = {"parallel_config": ranks, "cache_config": {"cache_dtype": "fp8"}}
+    for vllm_config in (sections, SimpleNamespace(**sections)):
+        one = type(wanted)(vllm_config, DENSE, prefix())
+        one.load_weights(WEIGHTS["dense"])
+        assert_same_bits(*(serve(best_cpu, [x], [inputs])[0].out[0] for x in (one, wanted)))
+
+
+@pytest.mark.parametrize("first_has_one", [False, True])
+def test_a_layer_does_not_reuse_a_selection_from_another_buffer(best_cpu, first_has_one):
+    buffers = [best_cpu.tensor(np.zeros((9, TOP_K), np.int32)) if has else None for has in (first_has_one, 1)]
+    config = SPARSE | {"index_topk_pattern": "FS"}
+    layers = [make_layer(best_cpu, config, None, number, buffer) for number, buffer in enumerate(buffers)]
+    with pytest.raises(ValueError, match="layer 1 reuses the selection of layer 0, so both need the same"):
+        serve(best_cpu, layers, [random_inputs(5)] * 2)
+
+
+def test_a_path_for_weights_and_a_dict_for_metadata_are_refused(best_cpu):
+    one = build(best_cpu, "dense")
+    with pytest.raises(TypeError, match="not a path"):
+        one.load_weights("model.safetensors")
+    metadata, positions = metadata_for(best_cpu, Step([(0, 5)], PAGE))
+    with fda.forward_context(vars(metadata)), pytest.raises(TypeError, match="needs attributes"):
+        one.forward(positions, best_cpu.tensor(random_inputs(len(positions))[0]))
 
 
 def test_a_bad_step_is_refused_before_any_write(best_cpu):

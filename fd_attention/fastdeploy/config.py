@@ -1,14 +1,21 @@
 """Reads FastDeploy's config, any section or field of which may be absent."""
 
 import numbers
+from collections.abc import Mapping
+from types import SimpleNamespace
 from typing import Any
 
 from fd_attention.core.checks import UnsupportedOptionError, refuse_options
 from fd_attention.core.mla.signature import INDEX_DIM, LATENT_DIM, ROPE_DIM
 
 
+def as_object(config: Any) -> Any:
+    """A mapping's items as attributes, or else all of them would count as absent."""
+    return SimpleNamespace(**config) if isinstance(config, Mapping) else config
+
+
 def setting(fd_config: Any, section: str, name: str, default: Any = None) -> Any:
-    return getattr(getattr(fd_config, section, None), name, default)
+    return getattr(as_object(getattr(as_object(fd_config), section, None)), name, default)
 
 
 def has_rope_3d(fd_config: Any) -> bool:

@@ -29,9 +29,10 @@ class _Thread(threading.local):
     def __init__(self) -> None:
         self.flags: dict[Device, FaultFlag] = {}
         self.layer_num = -1
+        self.indexer: tuple[int, int] | None = None  # the step's latest: its layer, and its buffer's address
 
     def start_step(self, call: str) -> None:
-        self.layer_num = -1
+        self.layer_num, self.indexer = -1, None
         for flag in self.flags.values():
             flag.raise_if_set(f"{call}, in an earlier step")
 
@@ -69,6 +70,8 @@ def batch_of(caller: Caller, layer_num: int, attn_metadata: Any, positions: Tens
 
     Inside one, a layer_num that fails to increase means that the model is being run again.
     """
+    if isinstance(attn_metadata, Mapping):
+        raise TypeError(f"{caller.call}: attn_metadata needs attributes, not items; use a SimpleNamespace")
     new, kv, table, slots, dropout = (
         getattr(attn_metadata, name, None)
         for name in ("cu_seqlens_q", "context_lens", "block_tables", "slot_mapping", "dropout_p")
@@ -86,3 +89,18 @@ def batch_of(caller: Caller, layer_num: int, attn_metadata: Any, positions: Tens
     _thread.layer_num = layer_num
     key = (threading.get_ident(), *map(id, lengths), *map(id, metadata))
     return batches.get(key) or batches.setdefault(key, AdapterBatch(caller, lengths, metadata, _thread.flags))
+
+
+def pass_selection(call: str, layer_num: int, buffer: Tensor | None, has_indexer: bool) -> None:
+    """A layer that reuses a selection must read it where the step's latest indexer left it.
+
+    Before any indexer, as at the start of a pipeline's stage, the caller has filled the buffer.
+    """
+    address = 0 if buffer is None else buffer.data_ptr()
+    if has_indexer:
+        _thread.indexer = layer_num, address
+    elif _thread.indexer and _thread.indexer[1] != address:
+        raise ValueError(
+            f"{call}: layer {layer_num} reuses the selection of layer {_thread.indexer[0]}, so both need "
+            "the same topk_indices_buffer"
+        )

@@ -28,6 +28,8 @@ class Rope(NamedTuple):
 
 def read_rope(call: str, theta: Any, scaling: Mapping[str, Any]) -> Rope:
     """`scaling` is a config's rope_parameters or rope_scaling."""
+    if not isinstance(scaling, Mapping):
+        raise TypeError(f"{call}: rope_scaling must be a dict, not {type(scaling).__name__}")
     theta = positive_number(call, "rope_theta", scaling.get("rope_theta", theta))
     kind = scaling.get("rope_type") or scaling.get("type") or ("yarn" if "factor" in scaling else "default")
     if kind == "default":

@@ -12,7 +12,7 @@ from fd_attention.core.mla.signature import (
     ROPE_DIM,
     TILED_BYTES,
 )
-from fd_attention.fastdeploy.config import check_latent_sizes, setting
+from fd_attention.fastdeploy.config import as_object, check_latent_sizes, setting
 
 CALL = "DeepseekV32MLAAttention"
 CACHE_WIDTHS = {"auto": MLA_DIM, "fp8": MLA_DIM, "fp8_ds_mla": TILED_BYTES}
@@ -22,6 +22,8 @@ class LayerConfig:
     """One layer on one rank. `top_k` is 0 if it is dense, and `index_heads` is 0 if it has no indexer."""
 
     def __init__(self, vllm_config: Any, config: Any, prefix: str, default_dtype: Any) -> None:
+        config = as_object(config)
+
         def size(name: str, high: int = 2**20) -> int:
             return whole_number(CALL, f"config.{name}", getattr(config, name, None), 1, high)
 

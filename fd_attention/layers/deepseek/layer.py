@@ -2,6 +2,7 @@
 
 import importlib
 import itertools
+import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -35,7 +36,8 @@ class DeepseekV32MLAAttentionImpl:
         vllm_config: None, or has any of `model_config.dtype`, `model_config.max_model_len`,
             `cache_config.cache_dtype` ("auto", "fp8" or "fp8_ds_mla"), and
             `parallel_config.tensor_parallel_size` with `parallel_config.tensor_parallel_rank`.
-        config: has the fields of the model's config.json. Without `index_topk` the layer is dense.
+        config: has the fields of the model's config.json. Without `index_topk` the layer is dense. Either
+            config, and any section, may be an object or a dict.
         prefix: the layer's name in the checkpoint, such as "model.layers.3.self_attn". It gives `layer_num`.
         topk_indices_buffer: int32 [most tokens, index_topk], one for all layers. An indexer leaves its
             selection there, for the later layers that have none.
@@ -93,6 +95,8 @@ class DeepseekV32MLAAttentionImpl:
             weights: arrays or tensors by their names in the checkpoint, where other layers' are passed over,
                 or by those names without the prefix. An fp8 matrix needs its `weight_scale_inv`.
         """
+        if isinstance(weights, str | os.PathLike):
+            raise TypeError(f"{CALL}.load_weights: takes names and weights, not a path; load the file first")
         weights = weights if isinstance(weights, Mapping) else dict(weights)
         for name, array in checkpoint.convert(self._config, self._kv_b_dtype, weights, self.o_proj):
             held = getattr(self, name)
@@ -125,6 +129,8 @@ class DeepseekV32MLAAttentionImpl:
         batch = context.batch_of(_CALLER, c.layer_num, metadata, positions)
         cache, index_cache = self._caches(step.kv_caches)
         indices = self._selection(hidden_states)
+        if c.top_k:
+            context.pass_selection(CALL, c.layer_num, self.topk_indices_buffer, bool(c.index_heads))
         longest = getattr(metadata, "max_seqlen_q", None)
         longest = None if longest is None else whole_number(CALL, "max_seqlen_q", longest, 0)
         table = frameworks.constant(hidden_states, Rope.table, c.rope, c.positions)

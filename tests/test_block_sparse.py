@@ -91,7 +91,7 @@ def test_two_ranks_together_are_the_whole(cpu, sharing):
         ({"local_blocks": 0}, "local_blocks is 0"),
         ({"vert_stride": 0}, "vert_stride is 0"),
         ({"homo_head": True, "homo_head_group": True}, "exclude each other"),
-        ({"first_head": 8}, "first_head is 8"),
+        ({"first_head": 8}, "first_head is 8, which needs total_heads"),
         ({"total_heads": 12, "first_head": 6}, "exceed total_heads=12"),
         ({"total_heads": 16, "first_head": 2, "homo_head_group": True}, "multiples of the 4 heads"),
     ],

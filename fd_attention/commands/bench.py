@@ -66,12 +66,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     for name in ("repeats", "heads", "kv_heads", "head_dim"):
-        whole_number("an option", f"--{name.replace('_', '-')}", getattr(args, name), 1)
+        whole_number("bench", f"--{name.replace('_', '-')}", getattr(args, name), 1)
     whole_number("the step", "the count of sequences", sum(s[0] for s in args.sequences), 1, MAX_SEQUENCES)
     whole_number("the step", "the longest sequence", max(s[2] for s in args.sequences), 1, 2**30)
     for name in ("tflops", "gbps"):
         if getattr(args, name) is not None:
-            positive_number("an option", f"--{name}", getattr(args, name))
+            positive_number("bench", f"--{name}", getattr(args, name))
     targets = [t for t in find_targets(args.framework and [args.framework]) if not (args.cpu and t.is_gpu)]
     target = max(targets, key=lambda target: target.is_gpu)
     if target.is_gpu and args.dtype == "float32":

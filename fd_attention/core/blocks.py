@@ -41,11 +41,10 @@ class BlockSparse:
         whole_number(call, "vert_stride", self.vert_stride, 1, _MAX_BLOCKS)
         if self.homo_head and self.homo_head_group:
             raise ValueError(f"{call}: homo_head and homo_head_group exclude each other")
-        total = (
-            1
-            if self.total_heads is None
-            else whole_number(call, "total_heads", self.total_heads, 1, MAX_HEADS)
-        )
+        if self.total_heads is None and self.first_head:
+            raise ValueError(f"{call}: first_head is {self.first_head}, which needs total_heads")
+        total = 1 if self.total_heads is None else self.total_heads
+        whole_number(call, "total_heads", total, 1, MAX_HEADS)
         whole_number(call, "first_head", self.first_head, 0, total - 1, ", below total_heads")
 
 

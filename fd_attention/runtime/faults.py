@@ -15,7 +15,8 @@ _REASONS = (
     "(running sums must start at 0 and never decrease)",
     "its length in the cache is below its number of new tokens, or above 2**30",
     "it is longer than its row of block_tables can address",
-    "it is longer than the RoPE table or the layer's max_seqlen, or has a position outside that table",
+    "it is longer than the RoPE table or the layer's max_seqlen or max_model_len, "
+    "or has a position outside that table",
     "its row of block_tables holds a page id outside the cache",
     "its keys lie outside the rows of k and v",
     "it has more new tokens than the tree mask has rows",

@@ -34,7 +34,8 @@ def write_mla_cache(
         latent, k_rope: [tokens, 512] and [tokens, 64].
         latent_cache: [pages, page_size, 576] in the dtype of `latent`, or in float8_e4m3fn or uint8 for fp8.
             With 656 bytes a token it is fp8_ds_mla.
-        k_scale: an fp8 cache holds x / k_scale. A number (1 by default) or a tensor of one element, above 0.
+        k_scale: an fp8 cache holds x / k_scale. A number above 0 (1 by default), or a tensor of one such,
+            whose value is not checked.
         norm, eps: the weight [512] of an RMS norm on `latent`.
         cos_sin: [positions, 64], 32 cosines and then 32 sines. It turns `k_rope` in interleaved pairs, and
             the first 64 channels of `index_k`.
@@ -111,7 +112,7 @@ def mla_attention(
         latent_cache, k_scale: as in write_mla_cache(), which has stored this step's tokens.
         scale: multiplies the scores. It is the model's, which is not 576 ** -0.5.
         indices: int32 [tokens, top_k], the positions that each token sees, in any order and with -1 anywhere
-            for none. A repeated one counts twice. Without it a token sees the keys up to its own.
+            for none. A repeated one counts twice. It replaces the causal mask, which applies without it.
         invariant, return_lse, out: as in paged_attention().
 
     Returns:

@@ -16,8 +16,8 @@ def __getattr__(name: str) -> Any:
     the calling function unsimulated; anywhere else it does nothing. Host code needs it, since SOT fails on
     some dictionaries and turns a NamedTuple into a tuple.
     """
-    if name == "tracer":
-        return importlib.import_module("fd_attention.static.tracer")
+    if name == "tracer":  # kept, since every eager layer on Paddle asks for it
+        return globals().setdefault(name, importlib.import_module("fd_attention.static.tracer"))
     if name == "leave_sot":
         return getattr(sys.modules.get("paddle.jit.sot.psdb"), "fallback", dict)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -77,6 +77,13 @@ FDA_HOT Vec max_of_lanes(Vec v) {
   return v;
 }
 
+// `x` is padded with zeros to whole vectors.
+inline float largest_magnitude(const float* x, int dim) {
+  Vec largest = {};
+  for (int c = 0; c < dim; c += kLanes) largest = max(magnitudes(load(x + c)), largest);
+  return max_of_lanes(largest)[0];
+}
+
 FDA_HOT float sum_of_lanes(Vec v) {
   FDA_UNROLL for (int step = 1; step < kLanes; step *= 2) v += __builtin_shuffle(v, kLaneIds ^ step);
   return v[0];

@@ -28,9 +28,7 @@ __attribute__((noinline)) void multiply_in(Dtype dtype, float* x, const float* f
 
 // Stores a token's scale. Returns it as a reader will find it.
 float store_token_scale(const float* x, int dim, const Floats& scales, int64_t index) {
-  Vec largest = {};
-  for (int c = 0; c < dim; c += kLanes) largest = max(magnitudes(load(x + c)), largest);
-  const float scale[kDimStep] = {token_scale(max_of_lanes(largest)[0])};
+  const float scale[kDimStep] = {token_scale(largest_magnitude(x, dim))};
   with_element(scales.dtype, [&](auto element) {
     decltype(element) rounded[kDimStep];
     narrow_row(scale, kDimStep, rounded);

@@ -14,16 +14,9 @@ from fd_attention.commands.target import FRAMEWORKS, Target, find_targets, new_b
 from fd_attention.core.batch import MAX_SEQUENCES
 from fd_attention.core.checks import positive_number, whole_number
 from fd_attention.core.layout import DTYPES
+from fd_attention.fastdeploy.layer import QUANT_TYPES
 from fd_attention.runtime import libraries
 
-_QUANT_TYPES = (
-    "none",
-    "cache_int8",
-    "cache_int8",
-    "cache_fp8",
-    "block_wise_fp8",
-    "cache_int4_zp",
-)  # by FORMATS
 _COLD_BYTES, _MAX_LAYERS = 2**28, 32  # layers take turns, so that a cache is not read from L2 or L3
 
 
@@ -119,7 +112,8 @@ def _model(target: Target, args: argparse.Namespace, num_layers: int) -> Callabl
     def constant(shape: Any, value: float) -> Any:
         return target.tensor(np.full(shape, value, np.float32), "float32")
 
-    options: dict[str, Any] = {"cache_quant_type_str": _QUANT_TYPES[libraries.FORMATS.index(cache_format)]}
+    encoding = {"plain": "none", "int8_by_channel": "int8"}.get(cache_format, cache_format)
+    options: dict[str, Any] = {"cache_quant_type_str": QUANT_TYPES[encoding]}
     caches = [random(shape, args.dtype if cache_format == "plain" else "uint8")] * 2
     if cache_format == "fp8_by_token":
         caches += [constant(shape[:3], 1)] * 2

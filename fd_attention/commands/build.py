@@ -5,6 +5,7 @@ import itertools
 from pathlib import Path
 
 from fd_attention.commands.model_config import read_attention
+from fd_attention.core.formats import head_dim_multiple
 from fd_attention.core.layout import DTYPES
 from fd_attention.runtime import libraries, precompile
 from fd_attention.runtime.libraries import Variant
@@ -29,7 +30,7 @@ def run(args: argparse.Namespace) -> int:
     dtype = args.dtype or dtype
     if kind == "MLA" and args.cache_format not in ("plain", "fp8"):
         raise ValueError(f"MLA's caches are plain or fp8, not {args.cache_format}")
-    multiple = {"plain": 8, "int4": 32}.get(args.cache_format, 16)
+    multiple = head_dim_multiple(args.cache_format)
     for dim in itertools.chain(*head_dims):
         if dim % multiple:
             raise ValueError(

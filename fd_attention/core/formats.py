@@ -1,6 +1,7 @@
 """Checks a call's two caches and their scales, and tells their format."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from fd_attention.core.checks import INT32_MAX, Arguments
@@ -23,6 +24,18 @@ class Cache(NamedTuple):
     v_dim: int
     page_size: int
     num_pages: int
+
+
+def head_dim_multiple(format: str) -> int:
+    """What a head's size must be a multiple of, in a format or an encoding."""
+    return {"plain": 8, "none": 8, "int4": 32}.get(format, 16)
+
+
+def are_by_token(call: str, k_scale_shape: Sequence[int], v_scale_shape: Sequence[int]) -> bool:
+    by_token = len(k_scale_shape) == 3
+    if by_token != (len(v_scale_shape) == 3):
+        raise ValueError(f"{call}: k_scale and v_scale must both be [pages, kv_heads, page_size], or neither")
+    return by_token
 
 
 def check_contiguous(arguments: Arguments, dtype: str, qk_dim: int) -> Cache:
@@ -51,9 +64,9 @@ def check_paged(
         raise arguments.error(f"key_cache has {num_pages} pages of {kv_heads} heads, but needs at least one")
     for name, dim in (("key_cache", qk_dim), ("value_cache", v_dim)):
         check_head_and_page(f"{arguments.call}: {name}", dim, page_size, hint)
-        if encoding != "none" and dim % (16 * packing):
+        if dim % (multiple := head_dim_multiple(encoding)):
             raise arguments.error(
-                f"{name} has a head_dim of {dim}, but {encoding} needs a multiple of {16 * packing}"
+                f"{name} has a head_dim of {dim}, but {encoding} needs a multiple of {multiple}"
             )
         arguments.expect_aligned(name, written=True)
     cache = Cache("plain" if encoding == "none" else encoding, kv_heads, qk_dim, v_dim, page_size, num_pages)
@@ -66,10 +79,8 @@ def check_paged(
 def _encoding_of(arguments: Arguments) -> str:
     if arguments["key_cache"].dtype != FP8:
         return "none"
-    by_token = [name in arguments and len(arguments[name].shape) == 3 for name in ("k_scale", "v_scale")]
-    if by_token[0] != by_token[1]:
-        raise arguments.error("k_scale and v_scale must both be [pages, kv_heads, page_size], or neither")
-    return "fp8_by_token" if by_token[0] else "fp8"
+    shapes = (arguments[name].shape if name in arguments else () for name in ("k_scale", "v_scale"))
+    return "fp8_by_token" if are_by_token(arguments.call, *shapes) else "fp8"
 
 
 def _check_scales(arguments: Arguments, options: Options, dtype: str, encoding: str, cache: Cache) -> None:

@@ -11,7 +11,14 @@ from fd_attention.core.layout import check_head_and_page
 from fd_attention.core.operands import Caller, Operands, Options
 from fd_attention.fastdeploy import attributes, config, staged
 from fd_attention.fastdeploy.base import Backend
-from fd_attention.fastdeploy.layer import BY_TOKEN, COMPUTE_DTYPES, CONFIG_ENCODINGS, encoding_of, translate
+from fd_attention.fastdeploy.layer import (
+    BY_TOKEN,
+    COMPUTE_DTYPES,
+    CONFIG_ENCODINGS,
+    encoding_of,
+    result_dtype,
+    translate,
+)
 from fd_attention.fastdeploy.step import CALL, CALLER, SlotBatch
 from fd_attention.runtime import frameworks, settings, tracing
 from fd_attention.runtime.frameworks import Tensor, dtype_name
@@ -138,7 +145,8 @@ class FlashAttentionBackend(Backend):
         step: Any = getattr(forward_meta, "fd_attention_metadata", None)
         if not (step and step._batch and layer_id > step._layer_id and step._batch.describes(forward_meta)):
             if getattr(forward_meta, "seq_lens_this_time", None) is None and _has_no_rows(qkv):
-                return self._no_rows(qkv, options)  # an empty micro-batch comes with no lengths or table
+                # An empty micro-batch comes with no lengths or table.
+                return frameworks.empty(qkv, (0, self.num_heads * self.head_dim), result_dtype(qkv, options))
             step = forward_meta.fd_attention_metadata = self._start_step(forward_meta)
         step._layer_id = layer_id
         if step._staged and (self._route or not step._staged.refusal(caller, operands, options)):
@@ -214,11 +222,6 @@ class FlashAttentionBackend(Backend):
             self.causal, get("sliding_window", None), self._invariant,
             get("alibi_slopes", None), get("logits_soft_cap", None), q_norm, k_norm, eps, **more,
         )  # fmt: skip
-
-    def _no_rows(self, qkv: Tensor, options: Options) -> Tensor:
-        dtype = options.compute_dtype if dtype_name(qkv) == "int32" else dtype_name(qkv)
-        shape = (0, self.num_heads * self.head_dim)
-        return frameworks.empty(qkv, shape, options.output[0] if options.output else str(dtype))
 
     def _encoding(self, quant_type: str | None) -> str:
         """Of a format as the config names it, if this backend can serve it."""

@@ -11,7 +11,7 @@ from fd_attention.core.checks import UnsupportedOptionError
 from fd_attention.core.formats import FP8
 from fd_attention.core.layout import check_window
 from fd_attention.core.operands import Caller, Operands, Options
-from fd_attention.runtime.frameworks import Tensor
+from fd_attention.runtime.frameworks import Tensor, dtype_name
 
 BY_TOKEN = "block_wise_fp8"
 # By a layer's cache_quant_type_str, and by the name that the config gives the same format.
@@ -23,6 +23,7 @@ LAYER_ENCODINGS = {
     "cache_int4_zp": "int4",
 }
 CONFIG_ENCODINGS = {"none": "none", "int8": "int8", FP8: "fp8", BY_TOKEN: "fp8_by_token", "int4_zp": "int4"}
+QUANT_TYPES = {encoding: name for name, encoding in LAYER_ENCODINGS.items()}
 COMPUTE_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 _OUTPUT_DTYPES = {127: "int8", 448: FP8}
 
@@ -109,6 +110,12 @@ def translate(
         sinks, alibi_slopes, linear_shift, linear_smooth,
     ))  # fmt: skip
     return caller, operands, options
+
+
+def result_dtype(qkv: Tensor, options: Options) -> str:
+    if options.output:
+        return options.output[0]
+    return str(options.compute_dtype) if dtype_name(qkv) == "int32" else dtype_name(qkv)
 
 
 def encoding_of(call: str, name: str, quant_type: Any, known: dict[str, str] = LAYER_ENCODINGS) -> str:

@@ -16,14 +16,13 @@ from fd_attention.core.checks import UnsupportedOptionError, describe
 from fd_attention.core.operands import Caller, Operands, Options
 from fd_attention.core.plan import Lengths, LengthsForm, Metadata
 from fd_attention.fastdeploy.flash import default_version, flash_attn_func
-from fd_attention.fastdeploy.layer import LAYER_ENCODINGS
+from fd_attention.fastdeploy.layer import QUANT_TYPES
 from fd_attention.ops._batch import Flags, OpBatch, faults_to
 from fd_attention.ops._host import host_view, is_capturing, read, read_lengths
 from fd_attention.runtime import frameworks
 from fd_attention.runtime.frameworks import Tensor
 
 _CALL = "the staged route"
-_QUANT_TYPES = {encoding: name for name, encoding in LAYER_ENCODINGS.items()}
 # What gqa_rope_write_cache and flash_attn_func have no argument for, in the core's words.
 _REFUSED_OPERANDS = ("input_scale", "bias", "sinks", "slopes")
 _REFUSED_OPTIONS = ("window", "soft_cap", "output", "invariant")
@@ -145,7 +144,7 @@ class StagedStep:
         )
         shared: dict[str, Any] = {
             "q_norm_weight": t.q_norm, "k_norm_weight": t.k_norm, "rms_norm_eps": options.q_eps,
-            "cache_quant_type": _QUANT_TYPES[options.encoding],
+            "cache_quant_type": QUANT_TYPES[options.encoding],
             "cache_k_zp": t.k_zero, "cache_v_zp": t.v_zero,
             "use_neox_rotary_style": options.neox, "rope_3d": options.rope_form == "by_sequence",
         }  # fmt: skip

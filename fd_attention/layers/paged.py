@@ -10,6 +10,7 @@ import numpy as np
 from fd_attention.core import operations, tensors
 from fd_attention.core.batch import Batch
 from fd_attention.core.checks import UnsupportedOptionError, positive_number, refuse_options, whole_number
+from fd_attention.core.formats import are_by_token
 from fd_attention.core.layout import MAX_HEADS, PAGE_SIZES, check_head_and_page, check_window
 from fd_attention.core.operands import Caller, Operands, Options, split_scale
 from fd_attention.core.untraced import between_graphs
@@ -150,11 +151,7 @@ class PagedAttentionImpl:
 
         k_cache, v_cache, *scales = self._cache(layer, kv_cache, step)
         (k_tensor, k_number), (v_tensor, v_number) = map(self._split_scale, scales)
-        by_token = len(getattr(k_tensor, "shape", ())) == 3
-        if by_token != (len(getattr(v_tensor, "shape", ())) == 3):
-            raise ValueError(
-                f"{_CALL}: k_scale and v_scale must both be [pages, kv_heads, page_size], or neither"
-            )
+        by_token = are_by_token(_CALL, getattr(k_tensor, "shape", ()), getattr(v_tensor, "shape", ()))
         rotary_emb, q_norm, k_norm = self.rotary_emb, self.q_norm, self.k_norm
         batch = context.batch_of(
             _SPLIT, self.layer_num, attn_metadata, None if rotary_emb is None else position

@@ -18,6 +18,7 @@ from fd_attention.core.batch import _BATCH, Batch
 from fd_attention.core.checks import refuse_options
 from fd_attention.core.operands import Caller, Operands, Options
 from fd_attention.fastdeploy import attributes, step
+from fd_attention.fastdeploy.layer import result_dtype
 from fd_attention.runtime.frameworks import Tensor, dtype_name
 from fd_attention.static import guards, load_paddle_op
 from fd_attention.static.description import Description, encode
@@ -52,8 +53,7 @@ def _backend_layer(backend: Any, qkv: Tensor, layer: dict[str, Any], meta: dict[
     forward_meta = SimpleNamespace(**{name: _latest(value) for name, value in meta.items()})
     get = {name: value for name, value in layer.items() if value is not None}.get
     caller, operands, options = backend._translate(qkv, layer["layer_id"], get, forward_meta)
-    dtype = str(options.compute_dtype) if dtype_name(qkv) == "int32" else dtype_name(qkv)
-    out = _Result([backend.num_heads * backend.head_dim], options.output[0] if options.output else dtype)
+    out = _Result([backend.num_heads * backend.head_dim], result_dtype(qkv, options))
     return _append("write_and_attend", caller, step.SlotBatch(forward_meta, {}), operands, options, out)[0]
 
 

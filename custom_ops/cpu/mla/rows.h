@@ -17,12 +17,6 @@ inline void store_row(const MlaArgs& args, const float* from, int dim, int token
                [&](auto element) { narrow_row(from, dim, args.out.at<decltype(element)>(token, head)); });
 }
 
-inline float largest_magnitude(const float* x, int dim) {
-  Vec largest = {};
-  for (int c = 0; c < dim; c += kLanes) largest = max(magnitudes(load(x + c)), largest);
-  return max_of_lanes(largest)[0];
-}
-
 inline void encode(const float* x, int dim, float scale, uint8_t* to) {
   for (int c = 0; c < dim; ++c) to[c] = encode_e4m3(x[c] / scale);
 }

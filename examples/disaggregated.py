@@ -18,7 +18,7 @@ os.environ.setdefault("GOMP_SPINCOUNT", "0")  # as in serve.py
 import paddle
 from chat import Chat, model_folder
 from disaggregated_engines import DecodeEngine, Message, PrefillEngine
-from formats import FORMATS, calibrate, use_format
+from formats import calibrate, needs_calibration, use_format
 from llama import Llama
 from serve import parse_arguments, tune_cpu_matmul
 
@@ -34,19 +34,14 @@ def start_engine(name: str, args: argparse.Namespace, folder: Path, router: Conn
     paddle.set_device(args.device)
     pool = fda.PagePool(args.pages, args.page_size, prefix_reuse=args.prefix_reuse)
     model, ranges = Llama(folder, args.page_size), None
-    if FORMATS[args.cache_format].is_static:  # one process calibrates, since all must have the same scales
-        if name == PREFILL:
+    if needs_calibration(args.cache_format, args.calibration):
+        if name == PREFILL:  # one process calibrates, since all must have the same scales
             router.send(("calibrated", calibrate(model, Chat(folder), args.cache_dtype, args.calibration)))
         ranges = router.recv()
-    elif args.calibration:
-        raise ValueError(f"--calibration is for static scales, which {args.cache_format} does not have")
     use_format(model, args.cache_format, args.cache_dtype, ranges)
     kind = PrefillEngine if name == PREFILL else DecodeEngine
     engine = kind(model, pool, args.cache_dtype, args.chunk_size, args.max_batch)
-    dummy = fda.PagedSequence([0])  # the kernels compile now, and not against a transfer's timeout
-    pool.reserve(dummy)
-    model(fda.Step([dummy]), engine.caches)
-    pool.release(dummy)
+    engine.warm_up()
     return engine
 
 

@@ -129,12 +129,9 @@ class DecodeEngine(Engine):
         if job.transfer.state == "done" and job.first_token is not None:
             self.stats["received"] += job.num_pending
             fda.Step([job]).commit()  # as if the prompt had been computed here
-            job.append(job.first_token)
             self.running.append(self.arriving.pop(job.number))
             self.queue.append(job)
-            job.done = job.first_token in job.stop_tokens or job.max_tokens == 1
-            if job.done:
-                self.finish(job)
+            self.extend(job, job.first_token)
         elif job.transfer.error or time.monotonic() > job.token_due:
             self.give_up(job.number, job.transfer.error or "its first token did not come")
         elif job.transfer.state == "done":

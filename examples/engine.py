@@ -30,6 +30,13 @@ class Engine:
         self.queue: list[Request] = []  # unfinished requests, oldest first
         self.stats: Counter[str] = Counter()
 
+    def warm_up(self) -> None:
+        """A dummy run, as in FastDeploy: the kernels compile now, before any clock or timeout starts."""
+        dummy = fda.PagedSequence([0])
+        self.pool.reserve(dummy)
+        self.model(fda.Step([dummy]), self.caches)
+        self.pool.release(dummy)
+
     def submit(self, request: Request) -> None:
         """Queues a request, or raises ValueError if it could not finish even alone."""
         length = request.prompt_len + request.max_tokens - 1  # the last token is never fed back
@@ -51,10 +58,13 @@ class Engine:
         self.stats.update(steps=1, computed=sum(counts), generated=len(next_tokens))
 
         for request, token in zip(step.ready, next_tokens.tolist(), strict=True):
-            request.append(token)
-            request.done = token in request.stop_tokens or len(request.answer) == request.max_tokens
-            if request.done:
-                self.finish(request)
+            self.extend(request, token)
+
+    def extend(self, request: Request, token: int) -> None:
+        request.append(token)
+        request.done = token in request.stop_tokens or len(request.answer) == request.max_tokens
+        if request.done:
+            self.finish(request)
 
     def finish(self, request: Request) -> None:
         self.pool.release(request)

@@ -35,6 +35,12 @@ FORMATS = {
 }
 
 
+def needs_calibration(name: str, file: Path | None) -> bool:
+    if file and not FORMATS[name].is_static:
+        raise ValueError(f"--calibration is for static scales, which {name} does not have")
+    return FORMATS[name].is_static
+
+
 def calibrate(model: Llama, chat: Chat, dtype: str, file: Path | None = None) -> NDArray[Any]:
     """Runs a text on a plain cache. Returns what that held: [layers, K and V, low and high, heads, dim]."""
     text = file.read_text("utf-8") if file else topics["execmodel"]

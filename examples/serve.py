@@ -15,7 +15,7 @@ os.environ.setdefault("GOMP_SPINCOUNT", "0")
 import paddle
 from chat import DEFAULT_MODEL, Chat, model_folder
 from engine import Engine, Request
-from formats import FORMATS, calibrate, use_format
+from formats import FORMATS, calibrate, needs_calibration, use_format
 from llama import Llama
 
 import fd_attention as fda
@@ -94,17 +94,11 @@ def main() -> int:
         folder = model_folder(args.model)
         chat, model = Chat(folder), Llama(folder, args.page_size)
         ranges = None
-        if FORMATS[args.cache_format].is_static:
+        if needs_calibration(args.cache_format, args.calibration):
             ranges = calibrate(model, chat, args.cache_dtype, args.calibration)
-        elif args.calibration:
-            raise ValueError(f"--calibration is for static scales, which {args.cache_format} does not have")
         use_format(model, args.cache_format, args.cache_dtype, ranges)
         engine = Engine(model, pool, args.cache_dtype, args.chunk_size, args.max_batch)
-        # A dummy run, as in FastDeploy: the kernels compile before the clock starts.
-        dummy = fda.PagedSequence([0])
-        pool.reserve(dummy)
-        model(fda.Step([dummy]), engine.caches)
-        pool.release(dummy)
+        engine.warm_up()
     except (OSError, ValueError) as error:
         sys.exit(f"error: {error}")
 

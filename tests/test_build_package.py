@@ -48,5 +48,5 @@ def test_only_the_cpu_extra_installs_paddle(wheel):
 def test_the_wheel_runs_attention_outside_the_checkout(wheel, tmp_path):
     pytest.importorskip("paddle")
     python("-m", "pip", "install", "--no-index", "--no-deps", f"--target={tmp_path}", wheel, cwd=tmp_path)
-    report = python(ROOT / ".ci/attend_once.py", cwd=tmp_path, PYTHONPATH=str(tmp_path))
+    report = python(ROOT / "tests/attend_once.py", cwd=tmp_path, PYTHONPATH=str(tmp_path))
     assert f"attention is right: {tmp_path}/fd_attention/" in report

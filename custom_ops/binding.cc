@@ -222,6 +222,7 @@ TVM_FFI_DLL_EXPORT_TYPED_FUNC(run, fda::packed<fda::run>);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(run_again, fda::packed<fda::run_again>);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(write_and_gather, fda::packed<fda::write_and_gather>);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(mla, fda::packed<fda::mla>);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(mla_scratch_bytes, fda::packed<fda::mla_scratch_bytes>);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(context, fda::context);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(mapped_words, fda::mapped_words);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(cpu_kernels, fda::cpu_kernels);

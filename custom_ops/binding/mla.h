@@ -22,10 +22,8 @@ inline Indices indices_of(const Argument& t) {
   return t ? Indices{t.data<int>(), t.stride(0), int(t.size(1))} : Indices{};
 }
 
-inline void mla(ffi::PackedArgs arguments, ffi::Any*) {
-  Reader r(arguments);
+inline MlaArgs read_mla(Reader& r) {
   const Planned p = {r};
-  const auto function = r.next<int64_t>();
   MlaArgs args = {p.launch, p.shape, p.table(), p.metadata.prompt.data<int>(), p.plan};
   args.fault = {reinterpret_cast<uint64_t*>(r.next<int64_t>()), r.next<uint32_t>()};
   const auto n = r.unpack<MlaNumbers>();
@@ -46,7 +44,26 @@ inline void mla(ffi::PackedArgs arguments, ffi::Any*) {
   args.weights = t.weights.floats(), args.weights_stride = t.weights ? t.weights.stride(0) : 0;
   args.indices = indices_of(t.indices), args.chosen = indices_of(t.chosen);
   args.scale = n.scale, args.lse = t.lse.data<float>();
+  return args;
+}
+
+inline void mla(ffi::PackedArgs arguments, ffi::Any*) {
+  Reader r(arguments);
+  const auto function = r.next<int64_t>();
+  const Argument scratch = r;
+  const bool prepared = r.next<bool>();
+  MlaArgs args = read_mla(r);
+  args.scratch = scratch.data(), args.prepared = prepared;
   call<MlaFunction>(function, &args);
+}
+
+inline void mla_scratch_bytes(ffi::PackedArgs arguments, ffi::Any* result) {
+  Reader r(arguments);
+  const auto function = r.next<int64_t>();
+  const MlaArgs args = read_mla(r);
+  int64_t bytes;
+  call<MlaBytesFunction>(function, &args, &bytes);
+  *result = bytes;
 }
 
 }  // namespace fda

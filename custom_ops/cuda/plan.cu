@@ -129,8 +129,8 @@ using namespace fda;
 
 FDA_EXPORT const char* fda_plan_bytes(const PlanArgs* args, int64_t* bytes) {
   return guarded([&] {
-    *bytes = args->attends ? Schedule(nullptr, args->shape, tiling_for(*args)).plan_bytes
-                           : plan_common_bytes(args->shape);
+    *bytes = args->tiling ? Schedule(nullptr, args->shape, tiling_for(*args)).plan_bytes
+                          : plan_common_bytes(args->shape);
   });
 }
 
@@ -138,8 +138,8 @@ FDA_EXPORT const char* fda_plan(const PlanArgs* args) {
   return guarded([&] {
     DeviceGuard guard(args->launch.device);
     const int num_seqs = args->shape.num_seqs;
-    const Tiling tiling = args->attends ? tiling_for(*args) : Tiling{};
-    const Schedule schedule = args->attends ? Schedule(args->plan, args->shape, tiling) : Schedule();
+    const Tiling tiling = args->tiling ? tiling_for(*args) : Tiling{};
+    const Schedule schedule = args->tiling ? Schedule(args->plan, args->shape, tiling) : Schedule();
     const auto shared_bytes = [](int seqs) {
       return sizeof(Shared) + (seqs + 1) * (sizeof(Sequence) + sizeof(ListEntry));
     };
@@ -150,7 +150,7 @@ FDA_EXPORT const char* fda_plan(const PlanArgs* args) {
       launch("planning", kernel, teams + checkers, kThreads, bytes, args->launch.stream, *args, tiling,
              schedule, teams);
     };
-    const unsigned teams = !args->attends ? 0 : num_seqs <= kMostSharedSeqs ? kScheduleTeams : 1;
+    const unsigned teams = !args->tiling ? 0 : num_seqs <= kMostSharedSeqs ? kScheduleTeams : 1;
     if (teams != 1 && !(teams && args->mask.reach)) return run(teams, num_seqs + 1);
     run(0, num_seqs + 1);  // the scheduler needs what these write
     run(teams, 0);

@@ -183,7 +183,7 @@ struct PlanArgs {
   int described_tokens;    // that `slots`, `positions` and the mask's offsets all cover
   int max_positions;       // rows of the RoPE table, or INT_MAX
   bool attends;            // false for a plan that only writes or gathers
-  TilingFunction* tiling;  // of the GPU kernel that will attend; null on the CPU and when not attending
+  TilingFunction* tiling;  // of the GPU kernel whose queues the plan is to hold, or null
   FaultFlag fault;
   void* plan;
 };

@@ -113,9 +113,14 @@ struct MlaArgs {
   Indices indices, chosen;
   float scale;
   float* lse;
+  void* scratch;  // on a GPU, for attend and select: one for each plan, library and number of indices
+  bool prepared;  // an earlier call on this stream has had this scratch, and has waited for the plan
 };
 
 using MlaFunction = const char*(const MlaArgs* args);
+// fda_mla_scratch_bytes, of a GPU's attend and select libraries. It reads shapes, and no memory of the
+// device.
+using MlaBytesFunction = const char*(const MlaArgs* args, int64_t* bytes);
 
 // Calls f(page, offset) for one of a sequence's keys.
 template <class F>

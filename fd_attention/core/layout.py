@@ -13,7 +13,7 @@ from fd_attention.runtime.specs import Device
 DTYPES = ("float32", "float16", "bfloat16")  # in the order of Dtype in custom_ops/rules/abi.h
 PAGE_SIZES = tuple(2**n for n in range(4, 11))
 CONTIGUOUS = 2**30  # the page size that stands for K and V without pages
-MAX_HEADS = 4096
+MAX_HEADS, MAX_HEAD_DIM = 4096, 256
 MAX_ROWS_BYTES = 2**36  # that q or out spans; the GPU kernels count 16-byte chunks in 32 bits
 MAX_ROWS = 2**26  # tokens times query heads, so that a dense result stays within that
 
@@ -43,6 +43,11 @@ class Layout:
     def variant(self) -> Variant:
         return Variant(self.dtype, self.qk_dim, self.v_dim, self.format, self.invariant, self.adjusts)
 
+    @property
+    def is_latent(self) -> bool:
+        """MLA's kernels make their own schedule."""
+        return self.qk_dim > MAX_HEAD_DIM
+
     @functools.cached_property
     def packed(self) -> bytes:
         """As Layout in custom_ops/binding/arguments.h."""
@@ -62,8 +67,8 @@ def check_head_and_page(subject: str, head_dim: int, page_size: int, hint: str =
         raise ValueError(
             f"{subject} has a page_size of {page_size}, not a power of two from 16 to 1024{hint}"
         )
-    if head_dim % 8 or not 8 <= head_dim <= 256:
-        raise ValueError(f"{subject} has a head_dim of {head_dim}, not a multiple of 8 up to 256")
+    if head_dim % 8 or not 8 <= head_dim <= MAX_HEAD_DIM:
+        raise ValueError(f"{subject} has a head_dim of {head_dim}, not a multiple of 8 up to {MAX_HEAD_DIM}")
 
 
 def check_window(call: str, window: Any, causal: bool) -> int:

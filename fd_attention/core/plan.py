@@ -11,7 +11,7 @@ from fd_attention.core.operands import Operands
 from fd_attention.runtime import frameworks, native, settings
 from fd_attention.runtime.faults import FaultFlag
 from fd_attention.runtime.frameworks import Tensor
-from fd_attention.runtime.kernels import Kernels
+from fd_attention.runtime.kernels import Kernels, Mla
 from fd_attention.runtime.specs import Device
 
 _HEADER = struct.Struct("7q4i")  # PlanHeader in custom_ops/binding/arguments.h, up to its layout
@@ -49,13 +49,14 @@ class Plan:
 
     def __init__(self, kernels: Kernels, device: Device, layout: Layout, num_seqs: int) -> None:
         self._binding = native.binding()
-        attend = kernels.attend(layout.variant) if layout.attends else (0, 0)
+        attend = kernels.attend(layout.variant) if layout.attends and not layout.is_latent else (0, 0)
         workers = settings.max_sms() if kernels.arch else settings.cpu_threads()
         self._header = (
             _HEADER.pack(*kernels.common, *attend, device.number, workers, num_seqs, 0) + layout.packed
         )
         self.num_bytes = self._binding.plan_bytes(self._header)
         self._has_tokens, self._settled = layout.tokens > 0, False
+        self._mla_scratch: dict[tuple[Mla, int], Tensor] = {}
 
     def allocate(self, like: Tensor, metadata: Metadata) -> None:
         """The framework's allocator keeps the buffer to one stream, and in place for a graph's replays."""
@@ -77,9 +78,20 @@ class Plan:
         again = self._binding.run_again
         return functools.partial(again, records, capture_id, context, *self._opening, True, True, numbers)
 
-    def run_mla(self, function: int, flag: FaultFlag, numbers: bytes, operands: Sequence[Tensor]) -> None:
-        if self._has_tokens:
-            self._binding.mla(*self._opening, function, flag.address, flag.tag, numbers, *operands)
+    def run_mla(
+        self, entry: Mla, top_k: int, flag: FaultFlag, numbers: bytes, operands: Sequence[Tensor]
+    ) -> None:
+        """A step's layers share the scratch, in which the first of them may leave its schedule."""
+        if not self._has_tokens:
+            return
+        arguments = (*self._opening, flag.address, flag.tag, numbers, *operands)
+        scratch = self._mla_scratch.get((entry, top_k))
+        prepared = scratch is not None
+        if entry.scratch_bytes and not prepared:
+            num_bytes = self._binding.mla_scratch_bytes(entry.scratch_bytes, *arguments)
+            scratch = frameworks.empty(self._opening[0], (num_bytes,), "uint8")
+        self._binding.mla(entry.function, scratch, prepared, *arguments)
+        self._mla_scratch[entry, top_k] = scratch
 
     def write_and_gather(
         self, numbers: bytes, finished: Tensor, k: Tensor, v: Tensor, operands: Operands

@@ -16,6 +16,13 @@ class Attend(NamedTuple):
     tiling: int
 
 
+class Mla(NamedTuple):
+    """Addresses of an entry point of custom_ops/rules/mla.h, and of what sizes its scratch, if any."""
+
+    function: int
+    scratch_bytes: int = 0
+
+
 class Kernels:
     """One family of kernels, built for one architecture (0 for the CPU). The attributes are addresses."""
 
@@ -31,14 +38,17 @@ class Kernels:
     def attend(self, variant: Variant) -> Attend:
         return _attend(self, variant)
 
-    def mla(self, name: str) -> int:
-        """One of the entry points of custom_ops/rules/mla.h."""
-        return _mla(self, name)
+    def mla(self, work: str, dtype: str, latent_format: str) -> Mla:
+        return _mla(self, work, dtype, latent_format)
 
 
 @functools.cache
-def _mla(kernels: Kernels, name: str) -> int:
-    return native.address(kernels._common, f"fda_mla_{name}")
+def _mla(kernels: Kernels, work: str, dtype: str, latent_format: str) -> Mla:
+    if not kernels.arch:
+        return Mla(native.address(kernels._common, f"fda_mla_{work}"))
+    library = libraries.gpu_mla(work, kernels.family, kernels.arch, dtype, latent_format)
+    names = (work, "scratch_bytes") if work in ("attend", "select") else (work,)
+    return Mla(*(native.address(library, f"fda_mla_{name}") for name in names))
 
 
 @functools.cache

@@ -14,6 +14,7 @@ CPU_FLAGS = {
 }
 GPU_FAMILIES = ("sm90", "sm80")
 FORMATS = ("plain", "int8", "int8_by_channel", "fp8", "fp8_by_token", "int4")  # as in custom_ops/rules/abi.h
+LATENT_FORMATS = ("plain", "fp8", "fp8_ds_mla")  # as LatentFormat in custom_ops/rules/mla.h
 
 
 class Variant(NamedTuple):
@@ -67,6 +68,10 @@ def _target(arch: int) -> str:
     return f"-gencode=arch=compute_{name},code=sm_{name}"
 
 
+def _element(dtype: str) -> str:
+    return f"-DFDA_ELEMENT={'__half' if dtype == 'float16' else '__nv_bfloat16'}"
+
+
 def gpu_common(arch: int) -> Library:
     """Plan and write for one architecture (90 is sm_90), at every dtype and shape."""
     sources = ("cuda/device.cu", "cuda/plan.cu", "cuda/write.cu", "cuda/gather.cu", "cuda/quantise.cu")
@@ -81,7 +86,7 @@ def gpu_attend(family: str, arch: int, variant: Variant) -> Library:
     debug = settings.switch("FDA_DEBUG")
     flags = (
         _target(arch),
-        f"-DFDA_ELEMENT={'__half' if dtype == 'float16' else '__nv_bfloat16'}",
+        _element(dtype),
         f"-DFDA_QK_DIM={qk_dim}",
         f"-DFDA_V_DIM={v_dim}",
         f"-DFDA_FORMAT={FORMATS.index(cache_format)}",
@@ -98,3 +103,18 @@ def gpu_attend(family: str, arch: int, variant: Variant) -> Library:
     args += f" --cache-format {cache_format}" * (cache_format != "plain")
     args += " --invariant" * invariant + " --adjusts" * adjusts
     return Library(name, "nvcc", (f"{family}/attend.cu",), flags, precompile_args=args)
+
+
+def gpu_mla(work: str, family: str, arch: int, dtype: str, latent_format: str) -> Library:
+    """The library that has fda_mla_<work>. Only attention is compiled for a dtype and a format."""
+    flags, args = (_target(arch), *settings.nvcc_flags()), f"--arch {arch} --kernels {family} --mla"
+    if work not in ("attend", "select"):
+        sources = ("cuda/mla/write.cu", "cuda/mla/gather.cu", "cuda/mla/indices.cu")
+        return Library(f"mla_sm{arch}", "nvcc", sources, flags, precompile_args=f"--arch {arch} --mla")
+    name = f"mla_{work}_{family}_sm{arch}"
+    if work == "attend":
+        name, args = f"{name}_{dtype}_{latent_format}", f"{args} --dtype {dtype}"
+        flags += (_element(dtype), f"-DFDA_LATENT_FORMAT={LATENT_FORMATS.index(latent_format)}")
+    if settings.switch("FDA_DEBUG"):
+        name, flags = f"{name}_debug", (*flags, "-DFDA_DEBUG", "-lineinfo")
+    return Library(name, "nvcc", (f"{family}/mla/{work}.cu",), flags, precompile_args=args)

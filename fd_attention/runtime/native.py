@@ -22,6 +22,7 @@ class Binding:
         self.run_again: Callable[..., bool] = module["run_again"]()
         self.write_and_gather: Callable[..., None] = module["write_and_gather"]()
         self.mla: Callable[..., None] = module["mla"]()
+        self.mla_scratch_bytes: Callable[..., int] = module["mla_scratch_bytes"]()
         self.context: Callable[..., int] = module["context"]
         self.mapped_words: Callable[..., int] = module["mapped_words"]
         for quick in (self.describe, self.context):

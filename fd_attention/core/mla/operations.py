@@ -15,20 +15,21 @@ class Operation:
     layout: Layout
 
     def __init__(self, call: str, work: str, batch: Batch, operands: Operands, options: Options) -> None:
-        if batch._kernels.arch:
-            raise UnsupportedOptionError(f"{call}: MLA has no GPU kernels in this release")
         if not batch._kind.plain_mask:
             raise UnsupportedOptionError(f"{call}: MLA takes neither a tree mask nor mask offsets")
         records = native.binding().describe(*operands)
-        self.layout, self._numbers = check_call(call, records, batch._device, options, work)
+        self.layout, latent_format, self._top_k, self._numbers = check_call(
+            call, records, batch._device, options, work
+        )
+        self._entry = batch._kernels.mla(work, self.layout.dtype, latent_format)
         self._plan = batch._plan(call, self.layout, batch._any)
-        self._call, self._work, self._batch, self._operands = call, work, batch, operands
+        self._call, self._batch, self._operands = call, batch, operands
 
     def run(self, **results: Tensor) -> None:
-        batch = self._batch
-        function = batch._kernels.mla(self._work)
-        self._plan.run_mla(function, batch._flag, self._numbers, self._operands._replace(**results))
-        batch._flag.raise_if_set(self._call)
+        flag = self._batch._flag
+        self._plan.run_mla(self._entry, self._top_k, flag, self._numbers, self._operands._replace(**results))
+        if not self._batch._kernels.arch:
+            flag.raise_if_set(self._call)
 
 
 def gather(

@@ -8,6 +8,7 @@ from fd_attention.core.checks import INT32_MAX, Arguments, positive_number
 from fd_attention.core.formats import FP8
 from fd_attention.core.layout import MAX_ROWS, PAGE_SIZES, Layout, model_dtypes, shared_layout
 from fd_attention.runtime.frameworks import Tensor
+from fd_attention.runtime.libraries import LATENT_FORMATS
 from fd_attention.runtime.specs import Device
 
 # As in custom_ops/rules/mla.h.
@@ -54,8 +55,11 @@ class Options(NamedTuple):
 @functools.lru_cache(maxsize=4096)
 def check_call(
     call: str, records: bytes, device: Device, options: Options, work: str
-) -> tuple[Layout, bytes]:
-    """`records` describe Operands. `work` names one of the entry points of custom_ops/rules/mla.h."""
+) -> tuple[Layout, str, int, bytes]:
+    """The layout, the latent cache's format, the indices of a token, and MlaNumbers.
+
+    `records` describe Operands. `work` names one of the entry points of custom_ops/rules/mla.h.
+    """
     arguments = Arguments(call, records, " ".join(Operands._fields), device, {"chosen": "out"})
     dtype, tokens, heads = _check_rows(arguments, work)
     if not 1 <= heads <= MAX_MLA_HEADS:
@@ -65,6 +69,7 @@ def check_call(
     for name in ("q", "latent", "k_rope", "index_k", "out"):
         if name in arguments:
             arguments.expect_aligned(name, written=name == "out")
+    count = options.top_k
     if "indices" in arguments:
         count = arguments.expect("indices", (tokens, "top_k"), "int32").shape[1]
         if not 1 <= count <= MAX_TOP_K:
@@ -89,8 +94,13 @@ def check_call(
         max_positions=positions, invariant=options.invariant,
     )  # fmt: skip
     k_scale = 1 if options.k_scale is None else positive_number(call, "k_scale", options.k_scale)
-    return layout, _NUMBERS.pack(
-        cache_format, options.index_neox, options.scale, k_scale, options.eps, options.index_eps
+    return (
+        layout,
+        LATENT_FORMATS[cache_format],
+        count,
+        _NUMBERS.pack(
+            cache_format, options.index_neox, options.scale, k_scale, options.eps, options.index_eps
+        ),
     )
 
 

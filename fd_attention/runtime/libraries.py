@@ -26,6 +26,7 @@ class Variant(NamedTuple):
     format: str = "plain"
     invariant: bool = False
     adjusts: bool = False  # has a soft cap, ALiBi, or a mask beyond the causal one and a window
+    blocks: bool = False  # has a block-sparse pattern
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,7 @@ def gpu_common(arch: int) -> Library:
 
 def gpu_attend(family: str, arch: int, variant: Variant) -> Library:
     """One attention kernel. Head sizes share the kernel of the next multiple of 64."""
-    dtype, qk_dim, v_dim, cache_format, invariant, adjusts = variant
+    dtype, qk_dim, v_dim, cache_format, invariant, adjusts, blocks = variant
     qk_dim, v_dim = (-(-dim // 64) * 64 for dim in (qk_dim, v_dim))
     debug = settings.switch("FDA_DEBUG")
     flags = (
@@ -92,16 +93,17 @@ def gpu_attend(family: str, arch: int, variant: Variant) -> Library:
         f"-DFDA_FORMAT={FORMATS.index(cache_format)}",
         f"-DFDA_INVARIANT={invariant:d}",
         f"-DFDA_ADJUSTS={adjusts:d}",
+        f"-DFDA_BLOCKS={blocks:d}",
         *(("-DFDA_DEBUG", "-lineinfo") if debug else ()),
         *settings.nvcc_flags(),
     )
     name = f"attend_{family}_sm{arch}_{dtype}_{qk_dim}_{v_dim}" + f"_{cache_format}" * (
         cache_format != "plain"
     )
-    name += "_invariant" * invariant + "_adjusts" * adjusts + "_debug" * debug
+    name += "_invariant" * invariant + "_adjusts" * adjusts + "_blocks" * blocks + "_debug" * debug
     args = f"--arch {arch} --kernels {family} --dtype {dtype} --head-dim {qk_dim}/{v_dim}"
     args += f" --cache-format {cache_format}" * (cache_format != "plain")
-    args += " --invariant" * invariant + " --adjusts" * adjusts
+    args += " --invariant" * invariant + " --adjusts" * adjusts + " --blocks" * blocks
     return Library(name, "nvcc", (f"{family}/attend.cu",), flags, precompile_args=args)
 
 

@@ -1,0 +1,107 @@
+// What MLA's write and its indexer do to a lane's chunk of 8 channels, in float32. T is the model's dtype.
+// Half a warp holds 128 channels: an index key or query, or one tile of a latent.
+#pragma once
+
+#include "cuda/codes.cuh"
+#include "rules/mla.h"
+
+namespace fda {
+
+struct Chunk {
+  float x[8];
+
+  template <class T>
+  FDA_DEVICE static Chunk widen(uint4 bits) {
+    const float2 a = unpack<T>(bits.x), b = unpack<T>(bits.y), c = unpack<T>(bits.z), d = unpack<T>(bits.w);
+    return {{a.x, a.y, b.x, b.y, c.x, c.y, d.x, d.y}};
+  }
+
+  // Unlike rows, these need not be aligned.
+  template <class T>
+  FDA_DEVICE static Chunk load(const Floats& floats, int64_t first) {
+    const bool wide = floats.dtype == Dtype::kFloat32;
+    const char* from = static_cast<const char*>(floats.data) + first * (wide ? 4 : 2);
+    if (uintptr_t(from) % 16 == 0) {
+      if (!wide) return widen<T>(*reinterpret_cast<const uint4*>(from));
+      const float4 a = reinterpret_cast<const float4*>(from)[0], b = reinterpret_cast<const float4*>(from)[1];
+      return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
+    }
+    return of([&](int i) { return load_float<T>(floats, first + i); });
+  }
+
+  template <class F>
+  FDA_DEVICE static Chunk of(F channel) {
+    return {{channel(0), channel(1), channel(2), channel(3), channel(4), channel(5), channel(6), channel(7)}};
+  }
+
+  FDA_DEVICE float operator[](int i) const { return x[i]; }
+
+  template <class T>
+  FDA_DEVICE uint4 narrow() const {
+    return {pack<T>(x[0], x[1]), pack<T>(x[2], x[3]), pack<T>(x[4], x[5]), pack<T>(x[6], x[7])};
+  }
+
+  FDA_DEVICE Codes encode() const {
+    const auto pair = [&](int i) -> uint32_t {
+      return __nv_cvt_float2_to_fp8x2({x[i], x[i + 1]}, __NV_SATFINITE, __NV_E4M3);
+    };
+    return {pair(0) | pair(2) << 16, pair(4) | pair(6) << 16};
+  }
+
+  // Of the half warp's 128 channels. The whole warp calls this together.
+  FDA_DEVICE float largest_magnitude() const {
+    float largest = 0;
+#pragma unroll
+    for (float value : x) largest = fmaxf(largest, fabsf(value));
+#pragma unroll
+    for (int step = 8; step; step /= 2) largest = fmaxf(largest, __shfl_xor_sync(~0u, largest, step));
+    return largest;
+  }
+};
+
+// RoPE at one position, for chunk lane % 16 of a row whose first kRopeDim channels turn.
+class ChunkRotation {
+ public:
+  template <class T>
+  FDA_DEVICE static ChunkRotation at(const Prologue& p, int position, bool neox) {
+    const int chunk = threadIdx.x % 16;
+    ChunkRotation r;
+    r.turns_ = chunk * 8 < p.rotary_dim, r.neox_ = neox;
+    if (!r.turns_) return r;
+    const int64_t first = position * p.rope_stride + (neox ? chunk % 4 : chunk / 2) * 8;
+    const Chunk cos = Chunk::load<T>(p.cos, first), sin = Chunk::load<T>(p.sin, first);
+    const auto column = [&](const Chunk& c, int i) {
+      return neox ? c[i] : chunk % 2 ? c[4 + i / 2] : c[i / 2];
+    };
+    r.cos_ = Chunk::of([&](int i) { return column(cos, i); });
+    r.signed_sin_ =
+        Chunk::of([&](int i) { return (neox ? chunk / 4 : i % 2) ? column(sin, i) : -column(sin, i); });
+    return r;
+  }
+
+  // The whole warp calls this together.
+  FDA_DEVICE Chunk apply(const Chunk& c) const {
+    return Chunk::of([&](int i) {
+      const float across = __shfl_xor_sync(~0u, c[i], 4), partner = neox_ ? across : c[i ^ 1];
+      return turns_ ? fmaf(c[i], cos_[i], __fmul_rn(partner, signed_sin_[i])) : c[i];
+    });
+  }
+
+ private:
+  Chunk cos_, signed_sin_;
+  bool turns_, neox_;
+};
+
+struct IndexChunk {
+  Codes codes;
+  float scale;
+};
+
+// The whole warp calls this together.
+FDA_DEVICE IndexChunk quantise_index(const Chunk& c) {
+  const float scale = index_scale(c.largest_magnitude());
+  const float inverse = __uint_as_float(0x7f000000 - __float_as_uint(scale));  // of a power of two
+  return {Chunk::of([&](int i) { return c[i] * inverse; }).encode(), scale};
+}
+
+}  // namespace fda

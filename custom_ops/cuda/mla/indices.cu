@@ -1,0 +1,110 @@
+// Turns FastDeploy's sparse indices into positions: a prompt's name rows of the step, and a decode's name
+// slots. A CTA takes up to kIndices of one token's. For a decode it hashes the pages that they name, and then
+// looks each entry of the sequence's table row up among those, so its memory does not grow with the context.
+#include "cuda/launch.cuh"
+#include "cuda/ptx.cuh"
+#include "rules/mla.h"
+
+namespace fda {
+namespace {
+
+constexpr int kThreads = 512, kEach = 4, kIndices = kThreads * kEach;
+constexpr int kCellsLog2 = 12, kCells = 1 << kCellsLog2;
+static_assert(kCells >= 2 * kIndices);
+
+// A hash table with linear probing, in which -1 is an empty cell and a page that no entry has.
+struct EntryOfPage {
+  int pages[kCells], entries[kCells];
+
+  // The cell of `page`, or the first empty one. `read` gives what a cell holds.
+  template <class Read>
+  FDA_DEVICE int probe(int page, Read read) {
+    for (uint32_t cell = page * 0x9e3779b1u >> (32 - kCellsLog2);; cell = (cell + 1) % kCells) {
+      if (const int found = read(pages[cell]); found == page || found == -1) return cell;
+    }
+  }
+  FDA_DEVICE int insert(int page) {
+    return probe(page, [&](int& cell) { return atomicCAS(&cell, -1, page); });
+  }
+  FDA_DEVICE void offer(int page, int entry) {
+    const int cell = probe(page, [](int cell) { return cell; });
+    if (pages[cell] != -1) atomicMax(&entries[cell], entry);
+  }
+};
+
+// The whole CTA calls this together. A slot that is not the sequence's gives -1.
+FDA_DEVICE void find_slots(const MlaArgs& args, int seq, int kv_len, const int (&slots)[kEach],
+                           int (&positions)[kEach]) {
+  __shared__ EntryOfPage table;
+  const int log2 = args.shape.page_size_log2, entries = ceil_div(kv_len, 1 << log2);
+  int pages[kEach], cells[kEach];
+  const auto load_pages = [&](int first) {
+#pragma unroll
+    for (int i = 0; i < kEach; ++i)
+      pages[i] = first + i * kThreads < entries ? args.table.row(seq)[first + i * kThreads] : -1;
+  };
+  load_pages(threadIdx.x);
+  for (int i = threadIdx.x; i < kCells; i += kThreads) table.pages[i] = table.entries[i] = -1;
+  __syncthreads();
+#pragma unroll
+  for (int i = 0; i < kEach; ++i) cells[i] = slots[i] < 0 ? -1 : table.insert(slots[i] >> log2);
+  __syncthreads();
+  for (int first = threadIdx.x; first < entries; first += kIndices) {
+    if (first >= kIndices) load_pages(first);
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) {
+      if (pages[i] >= 0) table.offer(pages[i], first + i * kThreads);
+    }
+  }
+  __syncthreads();
+#pragma unroll
+  for (int i = 0; i < kEach; ++i) {
+    const int entry = cells[i] < 0 ? -1 : table.entries[cells[i]];
+    const int position = entry * (1 << log2) + (slots[i] & ((1 << log2) - 1));
+    positions[i] = entry >= 0 && position < kv_len ? position : -1;
+  }
+}
+
+__global__ void __launch_bounds__(kThreads) positions_kernel(const __grid_constant__ MlaArgs args) {
+  wait_for_earlier();
+  allow_later();
+  const int token = blockIdx.x, first = blockIdx.y * kIndices + threadIdx.x;
+  const int seq = plan_slots(args.plan, args.shape)[token].seq;
+  int indices[kEach], positions[kEach];
+#pragma unroll
+  for (int i = 0; i < kEach; ++i) {
+    indices[i] =
+        first + i * kThreads < args.indices.count ? args.indices.row(token)[first + i * kThreads] : -1;
+    positions[i] = -1;
+  }
+  if (seq >= 0) {
+    const Sequence s = plan_sequences(args.plan)[seq];
+    if (args.prompt[seq] > 0) {
+#pragma unroll
+      for (int i = 0; i < kEach; ++i) {
+        if (Range{s.q_start, s.q_start + s.q_len}.contains(indices[i]))
+          positions[i] = s.first_position() + indices[i] - s.q_start;
+      }
+    } else {
+      find_slots(args, seq, s.kv_len, indices, positions);
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < kEach; ++i) {
+    if (seq >= 0 && indices[i] != -1 && positions[i] < 0) report(args.fault, Fault::kIndex, seq);
+    if (first + i * kThreads < args.chosen.count) args.chosen.row(token)[first + i * kThreads] = positions[i];
+  }
+}
+
+}  // namespace
+}  // namespace fda
+
+using namespace fda;
+
+FDA_EXPORT const char* fda_mla_positions(const MlaArgs* args) {
+  return guarded([&] {
+    DeviceGuard guard(args->launch.device);
+    const dim3 grid(args->shape.tokens, ceil_div(args->indices.count, kIndices));
+    launch("finding the indices' positions", positions_kernel, grid, kThreads, 0, args->launch.stream, *args);
+  });
+}

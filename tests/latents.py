@@ -1,9 +1,11 @@
 """MLA's caches, maths and indexer in NumPy, sharing no code with the product, and steps to test them with."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import reference
-from cases import Step, assert_lse, assert_output
-from devices import BF16
+from cases import Step, assert_lse, assert_output, batch_of, rounding
+from devices import BF16, FP32
 from quantisation import FP8, FP8_VALUES, to_fp8
 
 import fd_attention as fda
@@ -79,35 +81,66 @@ def random_indices(step, top_k, seed=0):
     return indices
 
 
-class LatentCase:
-    """One step's queries, over a cache that holds its keys already and NaN everywhere else."""
+def finest_dtype(device):
+    return BF16 if device.is_gpu else FP32
 
-    def __init__(self, step, heads=16, format="plain", dtype=BF16, top_k=None):
+
+class LatentCase:
+    """One step's queries, over a cache that holds its keys already and NaN everywhere else.
+
+    `size` multiplies the keys and divides q.
+    """
+
+    def __init__(self, step, heads=16, format="plain", dtype=BF16, top_k=None, size=1):
         self.step = step = step if isinstance(step, Step) else Step(step)
-        self.format, rng = format, np.random.default_rng(step.seed)
-        self.q = step.random_rows(rng, (heads, 576), dtype)
+        self.format, self.k_scale, rng = format, FP8_SCALE * size, np.random.default_rng(step.seed)
+        self.q = (step.random_rows(rng, (heads, 576), FP32) / np.float32(size)).astype(dtype)
         self.cache = blank_latents(format, step.num_pages, step.page_size, dtype)
         for seq in step.live():
             x = rng.standard_normal((step.kv_lens[seq], 576)) * rng.uniform(0.2, 0.6, 576 // 64).repeat(64)
-            self.cache[self.slots(seq)] = encode_latents(format, x, dtype)
+            self.store(seq, x * size)
         self.indices = top_k and random_indices(step, top_k, step.seed)
 
     def slots(self, seq):
         return self.step.slots(seq, np.arange(self.step.kv_lens[seq]))
 
-    def run(self, device, **options):
-        options.setdefault("k_scale", FP8_SCALE if self.format == "fp8" else None)
-        indices = None if self.indices is None else device.tensor(self.indices)
-        q, cache, batch = device.tensor(self.q), device.tensor(self.cache), batch_for(device, self.step)
-        results = fda.mla_attention(q, cache, batch, scale=SCALE, indices=indices, return_lse=True, **options)
-        device.synchronize()
-        batch.check()
-        return [device.numpy(result) for result in results]
+    def store(self, seq, keys):
+        self.cache[self.slots(seq)] = encode_latents(self.format, keys, self.q.dtype, self.k_scale)
 
-    def expected(self):
+    def keys(self, seq):
+        return decode_latents(self.format, self.cache[self.slots(seq)], self.k_scale)
+
+    def arrays(self):
+        arrays = {name: getattr(self.step, name) for name in ("cu_seqlens_q", "kv_lens", "block_tables")}
+        arrays |= {"q": self.q, "cache": self.cache}
+        return arrays if self.indices is None else arrays | {"indices": self.indices}
+
+    def upload(self, device):
+        return SimpleNamespace(**{name: device.tensor(array) for name, array in self.arrays().items()})
+
+    def load_into(self, device, tensors):
+        for name, array in self.arrays().items():
+            device.assign(getattr(tensors, name), array)
+
+    def launch(self, t, batch, **options):
+        """Returns tensors (out, lse)."""
+        options.setdefault("k_scale", self.k_scale if self.format == "fp8" else None)
+        indices = getattr(t, "indices", None)
+        return fda.mla_attention(
+            t.q, t.cache, batch, scale=SCALE, indices=indices, return_lse=True, **options
+        )
+
+    def run(self, device, **options):
+        tensors = self.upload(device)
+        batch = batch_of(tensors)
+        results = [device.numpy(result) for result in self.launch(tensors, batch, **options)]
+        batch.check()
+        return results
+
+    def expected(self, key_rounding=0):
         step, want = self.step, reference.empty(*self.q.shape[:2], 512)
         for seq in step.live():
-            keys, rows = decode_latents(self.format, self.cache[self.slots(seq)])[:, None], step.rows(seq)
+            keys, rows = self.keys(seq)[:, None], step.rows(seq)
             if self.indices is None:
                 positions = np.arange(len(keys))
                 parts = [(rows, keys, reference.hidden_keys(positions[step.cached[seq] :], positions))]
@@ -115,18 +148,27 @@ class LatentCase:
                 lists = [(row, self.indices[row]) for row in range(rows.start, rows.stop)]
                 parts = [(slice(row, row + 1), keys[own], own[None] < 0) for row, own in lists]
             for own_rows, k, hidden in parts:
-                part = reference.attend(self.q[own_rows], k, k[..., :512], hidden, scale=SCALE)
+                part = reference.attend(
+                    self.q[own_rows], k, k[..., :512], hidden, scale=SCALE, key_rounding=key_rounding
+                )
                 for whole, piece in zip(want, part, strict=True):
                     whole[own_rows] = piece
         return want
 
+    def verify(self, device, out, lse=None):
+        """A GPU rounds each code of fp8_ds_mla times its scale to the model's dtype, as key and as value."""
+        __tracebackhide__ = True
+        rounds = device.is_gpu and self.format == "fp8_ds_mla"
+        want = self.expected(rounds * rounding(self.q.dtype))
+        assert out.dtype == self.q.dtype
+        if lse is not None:
+            assert_lse(lse, want, self.step)  # first, since it depends on the keys alone
+        assert_output(out, want, self.step, roundings=1 + rounds)
+        return out, lse
+
     def check(self, device, **options):
         __tracebackhide__ = True
-        (out, lse), want = self.run(device, **options), self.expected()
-        assert out.dtype == self.q.dtype
-        assert_output(out, want, self.step)
-        assert_lse(lse, want, self.step)
-        return out, lse
+        return self.verify(device, *self.run(device, **options))
 
 
 class IndexCase:

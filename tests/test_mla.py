@@ -1,15 +1,18 @@
-"""mla_attention(), dense and sparse, against the float64 reference."""
+"""mla_attention(), dense and sparse, against the float64 reference.
+
+A GPU works in tiles of 64 rows (token * heads + head) by 64 keys. It cuts the step into equal shares for its
+SMs, and merges the rows that this splits. test_mla_gpu.py has the larger steps that reach each case of that.
+"""
 
 import numpy as np
 import pytest
-from cases import CALLER, MIXED, Step, assert_same_bits
+from cases import CALLER, MIXED, Step, assert_same_bits, batch_of
 from devices import BF16, FP16, FP32
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from latents import FORMATS, FP8_SCALE, SCALE, LatentCase, batch_for, decode_latents
+from latents import FORMATS, FP8_SCALE, LatentCase, finest_dtype
 from quantisation import FP8
 
-import fd_attention as fda
 from fd_attention.core.batch import AdapterBatch
 from fd_attention.core.mla import operations
 from fd_attention.core.plan import Lengths, LengthsForm, Metadata
@@ -17,14 +20,14 @@ from fd_attention.core.plan import Lengths, LengthsForm, Metadata
 
 @pytest.mark.parametrize("top_k", [None, 70])
 @pytest.mark.parametrize("format", FORMATS)
-def test_a_mixed_step_with_padding_is_right_from_every_cache(cpu, format, top_k):
-    LatentCase(Step(MIXED, tokens=125), 8, format, top_k=top_k).check(cpu)
+def test_a_mixed_step_with_padding_is_right_from_every_cache(device, format, top_k):
+    LatentCase(Step(MIXED, tokens=125), 8, format, top_k=top_k).check(device)
 
 
 @pytest.mark.parametrize("top_k", [None, 40])
-@pytest.mark.parametrize("heads", [1, 8, 16, 20, 64, 127, 128])
-def test_any_number_of_heads_runs(cpu, heads, top_k):
-    LatentCase([(130, 1), (62, 3), (0, 2)], heads, top_k=top_k).check(cpu)
+@pytest.mark.parametrize("heads", [1, 8, 16, 20, 64, 96, 127, 128])
+def test_any_number_of_heads_runs(device, heads, top_k):
+    LatentCase([(130, 1), (62, 3), (0, 2)], heads, top_k=top_k).check(device)
 
 
 @pytest.mark.parametrize("top_k", [None, 2100])
@@ -37,42 +40,71 @@ def test_long_rows_have_the_same_bits_with_any_number_of_threads(cpu, monkeypatc
             assert_same_bits(got, wanted)
 
 
-def test_an_invariant_token_has_the_same_bits_as_prefill_draft_and_decode(cpu):
-    case = LatentCase([(1000, 60)], 12, dtype=FP32)
-    want, q, pages = case.run(cpu, invariant=True), case.q, case.step.pages
+def test_an_invariant_token_has_the_same_bits_as_prefill_draft_and_decode(device):
+    case = LatentCase([(1000, 60)], 12, dtype=finest_dtype(device))
+    want, q, pages = case.run(device, invariant=True), case.q, case.step.pages
     for first, count in [(0, 37), (22, 4), (23, 1), (24, 1), (59, 1)]:
         case.step, case.q = Step([(1000 + first, count)]), q[first : first + count]
         case.step.block_tables = pages
-        for got, wanted in zip(case.run(cpu, invariant=True), want, strict=True):
+        for got, wanted in zip(case.run(device, invariant=True), want, strict=True):
             assert_same_bits(got, wanted[first : first + count])
 
 
-def test_a_row_of_no_indices_is_zero(cpu):
+def test_a_row_of_no_indices_is_zero(device):
     case = LatentCase([(40, 3)], top_k=1500)
     case.indices[1], case.indices[2, :1100] = -1, -1
-    out, lse = case.check(cpu)
+    out, lse = case.check(device)
     assert not out[1].any() and np.isneginf(lse[1]).all() and out[2].any()
 
 
+@pytest.mark.parametrize("top_k", [None, 4])
 @pytest.mark.parametrize("lengths", [[], [(0, 0)], [(7, 0), (0, 0)]])
 @pytest.mark.parametrize("tokens", [0, 2])
-def test_a_step_of_empty_sequences_is_zeros(cpu, lengths, tokens):
-    out, _ = LatentCase(Step(lengths, tokens=tokens), top_k=4).check(cpu)
+def test_a_step_of_empty_sequences_is_zeros(device, lengths, tokens, top_k):
+    out, _ = LatentCase(Step(lengths, tokens=tokens), top_k=top_k).check(device)
     assert out.shape == (tokens, 16, 512) and not out.any()
 
 
-def test_an_fp8_cache_may_have_its_own_dtype_and_a_tensor_for_its_scale(cpu):
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize(("dtype", "size_log2"), [(BF16, -60), (BF16, 60), (FP16, -9), (FP16, 12)], ids=str)
+def test_latents_may_be_tiny_or_huge(device, format, dtype, size_log2):
+    case = LatentCase([(70, 2)], 4, format, dtype, size=2.0**size_log2)
+    keys = case.keys(0)
+    keys[3], keys[5, 128:256] = 0, 0  # whose scales in fp8_ds_mla are the least that there are
+    case.store(0, keys)
+    case.check(device)
+
+
+def test_an_fp8_cache_may_have_its_own_dtype_and_a_tensor_for_its_scale(device):
     case = LatentCase([(70, 2)], format="fp8")
-    want = case.run(cpu)[0]
+    want = case.run(device)[0]
     case.cache = case.cache.view(FP8)
-    assert_same_bits(case.run(cpu, k_scale=cpu.tensor(np.float32([FP8_SCALE])))[0], want)
+    for dtype in (FP32, BF16):
+        assert_same_bits(case.run(device, k_scale=device.tensor(np.array([FP8_SCALE], dtype)))[0], want)
 
 
-def test_the_result_may_overwrite_its_query(cpu):
+def test_the_result_may_overwrite_its_query(device):
     case = LatentCase([(1100, 20), (3, 1)])
-    q = cpu.tensor(case.q)
-    fda.mla_attention(q, cpu.tensor(case.cache), batch_for(cpu, case.step), scale=SCALE, out=q[:, :, :512])
-    assert_same_bits(cpu.numpy(q)[:, :, :512], case.run(cpu)[0])
+    t = case.upload(device)
+    case.launch(t, batch_of(t), out=t.q[:, :, :512])
+    assert_same_bits(device.numpy(t.q)[:, :, :512], case.run(device)[0])
+
+
+@pytest.mark.parametrize("top_k", [None, 90])
+@pytest.mark.parametrize("format", FORMATS)
+def test_every_tensor_may_be_a_view(device, format, top_k):
+    """Heads come before tokens in q and out, as a batched matrix product leaves them."""
+    case = LatentCase(Step([(300, 1), (60, 9)], 32, tokens=11), 20, format, top_k=top_k)
+    t, width = case.upload(device), case.cache.shape[2]
+    t.q = device.tensor(np.tile(case.q.swapaxes(0, 1), 2)).swapaxes(0, 1)[:, :, 576:]
+    t.cache = device.tensor(np.tile(case.cache, (1, 2, 2)))[:, 32:, :width]
+    if top_k:
+        t.indices = device.tensor(np.pad(case.indices, [(0, 0), (1, 2)], constant_values=-7))[:, 1:-2]
+    whole = device.tensor(np.ones((20, 11, 520), BF16))
+    case.launch(t, batch_of(t), out=whole.swapaxes(0, 1)[:, :, 8:])
+    beside, out = np.split(device.numpy(whole).swapaxes(0, 1), [8], -1)
+    assert_same_bits(out, case.run(device)[0])
+    assert (beside == 1).all()
 
 
 @settings(max_examples=15, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
@@ -84,16 +116,43 @@ def test_the_result_may_overwrite_its_query(cpu):
     dtype=st.sampled_from([BF16, FP16, FP32]),
     top_k=st.none() | st.integers(1, 140),
 )
-def test_any_step_is_right(cpu, lengths, page_size, heads, format, dtype, top_k):
-    LatentCase(Step(lengths, page_size), heads, format, dtype, top_k).check(cpu)
+def test_any_step_is_right(device, lengths, page_size, heads, format, dtype, top_k):
+    dtype = finest_dtype(device) if dtype == FP32 else dtype
+    LatentCase(Step(lengths, page_size), heads, format, dtype, top_k).check(device)
 
 
-@pytest.mark.parametrize("index", [41, 64, 2**31 - 1, -2])
-def test_an_index_outside_its_sequence_is_refused(cpu, index):
+@pytest.mark.parametrize("index", [41, 64, 2**31 - 1, -2, -(2**31)])
+def test_an_index_outside_its_sequence_is_refused(device, index):
     case = LatentCase([(100, 1), (40, 1)], top_k=8)
-    case.indices[1, 5] = index
-    with pytest.raises(ValueError, match=r"mla_attention: sequence 1 .* neither -1 nor one of its keys"):
-        case.run(cpu)
+    case.indices[1, 5] = -1
+    t = case.upload(device)
+    batch, spoilt = batch_of(t), case.indices.copy()
+    spoilt[1, 5] = index
+    device.assign(t.indices, spoilt)
+    outcome = "counted as -1" if device.is_gpu else "Nothing was written"
+    with pytest.raises(ValueError, match=f"sequence 1 .* neither -1 nor one of its keys.*{outcome}"):
+        case.verify(device, *map(device.numpy, case.launch(t, batch)))
+        batch.check()
+    batch.check()
+
+
+@pytest.mark.parametrize("top_k", [None, 100])
+def test_one_batch_replays_with_other_lengths_and_indices(device, top_k):
+    all_lengths = [[(1, 2)] * 3, [(900, 1), (0, 0), (60, 7)], [(0, 0)] * 3, [(63, 1), (64, 1), (300, 4)]]
+    first, *others = (
+        LatentCase(Step(lengths, tokens=8, width=15, num_pages=18, seed=seed), 20, top_k=top_k)
+        for seed, lengths in enumerate(all_lengths)
+    )
+    t = first.upload(device)
+    batch = batch_of(t)
+    replay = device.capture(lambda: [first.launch(t, batch) for _ in range(2)])  # as two layers do
+    for case in others:
+        case.load_into(device, t)
+        layers = [list(map(device.numpy, results)) for results in replay()]
+        batch.check()
+        for eager, *replayed in zip(case.check(device), *layers, strict=True):
+            for got in replayed:
+                assert_same_bits(got, eager, "a replay beside an eager run")
 
 
 @pytest.mark.parametrize(
@@ -122,9 +181,9 @@ def test_a_scale_that_cannot_apply_is_refused(cpu, format, k_scale):
         LatentCase([(5, 3)], format=format).run(cpu, k_scale=k_scale)
 
 
-def test_a_gpu_is_refused(gpu):
-    with pytest.raises(NotImplementedError, match="MLA has no GPU kernels"):
-        LatentCase([(5, 3)]).run(gpu)
+def test_a_gpu_refuses_float32(gpu):
+    with pytest.raises(TypeError, match="q has dtype float32"):
+        LatentCase([(5, 3)], dtype=FP32).run(gpu)
 
 
 def slots_batch(device, step, **lengths):
@@ -135,14 +194,14 @@ def slots_batch(device, step, **lengths):
 
 
 @pytest.mark.parametrize("format", FORMATS)
-def test_a_gather_gives_each_live_sequences_keys(cpu, format):
-    case = LatentCase([(70, 5), (9, 0), (0, 3)], format=format, dtype=FP32)
-    batch = slots_batch(cpu, case.step, key_starts=cpu.tensor(np.int32([0, 75, 84])), key_rows=90)
+def test_a_gather_gives_each_live_sequences_keys(device, format):
+    case = LatentCase([(70, 5), (9, 0), (0, 3)], format=format, dtype=finest_dtype(device))
+    batch = slots_batch(device, case.step, key_starts=device.tensor(np.int32([0, 75, 84])), key_rows=90)
     k_scale = FP8_SCALE if format == "fp8" else None
-    got = operations.gather("test", cpu.tensor(case.q), cpu.tensor(case.cache), batch, k_scale)
+    got = operations.gather("test", device.tensor(case.q), device.tensor(case.cache), batch, k_scale)
     want = np.zeros((90, 576), np.float32)
-    want[:75], want[84:87] = (decode_latents(format, case.cache[case.slots(seq)]) for seq in (0, 2))
-    assert_same_bits(cpu.numpy(got), want)
+    want[:75], want[84:87] = case.keys(0), case.keys(2)
+    assert_same_bits(device.numpy(got), want.astype(case.q.dtype))
 
 
 def fastdeploy_indices(case):
@@ -155,21 +214,21 @@ def fastdeploy_indices(case):
     return indices
 
 
-def positions_of(device, case, indices):
+def positions_of(device, case, indices, batch):
     tensors = map(device.tensor, (case.q, indices, case.cache))
-    return device.numpy(operations.positions_of("test", *tensors, slots_batch(device, case.step)))
+    return device.numpy(operations.positions_of("test", *tensors, batch))
 
 
-def test_rows_and_slots_become_positions(cpu):
+def test_rows_and_slots_become_positions(device):
     case = LatentCase(Step([(200, 1), (0, 30), (0, 0), (70, 3)], tokens=36), top_k=50)
-    got = positions_of(cpu, case, fastdeploy_indices(case))
+    got = positions_of(device, case, fastdeploy_indices(case), slots_batch(device, case.step))
     assert np.array_equal(got[:34], case.indices[:34]) and (got[34:] == -1).all()
 
 
 @pytest.mark.parametrize(
     "wrong", ["neighbour's row", "neighbour's slot", "past the end", "no page", "negative"]
 )
-def test_a_row_or_slot_that_is_not_the_sequences_is_refused(cpu, wrong):
+def test_a_row_or_slot_that_is_not_the_sequences_is_refused(device, wrong):
     case = LatentCase([(200, 1), (0, 30), (70, 1)], top_k=5)
     indices, pages = fastdeploy_indices(case), case.step.pages
     row, index = {
@@ -179,6 +238,7 @@ def test_a_row_or_slot_that_is_not_the_sequences_is_refused(cpu, wrong):
         "no page": (31, case.step.num_pages * 64),
         "negative": (31, -2),
     }[wrong]
-    indices[row, 2] = index
+    indices[row, 2], case.indices[row, 2], batch = index, -1, slots_batch(device, case.step)
     with pytest.raises(ValueError, match=f"sequence {1 + (row > 1)} .* one of its keys"):
-        positions_of(cpu, case, indices)
+        assert np.array_equal(positions_of(device, case, indices, batch), case.indices)
+        batch.check()

@@ -8,6 +8,7 @@ import weakref
 from fd_attention.runtime import native
 from fd_attention.runtime.kernels import Kernels
 
+_BAD_INDEX = "it has an entry of indices that is neither -1 nor one of its keys"
 # In the order of Fault in custom_ops/rules/plan.h.
 _REASONS = (
     "",
@@ -22,7 +23,7 @@ _REASONS = (
     "it has more new tokens than the tree mask has rows",
     "it has rows past the end of the mask offsets, the slots or the positions",
     "it has a slot outside the cache",
-    "it has an entry of indices that is neither -1 nor one of its keys",
+    _BAD_INDEX,
 )
 _WORDS_PER_BLOCK = 512
 _TAG_BITS = 24
@@ -56,12 +57,12 @@ class FaultFlag:
             return
         self._word.value = 0
         if word >> 40 == self.tag:
-            outcome = (
-                "Its tokens were not written and its output rows are 0; so for any other such sequence."
-                if self._on_gpu
-                else "Nothing was written."
-            )
             reason = _REASONS[word >> 32 & 0xFF]
+            outcome = "Its tokens were not written and its output rows are 0; so for any other such sequence."
+            if not self._on_gpu:
+                outcome = "Nothing was written."
+            elif reason is _BAD_INDEX:
+                outcome = "That entry was not read and counted as -1; so for any other such entry."
             raise ValueError(f"{call}: sequence {word & 0xFFFFFFFF} has bad metadata: {reason}. {outcome}")
 
 

@@ -15,7 +15,7 @@ from benchmarks.formats import store
 from benchmarks.workloads import Workload
 
 CALLS = 32  # in each timed graph: a model's layers
-_COLD_BYTES = 300e6  # read between two visits to a cache: six times an H100's L2
+COLD_BYTES = 300e6  # read between two visits to a cache: six times an H100's L2
 SOFT_CAP = 5.0  # low enough that a result without it fails the check
 
 Output: TypeAlias = Tensor | tuple[Tensor, ...]  # several tensors hold consecutive rows
@@ -47,7 +47,7 @@ class Step:
         self.bytes = kv_bytes + 2 * sum(q_lens) * self.q_heads * channels
         pairs = sum(q * kv - q * (q - 1) // 2 for q, kv in zip(q_lens, kv_lens, strict=True))
         self.flops = 2 * pairs * self.q_heads * channels
-        self.copies = min(CALLS, max(2, math.ceil(_COLD_BYTES / kv_bytes)))
+        self.copies = min(CALLS, max(2, math.ceil(COLD_BYTES / kv_bytes)))
         self.q = self.random(sum(q_lens), self.q_heads, self.head_dim)
         shape = (self.copies, pages, self.kv_heads, self.page_size)
         self.stored_k, self.stored_v = (

@@ -17,10 +17,12 @@ _HOPELESS_RATIO, _LONG_CALL_US = 1.4, 150
 
 
 class Graph:
-    """CALLS calls of a function that has run once before. `output` is the last call's."""
+    """Calls of a function that has run once before. `output` is the last call's."""
 
-    def __init__(self, run: Run) -> None:
-        self._run = run  # it owns tensors that the graph reads
+    calls = CALLS
+
+    def __init__(self, run: Run, calls: int = CALLS) -> None:
+        self._run, self.calls = run, calls  # the function owns tensors that the graph reads
         self._graph = torch.cuda.CUDAGraph()
         torch.cuda.synchronize()
         # Not torch.cuda.graph(): that hands all cached memory back to the driver before each capture.
@@ -28,7 +30,7 @@ class Graph:
             gc.disable()  # collecting another graph would end the capture
             self._graph.capture_begin()
             try:
-                for call in range(CALLS):
+                for call in range(calls):
                     self.output = run(call)
             finally:
                 gc.enable()
@@ -72,7 +74,7 @@ def _replay(graphs: Mapping[str, Graph], order: Sequence[str]) -> dict[str, floa
         events[name].append((start, end))
     torch.cuda.synchronize()
     return {
-        name: statistics.median(start.elapsed_time(end) for start, end in pairs) * 1e3 / CALLS
+        name: statistics.median(start.elapsed_time(end) for start, end in pairs) * 1e3 / graphs[name].calls
         for name, pairs in events.items()
     }
 
@@ -91,7 +93,7 @@ def time_graphs(
     group = groups or {name: name for name in graphs}
     best = {name: min(us for rival, us in first.items() if group[rival] == group[name]) for name in graphs}
     names = [name for name in graphs if first[name] < max(_HOPELESS_RATIO * best[name], _LONG_CALL_US)]
-    replay_seconds = statistics.mean(first[name] for name in names) * CALLS / 1e6
+    replay_seconds = statistics.mean(first[name] * graphs[name].calls for name in names) / 1e6
     rounds = max(_MIN_ROUNDS, min(_MAX_ROUNDS, round(seconds / replay_seconds)))
     rng = random.Random(0)
     return first | _replay(graphs, [name for _ in range(rounds) for name in rng.sample(names, len(names))])

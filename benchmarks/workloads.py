@@ -59,7 +59,7 @@ ADJUSTED = [  # with a soft cap, ALiBi or offsets, or, for drafts, with a tree
 ]
 
 
-def _ragged_decodes(count: int) -> list[tuple[int, int, int]]:
+def ragged_decodes(count: int) -> list[tuple[int, int, int]]:
     rng = random.Random(count)
     return [(1, 1, 1 + int(rng.lognormvariate(7.2, 0.9))) for _ in range(count)]
 
@@ -75,7 +75,7 @@ def _sweep() -> list[Workload]:
     ratios = [(16, 16), (40, 8), (28, 4), (96, 8), (32, 2)]
     return [
         *(Workload(f"decode_{n}x{kv}", [(n, 1, kv)]) for n, kv in decodes),
-        Workload("decode_45_ragged", _ragged_decodes(45)),
+        Workload("decode_45_ragged", ragged_decodes(45)),
         *(Workload(f"prefill_{n}x{q}", [(n, q, q)]) for n, q in prefills),
         *(Workload(f"chunk_{n}x{q}_of_{kv}", [(n, q, kv)]) for n, q, kv in chunks),
         *(Workload(f"draft{q}_{n}x{kv}", [(n, q, kv)]) for n, q, kv in drafts),
@@ -83,11 +83,11 @@ def _sweep() -> list[Workload]:
             Workload(f"mixed_{q}_of_{total}_{n}x{kv}", [(1, q, total), (n, 1, kv)])
             for q, total, n, kv in mixed
         ),
-        Workload("mixed_ratio7", [(1, 900, 4000), *_ragged_decodes(60)], 28, 4),
+        Workload("mixed_ratio7", [(1, 900, 4000), *ragged_decodes(60)], 28, 4),
         *(Workload(f"decode_ratio{q // kv}", [(37, 1, 2700)], q, kv) for q, kv in ratios),
         *(Workload(f"prefill_ratio{q // kv}", [(2, 1900, 1900)], q, kv) for q, kv in ratios),
     ]
 
 
 SWEEP = _sweep()
-MIXED_256 = Workload("mixed_256", [(1, 2048, 8192), (3, 300, 300), *_ragged_decodes(252)])
+MIXED_256 = Workload("mixed_256", [(1, 2048, 8192), (3, 300, 300), *ragged_decodes(252)])

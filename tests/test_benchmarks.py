@@ -10,7 +10,7 @@ import pytest
 pytest.importorskip("torch")
 
 import fd_attention as fda
-from benchmarks import attention, previous, workloads
+from benchmarks import attention, mla, previous, workloads
 from benchmarks.results import OURS, Result, Row, comparisons, summary
 from benchmarks.runner import OUR_ERROR_LIMIT
 from benchmarks.step import CALLS, Step
@@ -42,6 +42,14 @@ def test_a_quantised_cache_stands_for_the_bf16_one(name):
     plain, quantised = Step(MIXED, "cpu"), Step(replace(MIXED, kv_dtype=name), "cpu")
     want, got = (step.stored_k.read(1, step.page_ids.long()) for step in (plain, quantised))
     assert 0 < (got - want).norm() / want.norm() < (0.15 if name == "int4" else 0.03)
+
+
+@pytest.mark.parametrize("top_k", [0, 40])
+@pytest.mark.parametrize("format", ["plain", "fp8", "fp8_ds_mla"])
+def test_our_mla_matches_its_reference_on_the_last_copy_alone(format, top_k):
+    step = mla.LatentStep(mla.Shape([(2, 2, 70), (1, 2, 130)], 4, format, top_k), "cpu")
+    run = mla.ours(step)
+    assert step.error(run(step.calls - 1)) < OUR_ERROR_LIMIT < step.error(run(step.calls - 2))
 
 
 def test_another_checkout_loads_beside_this_one(tmp_path):

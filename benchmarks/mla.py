@@ -190,16 +190,15 @@ def fa3(step: LatentStep) -> Run | None:
     flat = step.bf16_caches.flatten(1, 2).view(torch.int64)[:, slots].view(torch.bfloat16)
     v, k = flat[:, :, None].split([512, 64], -1)
     qv, q = (part.contiguous() for part in step.q.split([512, 64], -1))
-    options = {"softmax_scale": SCALE, "causal": True, "num_splits": 0}
+    options: dict[str, Any] = {"softmax_scale": SCALE, "causal": True, "num_splits": 0}
     if len(set(step.lengths)) > 1:
-        lengths = (step.cu_q, step.cu_kv, step.new, max(step.lengths))
-        return lambda call: fa3_fwd_interface.flash_attn_varlen_func(
-            q, k[call % step.copies], v[call % step.copies], *lengths, qv=qv, **options
-        )
-    q, qv, k, v = (x.unflatten(-3, (len(step.lengths), -1)) for x in (q, qv, k, v))
-    return lambda call: fa3_fwd_interface.flash_attn_func(
-        q, k[call % step.copies], v[call % step.copies], qv=qv, **options
-    ).flatten(0, 1)
+        options |= {"cu_seqlens_q": step.cu_q, "cu_seqlens_k": step.cu_kv}
+        options |= {"max_seqlen_q": step.new, "max_seqlen_k": max(step.lengths)}
+    else:
+        q, qv, k, v = (x.unflatten(-3, (len(step.lengths), -1)) for x in (q, qv, k, v))
+    # The function inside its custom op, whose first call would spend seconds on importing torch's compiler.
+    forward, copies = fa3_fwd_interface._flash_attn_forward._init_fn, step.copies
+    return lambda call: forward(q, k[call % copies], v[call % copies], qv=qv, **options)[0].flatten(0, -3)
 
 
 PEERS: dict[str, Callable[[LatentStep], Run | None]] = {"flash_mla": flash_mla, "fa3": fa3}

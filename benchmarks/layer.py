@@ -56,31 +56,47 @@ class LayerStep(Step):
             keys[page, :, row], values[page, :, row] = k, self.raw_v
 
 
+class Model:
+    """The step's layers on FlashAttentionBackend, under a pd_disaggregation_mode."""
+
+    def __init__(self, step: LayerStep, mode: str = "None", **settings: Any) -> None:
+        config = SimpleNamespace(
+            model_config=SimpleNamespace(
+                head_dim=step.head_dim, max_model_len=max(step.kv_lens), num_hidden_layers=CALLS
+            ),
+            cache_config=SimpleNamespace(block_size=step.page_size),
+            parallel_config=SimpleNamespace(pd_disaggregation_mode=mode),
+        )
+        self._backend = fda.FlashAttentionBackend(
+            config, step.kv_heads, step.q_heads, step.head_dim, **settings
+        )
+        self._layers = [SimpleNamespace(layer_id=i, use_neox_rotary_style=True) for i in range(CALLS)]
+        self._qkv, new = step.qkv, step.cu_q.diff()
+        self._meta = SimpleNamespace(
+            seq_lens_this_time=new,
+            seq_lens_encoder=new * (new > 1),
+            seq_lens_decoder=step.lens - new,
+            cu_seqlens_q=step.cu_q,
+            batch_id_per_token=step.sequence_ids,
+            block_tables=step.table,
+            caches=[cache for i in range(CALLS) for cache in step.cache(i)],
+            rotary_embs=torch.stack([step.cos, step.sin]).repeat(1, 1, 2)[:, None, :, None].contiguous(),
+        )
+
+    def begin(self) -> None:
+        self._backend.init_attention_metadata(self._meta)
+
+    def layer(self, call: int) -> Any:
+        return self._backend.forward(None, None, None, self._qkv, None, None, self._layers[call], self._meta)
+
+
 def ours(step: LayerStep, **settings: Any) -> Run:
-    config = SimpleNamespace(
-        model_config=SimpleNamespace(
-            head_dim=step.head_dim, max_model_len=max(step.kv_lens), num_hidden_layers=CALLS
-        ),
-        cache_config=SimpleNamespace(block_size=step.page_size),
-    )
-    backend = fda.FlashAttentionBackend(config, step.kv_heads, step.q_heads, step.head_dim, **settings)
-    layers = [SimpleNamespace(layer_id=i, use_neox_rotary_style=True) for i in range(CALLS)]
-    new = step.cu_q.diff()
-    meta = SimpleNamespace(
-        seq_lens_this_time=new,
-        seq_lens_encoder=new * (new > 1),
-        seq_lens_decoder=step.lens - new,
-        cu_seqlens_q=step.cu_q,
-        batch_id_per_token=step.sequence_ids,
-        block_tables=step.table,
-        caches=[cache for i in range(CALLS) for cache in step.cache(i)],
-        rotary_embs=torch.stack([step.cos, step.sin]).repeat(1, 1, 2)[:, None, :, None].contiguous(),
-    )
+    model = Model(step, **settings)
 
     def run(call: int) -> Any:
         if call == 0:
-            backend.init_attention_metadata(meta)
-        return backend.forward(None, None, None, step.qkv, None, None, layers[call], meta)
+            model.begin()
+        return model.layer(call)
 
     return run
 

@@ -11,14 +11,12 @@ import sys
 import threading
 from collections.abc import Iterator
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
 import torch
 
-import fd_attention as fda
-from benchmarks.layer import LayerStep
+from benchmarks.layer import LayerStep, Model
 from benchmarks.runner import OUR_ERROR_LIMIT
 from benchmarks.step import CALLS
 from benchmarks.timing import Graph, time_graphs
@@ -30,37 +28,18 @@ _LIMIT = 0.02
 _IPC_CREAT_EXCL, _IPC_RMID = 0o3000, 0
 
 
-class Prefill:
-    """A step's layers under one pd_disaggregation_mode."""
+class Prefill(Model):
+    """Its layers may have the matrix products of a model between them."""
 
     def __init__(self, step: LayerStep, mode: str, with_products: bool) -> None:
-        config = SimpleNamespace(
-            model_config=SimpleNamespace(head_dim=step.head_dim, num_hidden_layers=CALLS),
-            cache_config=SimpleNamespace(block_size=step.page_size),
-            parallel_config=SimpleNamespace(pd_disaggregation_mode=mode),
-        )
-        self._backend = fda.FlashAttentionBackend(config, step.kv_heads, step.q_heads, step.head_dim)
-        self._step, width, new = step, step.q_heads * step.head_dim, step.cu_q.diff()
-        self._meta = SimpleNamespace(
-            seq_lens_this_time=new,
-            seq_lens_encoder=new,
-            seq_lens_decoder=step.lens - new,
-            block_tables=step.table,
-            caches=[cache for i in range(CALLS) for cache in step.cache(i)],
-            rotary_embs=torch.stack([step.cos, step.sin]).repeat(1, 1, 2)[:, None, :, None].contiguous(),
-        )
-        self._layers = [SimpleNamespace(layer_id=i, use_neox_rotary_style=True) for i in range(CALLS)]
+        super().__init__(step, mode)
+        width = step.q_heads * step.head_dim
         # The output projection, the gate and up ones, the down one, and the next layer's qkv.
         shapes = [(width, width), (width, 7 * width), (7 * width // 2, width), (width, step.qkv.shape[1])]
         self._weights = [step.random(*shape) * shape[0] ** -0.5 for shape in shapes if with_products]
 
-    def begin(self) -> None:
-        self._backend.init_attention_metadata(self._meta)
-
     def layer(self, call: int) -> Any:
-        x = out = self._backend.forward(
-            None, None, None, self._step.qkv, None, None, self._layers[call], self._meta
-        )
+        x = out = super().layer(call)
         for weight in self._weights:
             x = x[:, : len(weight)] @ weight
         return out

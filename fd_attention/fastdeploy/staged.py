@@ -18,9 +18,10 @@ from fd_attention.core.plan import Lengths, LengthsForm, Metadata
 from fd_attention.fastdeploy.flash import default_version, flash_attn_func
 from fd_attention.fastdeploy.layer import QUANT_TYPES
 from fd_attention.ops._batch import Flags, OpBatch, faults_to
-from fd_attention.ops._host import host_view, is_capturing, read, read_lengths
+from fd_attention.ops._host import host_view, read, read_lengths
 from fd_attention.runtime import frameworks
 from fd_attention.runtime.frameworks import Tensor
+from fd_attention.runtime.kernels import is_capturing
 
 _CALL = "the staged route"
 # What gqa_rope_write_cache and flash_attn_func have no argument for, in the core's words.

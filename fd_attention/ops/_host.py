@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from fd_attention.core.checks import Arguments, describe, whole_number
 from fd_attention.runtime import native
 from fd_attention.runtime.frameworks import Tensor
-from fd_attention.runtime.kernels import kernels_for
-from fd_attention.runtime.specs import Device, read_specs
+from fd_attention.runtime.kernels import is_capturing
+from fd_attention.runtime.specs import read_specs
 
 Integers = NDArray[np.int64]
 
@@ -24,10 +24,6 @@ def count_entries(arguments: Arguments, name: str, least: int = 0, dtype: str = 
     if count < least:
         raise arguments.error(f"{name} has {count} entries, but needs at least {least}")
     return count
-
-
-def is_capturing(device: Device, like: Tensor) -> bool:
-    return device.kind == "cuda" and native.binding().context(like, kernels_for(device, like).capture_id) < 0
 
 
 def read(call: str, **tensors: Tensor) -> list[Integers]:

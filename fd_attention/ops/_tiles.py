@@ -9,11 +9,11 @@ from fd_attention.ops._host import (
     count_entries,
     count_of,
     host_view,
-    is_capturing,
     read_lengths,
 )
 from fd_attention.runtime import frameworks
 from fd_attention.runtime.frameworks import Tensor
+from fd_attention.runtime.kernels import is_capturing
 
 
 @between_graphs

@@ -79,6 +79,11 @@ def kernels_for(device: Device, like: Tensor, family: str | None = None) -> Kern
     return _chosen[key]
 
 
+def is_capturing(device: Device, like: Tensor) -> bool:
+    """Whether a CUDA graph is capturing the current stream of the framework that `like` is from."""
+    return device.kind == "cuda" and native.binding().context(like, kernels_for(device, like).capture_id) < 0
+
+
 def _choose(device: Device, arch: int, forced: str) -> str:
     known = [*libraries.GPU_FAMILIES, *libraries.CPU_FLAGS]
     names = [name.strip() for name in forced.split(",") if name.strip()]

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from fd_attention.core.checks import INT32_MAX, Arguments
 from fd_attention.runtime import native
 from fd_attention.runtime.frameworks import Tensor
-from fd_attention.runtime.kernels import Kernels, kernels_for
+from fd_attention.runtime.kernels import Kernels, is_capturing, kernels_for
 from fd_attention.runtime.specs import Device
 from fd_attention.signals import destinations, libraries
 from fd_attention.signals.destinations import Destination, Word
@@ -31,9 +31,6 @@ class Side:
             words = -(-libraries.load(0).fda_ring_bytes() // 8)
             self.ring = native.binding().mapped_words(kernels.mapped_words, device.number, words)
             self._ignore_capture = native.address(libraries.library(kernels.arch), "fda_ignore_capture")
-
-    def is_capturing(self, like: Tensor) -> bool:
-        return self._kernels is not None and native.binding().context(like, self._kernels.capture_id) < 0
 
     def run(self, function: str, like: Tensor, *arguments: int | None) -> None:
         """On the current stream of the framework that `like` is from."""
@@ -98,7 +95,7 @@ class Outbox:
         """
         with self._lock:
             slots = slots or self._slots.unread()
-            if slots.side.is_capturing(slots.prompt):
+            if is_capturing(slots.side.device, slots.prompt):
                 raise RuntimeError(
                     f"{call}: a step's signals cannot be started in a CUDA graph. Capture the layers alone, "
                     "and start the step before each replay"
@@ -147,7 +144,7 @@ class Outbox:
                 f"{call}: this layer is on {slots.side.device}, but the step whose signals are under way "
                 f"began on {self._slots.side.device}"
             )
-        if slots.side.is_capturing(slots.prompt):
+        if is_capturing(slots.side.device, slots.prompt):
             self._slots = slots.unread()  # the next step, which precedes any replay, begins there
         else:
             same_step = self.destination and self.destination._replace(step=Word())

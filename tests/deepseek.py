@@ -10,6 +10,7 @@ from latents import cos_sin_table, turned
 import fd_attention as fda
 from fd_attention.layers.deepseek.layer import DeepseekV32MLAAttentionImpl
 from fd_attention.runtime.faults import FaultFlag
+from fd_attention.runtime.kernels import Kernels
 
 HIDDEN, TOP_K, PAGE = 72, 24, 16
 DENSE = {
@@ -36,7 +37,9 @@ def make_layer(
     config = SimpleNamespace(**config) if isinstance(config, dict) else config
     is_paddle = device.framework.__name__ == "paddle"
     kind = fda.DeepseekV32MLAAttention if is_paddle else DeepseekV32MLAAttentionImpl
-    layer = kind(vllm_config, config, prefix(number), buffer, **options)
+    place = "cpu" if not device.is_gpu else "gpu:0" if is_paddle else "cuda"
+    with device.framework.device.device_guard(place) if is_paddle else device.framework.device(place):
+        layer = kind(vllm_config, config, prefix(number), buffer, **options)
     if weights is not None:
         layer.load_weights(weights)
     return layer
@@ -139,6 +142,14 @@ def exact_output(weights, x, latents=None, chosen=None):
     k = np.concatenate([k, latents[:, None, 512:].repeat(k.shape[1], 1)], -1)
     hidden = ~np.tri(count, dtype=bool) if chosen is None else (chosen[..., None] != np.arange(count)).all(1)
     return reference.attend(q, k, v, hidden).out.reshape(count, -1) @ weights["o_proj.weight"].T
+
+
+def record_kernels(monkeypatch):
+    """A set that collects all that a GPU would compile: Variants, and MLA's (work, dtype, format)."""
+    loaded, attend, mla = set(), Kernels.attend, Kernels.mla
+    monkeypatch.setattr(Kernels, "attend", lambda self, key: loaded.add(key) or attend(self, key))
+    monkeypatch.setattr(Kernels, "mla", lambda self, *key: loaded.add(key) or mla(self, *key))
+    return loaded
 
 
 def pretend_to_capture(monkeypatch):

@@ -122,8 +122,18 @@ def test_each_format_is_built_in_the_mode_asked_for(built_by):
     }
 
 
+@pytest.mark.parametrize("formats", ["", "fp8_ds_mla"])
+def test_mla_brings_its_write_its_indexer_and_the_expanded_forms_kernel(built_by, formats):
+    added = built_by(f"--arch 86 --mla {formats}") - built_by("--arch 86")
+    kernels = {
+        f"mla_attend_sm80_sm86_bfloat16_{name}" for name in formats.split() or libraries.LATENT_FORMATS
+    }
+    others = {"mla_sm86", "mla_select_sm80_sm86", "attend_sm80_sm86_bfloat16_192_128"}
+    assert {library.name for library in added} == kernels | others
+
+
 def test_one_cpu_library_serves_every_format_and_mode(built_by):
-    assert built_by("--cache-format int4 fp8 --invariant --adjusts") == built_by("")
+    assert built_by("--cache-format int4 fp8 --invariant --adjusts --blocks --mla") == built_by("")
 
 
 def test_families_can_be_named(built_by):
@@ -150,8 +160,13 @@ def test_families_can_be_named(built_by):
         lambda: libraries.gpu_attend("sm80", 90, Variant("float16", 136, 72)),
         lambda: libraries.gpu_attend("sm90", 90, Variant("bfloat16", 128, 128, "int4", invariant=True)),
         lambda: libraries.gpu_attend("sm80", 89, Variant("bfloat16", 64, 64, "fp8_by_token", adjusts=True)),
+        lambda: libraries.gpu_attend("sm90", 90, Variant("bfloat16", 128, 128, blocks=True)),
+        lambda: libraries.gpu_mla("gather", "sm80", 86, "float16", "fp8"),
     ],
-    ids=["binding", "paddle_op", "cpu", "common", "signals", "attend", "invariant", "adjusts"],
+    ids=[
+        *("binding", "paddle_op", "cpu", "common", "signals", "attend", "invariant", "adjusts", "blocks"),
+        "mla_gather",
+    ],
 )
 def test_the_command_in_a_miss_builds_the_missing_library(make, built_by, monkeypatch):
     monkeypatch.setenv("FDA_NO_COMPILE", "1")
@@ -170,6 +185,7 @@ def test_the_command_in_a_miss_builds_the_missing_library(make, built_by, monkey
         ("--head-dim 128/264", "up to 256"),
         ("--dtype float32", "invalid choice"),
         ("--cache-format int2", "invalid choice"),
+        ("--mla int8", "invalid choice"),
         ("--arch 80 --kernels sm90", "sm90 runs on no architecture"),
         ("--jobs 0", "at least 1"),
     ],

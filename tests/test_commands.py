@@ -10,6 +10,7 @@ import subprocess
 import sys
 
 import pytest
+from deepseek import record_kernels
 
 import fd_attention as fda
 from fd_attention.__main__ import main
@@ -18,7 +19,8 @@ from fd_attention.commands.target import find_targets
 from fd_attention.runtime import compile_cache, libraries
 
 LLAMA = {"num_attention_heads": 9, "num_key_value_heads": 3, "hidden_size": 576, "torch_dtype": "bfloat16"}
-DEEPSEEK = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "dtype": "bfloat16"}
+DEEPSEEK = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128}
+DEEPSEEK |= {"dtype": "bfloat16"}
 SMALL_STEP = "bench 3x1:100 1x20:40 --heads 4 --kv-heads 2 --head-dim 32 --page-size 16 --cpu --repeats 1"
 
 
@@ -63,7 +65,14 @@ def test_check_describes_the_machine_and_passes(check, target, capsys):
     assert re.search(r"^apache-tvm-ffi +\d", printed, re.M)
     assert f"{target}: uses {target.chosen_family()}" in printed
     passed = re.findall(r"^  (\S.*?) +ok, error", printed, re.M)
-    assert passed == ["core", "backend", "block-sparse", "MLA", *["static graph"] * target.is_paddle]
+    assert passed == [
+        "core",
+        "backend",
+        "block-sparse",
+        "MLA",
+        "sparse MLA",
+        *["static graph"] * target.is_paddle,
+    ]
 
 
 def test_check_fails_on_one_lost_key_and_goes_on_after_an_error(check, monkeypatch, capsys):
@@ -73,6 +82,24 @@ def test_check_fails_on_one_lost_key_and_goes_on_after_an_error(check, monkeypat
     assert check() == 1
     printed = capsys.readouterr().out
     assert re.search(r"core +FAILED, error.*backend +ok.*MLA +FAILED\nTraceback.*\d failed", printed, re.S)
+
+
+def test_the_sparse_trial_notices_a_wrong_choice(target, monkeypatch):
+    select = fda.select_top_k
+    monkeypatch.setattr(
+        fda, "select_top_k", lambda q, weights, *args, **more: select(q, -weights, *args, **more)
+    )
+    with pytest.raises(AssertionError, match="did not choose the best keys"):
+        trials._sparse_mla(target)
+
+
+def test_check_compiles_ahead_all_that_its_trials_load(target, monkeypatch):
+    loaded = record_kernels(monkeypatch)
+    for trial in trials.trials_for(target, False).values():
+        trial()
+    variants = {key._replace(blocks=False) for key in loaded if isinstance(key, libraries.Variant)}
+    assert variants == {variant._replace(blocks=False) for variant in trials.VARIANTS}
+    assert {key[1:] for key in loaded if key[0] == "attend"} == set(trials.LATENTS)
 
 
 def test_the_stream_and_graph_trials_notice_stale_lengths(target, monkeypatch):
@@ -122,6 +149,34 @@ def test_build_reads_the_dtype_and_the_head_sizes(config, arguments, shapes, bui
     assert set(re.findall(r"b?float16_\d+_\d+", built)) == shapes
 
 
+@pytest.mark.parametrize(
+    ("fields", "arguments", "formats", "dims"),
+    [
+        ({}, "", ["plain"], "192_128"),
+        ({}, "--cache-format fp8 --invariant", ["plain", "fp8"], "192_128"),
+        (
+            {"index_topk": 2048, "qk_nope_head_dim": 192, "v_head_dim": 256},
+            "",
+            ["plain", "fp8_ds_mla"],
+            "256_256",
+        ),
+    ],
+)
+def test_build_covers_both_forms_of_mla_and_fastdeploys_format(fields, arguments, formats, dims, built_for):
+    kernels = {f"mla_attend_sm90_sm90_bfloat16_{name}" for name in formats}
+    kernels |= {"mla_sm90", "mla_select_sm90_sm90", f"attend_sm90_sm90_bfloat16_{dims}"}
+    others = {"binding", "cuda_sm90", "signals", "signals_sm90"}
+    assert built_for(DEEPSEEK | fields, f"--arch 90 {arguments}") == kernels | others
+
+
+def test_build_covers_a_block_sparse_models_dense_layers_too(built_for):
+    built = built_for(LLAMA | {"blocksparse_block_size": 64}, "--arch 80")
+    options = ("", "_adjusts", "_blocks", "_adjusts_blocks")
+    assert {name for name in built if "attend" in name} == {
+        f"attend_sm80_sm80_bfloat16_64_64{x}" for x in options
+    }
+
+
 def test_build_serves_mla_on_the_cpu(built_for):
     built = built_for(DEEPSEEK, "--kernels portable --paddle-op")
     assert built == {"binding", "cpu_portable", "signals", "paddle_op"}
@@ -130,10 +185,10 @@ def test_build_serves_mla_on_the_cpu(built_for):
 @pytest.mark.parametrize(
     ("config", "arguments", "message"),
     [
-        (DEEPSEEK, "--arch 90", "MLA attention, which has no GPU kernels"),
-        (DEEPSEEK, "--cache-format int4", "plain or fp8"),
+        (DEEPSEEK, "--cache-format int4", "MLA attention are plain, fp8, fp8_ds_mla, not int4"),
+        (DEEPSEEK | {"v_head_dim": 512}, "", "head_dim of 512"),
         (DEEPSEEK | {"kv_lora_rank": 256}, "", "MLA needs (512, 64)"),
-        (LLAMA | {"blocksparse_block_size": 64}, "--arch cpu 80", "block-sparse attention, which has no GPU"),
+        (LLAMA, "--cache-format fp8_ds_mla", "int4, not fp8_ds_mla"),
         (LLAMA | {"torch_dtype": "float32"}, "--arch 90", "needs --dtype bfloat16 or float16"),
         (LLAMA | {"head_dim": 512}, "", "head_dim of 512"),
         (LLAMA | {"head_dim": 80}, "--cache-format int4", "a multiple of 32"),

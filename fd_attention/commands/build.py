@@ -10,6 +10,8 @@ from fd_attention.core.layout import DTYPES
 from fd_attention.runtime import libraries, precompile
 from fd_attention.runtime.libraries import Variant
 
+_BACKEND_FORMATS = {"MLA": "plain", "sparse MLA": "fp8_ds_mla"}  # FastDeploy's have one each
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
@@ -17,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--dtype", choices=DTYPES, help="the one that it is served in (default: the config's)")
     add(
         "--cache-format",
-        choices=libraries.FORMATS,
+        choices=dict.fromkeys(libraries.FORMATS + libraries.LATENT_FORMATS),
         default="plain",
         help="default: plain, which is unquantised",
     )
@@ -27,22 +29,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     kind, dtype, head_dims = read_attention(args.config)
-    dtype = args.dtype or dtype
-    if kind == "MLA" and args.cache_format not in ("plain", "fp8"):
-        raise ValueError(f"MLA's caches are plain or fp8, not {args.cache_format}")
+    dtype, is_mla = str(args.dtype or dtype), kind in _BACKEND_FORMATS
+    if args.cache_format not in (formats := libraries.LATENT_FORMATS if is_mla else libraries.FORMATS):
+        raise ValueError(f"the caches of {kind} attention are {', '.join(formats)}, not {args.cache_format}")
+    if any(args.arch) and dtype not in DTYPES[1:]:
+        raise ValueError(f"the model's dtype is {dtype}, but a GPU needs --dtype bfloat16 or float16")
+    if is_mla:  # its long prompts are expanded for the ordinary kernel
+        variants = [Variant(dtype, *dims) for dims in head_dims]
+        latents = [(dtype, name) for name in (args.cache_format, _BACKEND_FORMATS[kind])]
+    else:
+        variants, latents = _variants(args, dtype, head_dims, kind == "block-sparse"), []
+    return 0 if precompile.build_all(precompile.selected_by(args, variants, latents), args.jobs) else 1
+
+
+def _variants(
+    args: argparse.Namespace, dtype: str, head_dims: list[tuple[int, int]], has_blocks: bool
+) -> list[Variant]:
+    """A config does not say whether some step has a tree or mask offsets, or whether some layer, the staged
+    route or scratch_bytes() needs the plain kernel. So those are built too."""
     multiple = head_dim_multiple(args.cache_format)
     for dim in itertools.chain(*head_dims):
         if dim % multiple:
             raise ValueError(
                 f"the head size is {dim}, but {args.cache_format} needs a multiple of {multiple}"
             )
-    if any(args.arch):
-        if kind != "dense":
-            raise ValueError(f"this model has {kind} attention, which has no GPU kernels; use --arch cpu")
-        if dtype not in DTYPES[1:]:
-            raise ValueError(f"the model's dtype is {dtype}, but a GPU needs --dtype bfloat16 or float16")
-    # A config does not say whether some step has a tree or mask offsets, or whether some layer, the staged
-    # route or scratch_bytes() needs the plain kernel. So those are built too.
-    choices = itertools.product(head_dims, (args.cache_format, "plain"), (False, True))
-    variants = [Variant(str(dtype), qk, v, name, args.invariant, on) for (qk, v), name, on in choices]
-    return 0 if precompile.build_all(precompile.selected_by(args, variants), args.jobs) else 1
+    choices = itertools.product(head_dims, (args.cache_format, "plain"), (False, True), (False, has_blocks))
+    return [Variant(dtype, qk, v, name, args.invariant, on, blocks) for (qk, v), name, on, blocks in choices]

@@ -34,7 +34,11 @@ def run(args: argparse.Namespace) -> int:
     tried = [(t, family) for t in chosen for family in t.families() if family in (args.kernels or [family])]
     if absent := set(args.kernels or ()) - {family for _, family in tried}:
         raise ValueError(f"no device here can run {' or '.join(sorted(absent))}")
-    needed = [x for t, family in tried for x in precompile.select([t.arch], [trials.VARIANT], [family])]
+    needed = [
+        library
+        for target, family in tried
+        for library in precompile.select([target.arch], trials.VARIANTS, [family], trials.LATENTS)
+    ]
     precompile.build_all(needed, quiet=True)  # at once, to be quick. A trial reports what is still missing
     failures = sum(_try_family(target, family, family == chosen[target]) for target, family in tried)
     print(f"\n{failures} failed. Attach this output to a bug report." if failures else "\nAll passed.")

@@ -10,9 +10,9 @@ from fd_attention.core.mla.signature import LATENT_DIM, ROPE_DIM
 
 
 class Attention(NamedTuple):
-    kind: str  # "dense", "block-sparse" or "MLA"
+    kind: str  # "dense", "block-sparse", "MLA" or "sparse MLA"
     dtype: str | None
-    head_dims: list[tuple[int, int]]  # QK and V, for each kind of layer. MLA's are fixed
+    head_dims: list[tuple[int, int]]  # QK and V, for each kind of layer. MLA's are its expanded form's
 
 
 def read_attention(path: Path) -> Attention:
@@ -40,7 +40,9 @@ def _attention(path: str, config: dict[str, Any]) -> Attention:
             raise ValueError(
                 f"{path}: kv_lora_rank and qk_rope_head_dim are {sizes}, but MLA needs (512, 64)"
             )
-        return Attention("MLA", dtype, [])
+        dim = size("qk_nope_head_dim") + ROPE_DIM
+        kind = "sparse MLA" if "index_topk" in config else "MLA"
+        return Attention(kind, dtype, _checked(path, [(dim, size("v_head_dim", dim))]))
     heads = size("num_attention_heads")
     if heads % (kv_heads := size("num_key_value_heads", heads)):
         raise ValueError(f"{path}: {heads} heads are no whole multiple of {kv_heads} KV heads")
@@ -51,6 +53,11 @@ def _attention(path: str, config: dict[str, Any]) -> Attention:
         if f"{layers}_head_dim" in config:
             other = size(f"{layers}_head_dim")
             head_dims.append((other, size(f"{layers}_v_head_dim", other)))
+    kind = "block-sparse" if "blocksparse_block_size" in config else "dense"
+    return Attention(kind, dtype, _checked(path, head_dims))
+
+
+def _checked(path: str, head_dims: list[tuple[int, int]]) -> list[tuple[int, int]]:
     for dim in (dim for pair in head_dims for dim in pair):
         check_head_and_page(path, dim, PAGE_SIZES[0])
-    return Attention("block-sparse" if "blocksparse_block_size" in config else "dense", dtype, head_dims)
+    return head_dims

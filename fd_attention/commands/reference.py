@@ -1,6 +1,6 @@
 """A mixed step, and what attention makes of it in float64. It shares no code with the kernels."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -27,21 +27,43 @@ class Reference:
         self.table = rng.permutation(pages).reshape(len(NEW), _PAGES_EACH)
         self.starts = np.cumsum([0, *NEW])
 
-    def step(self, cached: Array, mask: Mask = lambda i, j: j <= i) -> Array:
-        """Writes k and v after so many tokens of each sequence, and returns [tokens, heads, dim]."""
-        out, (_, heads, dim) = np.zeros(self.q.shape), self.q.shape
+    def _sequences(self, cached: Array) -> Iterator[tuple[slice, Array, Array, Array, Array]]:
+        """Writes each one's k and v. Gives its rows, their positions and its keys', and all its k and v."""
         for table, start, new, old in zip(self.table, self.starts[:-1], NEW, cached, strict=True):
             rows, positions = slice(start, start + new), np.arange(old + new)
             pages, slots = table[positions // PAGE_SIZE], positions % PAGE_SIZE
             self.keys[pages[old:], :, slots[old:]] = self.k[rows]
             self.values[pages[old:], :, slots[old:]] = self.v[rows]
             k, v = (cache[pages, :, slots].astype(np.float64) for cache in (self.keys, self.values))
+            yield rows, positions[old:, None], positions, k, v
+
+    def step(self, cached: Array, mask: Mask = lambda i, j: j <= i, chosen: Array | None = None) -> Array:
+        """Writes k and v after so many tokens of each sequence, and returns [tokens, heads, dim].
+
+        `chosen` lists the positions that each token sees, in place of the mask.
+        """
+        out, (_, heads, dim) = np.zeros(self.q.shape), self.q.shape
+        for rows, i, j, k, v in self._sequences(cached):
+            seen = mask(i, j) if chosen is None else (chosen[rows, :, None] == j).any(1)
             for head in range(heads):
                 kv_head = head * k.shape[1] // heads
-                weights = np.exp(self.q[rows, head] @ k[:, kv_head].T / dim**0.5)
-                weights *= mask(positions[old:, None], positions)
+                weights = np.exp(self.q[rows, head] @ k[:, kv_head].T / dim**0.5) * seen
                 out[rows, head] = weights @ v[:, kv_head] / weights.sum(-1, keepdims=True)
         return out
+
+    def all_keys(self) -> Array:
+        """Those of the first KV head, sequence after sequence, once the step is written."""
+        return np.concatenate([k[:, 0] for *_, k, _ in self._sequences(CACHED)])
+
+    def best_keys(self, weights: Array, channels: int, top_k: int) -> Array:
+        """[tokens, top_k]: what the indexer chooses by the first channels of q and the keys."""
+        chosen = np.full((len(self.q), top_k), -1)
+        for rows, i, j, k, _ in self._sequences(CACHED):
+            products = np.maximum(self.q[rows, :, :channels] @ k[:, 0, :channels].T, 0)
+            scores = np.where(j <= i, np.einsum("th,thn->tn", weights[rows], products), -np.inf)
+            best = np.sort(np.argsort(-scores, kind="stable")[:, :top_k])
+            chosen[rows, : best.shape[1]] = np.where(best <= i, best, -1)
+        return chosen
 
 
 def worst_error(got: Array, expected: Array) -> float:

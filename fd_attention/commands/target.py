@@ -12,9 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fd_attention.fastdeploy.backend import FlashAttentionBackend
-from fd_attention.runtime import frameworks, native
+from fd_attention.runtime import frameworks, native, settings
 from fd_attention.runtime.frameworks import Tensor
-from fd_attention.runtime.kernels import gpu_families, kernels_for
+from fd_attention.runtime.kernels import choose_family, gpu_families
 from fd_attention.runtime.specs import Device
 
 FRAMEWORKS = ("paddle", "torch")
@@ -37,7 +37,9 @@ class Target:
         return gpu_families(self.arch) if self.is_gpu else native.binding().cpu_kernels
 
     def chosen_family(self) -> str:
-        return kernels_for(Device("cuda" if self.is_gpu else "cpu", 0), self._like).family
+        return choose_family(
+            Device("cuda" if self.is_gpu else "cpu", 0), self.arch, settings.forced_kernels()
+        )
 
     def tensor(self, array: Any, dtype: str) -> Tensor:
         return frameworks.from_numpy(self._like, np.asarray(array)).to(getattr(self.framework, dtype))

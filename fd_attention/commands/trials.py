@@ -10,12 +10,15 @@ import numpy as np
 import fd_attention as fda
 from fd_attention.commands.reference import CACHED, NEW, PAGE_SIZE, Array, Reference, worst_error
 from fd_attention.commands.target import Target, new_backend
+from fd_attention.runtime import frameworks
 from fd_attention.runtime.frameworks import Tensor
 from fd_attention.runtime.libraries import Variant
 
 _HEADS, _KV_HEADS, _DIM, _WINDOW, _DTYPE = 8, 2, 128, 300, "bfloat16"
 _SLOW_SIZE = 4096  # of a matrix whose square takes a GPU milliseconds
-VARIANT = Variant(_DTYPE, _DIM, _DIM)  # the only attention kernel that a GPU compiles for these
+# All that a GPU compiles for these.
+VARIANTS = [Variant(_DTYPE, _DIM, _DIM, blocks=blocks) for blocks in (False, True)]
+LATENTS = [(_DTYPE, "plain"), (_DTYPE, "fp8_ds_mla")]
 TOLERANCE = 2**-7  # two roundings to bfloat16: the softmax weights', and the output's
 
 
@@ -48,7 +51,30 @@ def _mla(target: Target) -> float:
     batch = _batch(target, r)
     fda.write_mla_cache(latent, k_rope, cache, batch)
     out = target.numpy(fda.mla_attention(q, cache, batch, scale=576**-0.5))
+    batch.check()
     return worst_error(out, r.step(CACHED)[..., :512])
+
+
+def _sparse_mla(target: Target) -> float:
+    """In quarters up to 1.75, which both fp8 caches hold exactly. So the indexer's scores are exact too."""
+    r, top_k, lengths = Reference(8, 1, 576), 100, CACHED + NEW
+    r.q, r.k, r.keys = (np.clip(np.round(4 * x), -7, 7) / 4 for x in (r.q, r.k, r.keys))
+    r.v, r.values, weights = r.k, r.keys, r.q[..., -1]
+    keys = r.all_keys()
+    arrays = (keys[:, :512], keys[:, 512:], keys[:, :128], r.q, r.q[..., :128], weights)
+    latent, k_rope, index_k, q, index_q, index_weights = (
+        target.tensor(x.astype(np.float32, order="C"), _DTYPE) for x in arrays
+    )
+    cache, index_cache = (frameworks.zeros(q, (len(r.keys), PAGE_SIZE, size), "uint8") for size in (656, 132))
+    prompts = fda.Batch(*(target.tensor(x, "int32") for x in (np.cumsum([0, *lengths]), lengths, r.table)))
+    fda.write_mla_cache(latent, k_rope, cache, prompts, index_k=index_k, index_cache=index_cache)
+    batch, chosen = _batch(target, r), r.best_keys(weights, 128, top_k)
+    indices = fda.select_top_k(index_q, index_weights, index_cache, batch, top_k=top_k)
+    if not np.array_equal(target.numpy(indices), chosen):
+        raise AssertionError("the indexer did not choose the best keys")
+    out = target.numpy(fda.mla_attention(q, cache, batch, scale=576**-0.5, indices=indices))
+    batch.check()
+    return worst_error(out, r.step(CACHED, chosen=chosen)[..., :512])
 
 
 class _Layer:
@@ -127,6 +153,7 @@ def trials_for(target: Target, is_chosen: bool) -> dict[str, Callable[[], float]
         "backend": lambda target: _Layer(target).first_error,
         "block-sparse": _block_sparse,
         "MLA": _mla,
+        "sparse MLA": _sparse_mla,
     }
     if target.is_gpu:
         trials |= {"side stream": _side_stream, "CUDA graph": _cuda_graph}

@@ -75,7 +75,7 @@ def kernels_for(device: Device, like: Tensor, family: str | None = None) -> Kern
     key = (device, family or settings.forced_kernels())
     if key not in _chosen:
         arch = frameworks.gpu_arch(like, device.number) if device.kind == "cuda" else 0
-        _chosen[key] = _kernels(_choose(device, arch, key[1]), arch)
+        _chosen[key] = _kernels(choose_family(device, arch, key[1]), arch)
     return _chosen[key]
 
 
@@ -84,7 +84,8 @@ def is_capturing(device: Device, like: Tensor) -> bool:
     return device.kind == "cuda" and native.binding().context(like, kernels_for(device, like).capture_id) < 0
 
 
-def _choose(device: Device, arch: int, forced: str) -> str:
+def choose_family(device: Device, arch: int, forced: str) -> str:
+    """`forced` is as FDA_KERNELS. This loads no kernels."""
     known = [*libraries.GPU_FAMILIES, *libraries.CPU_FLAGS]
     names = [name.strip() for name in forced.split(",") if name.strip()]
     if any(name not in known for name in names):

@@ -115,7 +115,7 @@ def gpu_mla(work: str, family: str, arch: int, dtype: str, latent_format: str) -
         return Library(f"mla_sm{arch}", "nvcc", sources, flags, precompile_args=f"--arch {arch} --mla")
     name = f"mla_{work}_{family}_sm{arch}"
     if work == "attend":
-        name, args = f"{name}_{dtype}_{latent_format}", f"{args} --dtype {dtype}"
+        name, args = f"{name}_{dtype}_{latent_format}", f"{args} {latent_format} --dtype {dtype}"
         flags += (_element(dtype), f"-DFDA_LATENT_FORMAT={LATENT_FORMATS.index(latent_format)}")
     if settings.switch("FDA_DEBUG"):
         name, flags = f"{name}_debug", (*flags, "-DFDA_DEBUG", "-lineinfo")

@@ -15,6 +15,7 @@ from fd_attention.runtime.libraries import Library, Variant
 from fd_attention.runtime.toolchain import BuildError
 from fd_attention.signals import libraries as signals
 
+Latents = Sequence[tuple[str, str]]  # MLA's dtypes, each with one of LATENT_FORMATS
 _FRAME = re.compile(
     r"Function properties for (\S+)\s+"
     r"((\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) bytes spill loads)"
@@ -22,16 +23,20 @@ _FRAME = re.compile(
 _LOST_SPEED = re.compile(r"wgmma\S* instructions are serialized.*|\S*setmaxnreg\S* ignored.*")
 
 
-def select(archs: Sequence[int], variants: Sequence[Variant], kernels: Sequence[str]) -> list[Library]:
-    """Every library that serving these variants loads. Architecture 0 is the CPU."""
+def select(
+    archs: Sequence[int], variants: Sequence[Variant], kernels: Sequence[str], latents: Latents = ()
+) -> list[Library]:
+    """Every library that serving these variants and latent caches loads. Architecture 0 is the CPU."""
     attend, others, unused = [], [], set(kernels)
     for arch in archs:
         available = gpu_families(arch) if arch else _cpu_families()
         named = [family for family in available if family in kernels]
         unused -= set(named)
         if arch:
-            for family, variant in itertools.product(named or available[:1], variants):
-                attend.append(libraries.gpu_attend(family, arch, variant))
+            for family in named or available[:1]:
+                attend += [libraries.gpu_attend(family, arch, variant) for variant in variants]
+                for work, latent in itertools.product(("attend", "select", "write"), latents):
+                    attend.append(libraries.gpu_mla(work, family, arch, *latent))
             others.append(libraries.gpu_common(arch))
         else:  # all of them by default, as the machine that serves may have another processor
             others += [libraries.cpu(family) for family in named or available]
@@ -108,12 +113,13 @@ def add_common_arguments(parser: argparse.ArgumentParser) -> None:
     add("--jobs", type=int, help="compilers at once (default: cores)")
 
 
-def selected_by(args: argparse.Namespace, variants: Sequence[Variant]) -> list[Library]:
+def selected_by(args: argparse.Namespace, variants: Sequence[Variant], latents: Latents) -> list[Library]:
     """The kernels, and the small libraries that a prefill instance loads to signal."""
     if args.jobs is not None and args.jobs < 1:
         raise ValueError("--jobs must be at least 1")
     signalling = [signals.library(arch) for arch in (0, *args.arch)]
-    return select(args.arch, variants, args.kernels) + signalling + [libraries.paddle_op()] * args.paddle_op
+    kernels = select(args.arch, variants, args.kernels, latents)
+    return kernels + signalling + [libraries.paddle_op()] * args.paddle_op
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -124,8 +130,7 @@ def _parser() -> argparse.ArgumentParser:
         "--head-dim",
         nargs="+",
         type=_head_dims,
-        default=[(128, 128)],
-        help="GPU head sizes: one number, or QK/V as in 192/128 (default: 128)",
+        help="GPU head sizes: one number, or QK/V as in 192/128 (default: 128, or 192/128 with --mla)",
     )
     add(
         "--dtype",
@@ -147,6 +152,13 @@ def _parser() -> argparse.ArgumentParser:
         action="store_true",
         help="the GPU kernels for a soft cap, ALiBi, a tree, mask offsets or key bounds, not those without",
     )
+    add("--blocks", action="store_true", help="the GPU kernels for a block-sparse pattern, not those without")
+    add(
+        "--mla",
+        nargs="*",
+        choices=libraries.LATENT_FORMATS,
+        help="also MLA's GPU kernels and its indexer, for these formats of its cache (default: all)",
+    )
     add(
         "--strict",
         action="store_true",
@@ -159,14 +171,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Prints each library's path, and returns the exit status."""
     parser = _parser()
     args = parser.parse_args(argv)
+    latent_formats = [] if args.mla is None else args.mla or libraries.LATENT_FORMATS
+    head_dims = args.head_dim or [(192, 128) if latent_formats else (128, 128)]
     variants = [
-        Variant(dtype, qk_dim, v_dim, cache_format, args.invariant, args.adjusts)
+        Variant(dtype, qk_dim, v_dim, cache_format, args.invariant, args.adjusts, args.blocks)
         for dtype, (qk_dim, v_dim), cache_format in itertools.product(
-            args.dtype, args.head_dim, args.cache_format
+            args.dtype, head_dims, args.cache_format
         )
     ]
     try:
-        wanted = selected_by(args, variants)
+        wanted = selected_by(args, variants, list(itertools.product(args.dtype, latent_formats)))
     except ValueError as error:
         parser.error(str(error))
     return 0 if build_all(wanted, args.jobs, strict=args.strict) else 1

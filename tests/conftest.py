@@ -31,4 +31,6 @@ _device = _fixture("device", lambda device: True)
 _cpu = _fixture("cpu", lambda device: not device.is_gpu)
 _gpu = _fixture("gpu", lambda device: device.is_gpu)
 # For an adapter's logic, which differs by framework and not by family.
-_best_cpu = _fixture("best_cpu", lambda device: device.kernels == next(iter(DEVICES.values()))().kernels)
+_BEST_CPU = next(iter(DEVICES.values()))().kernels
+_best_cpu = _fixture("best_cpu", lambda device: device.kernels == _BEST_CPU)
+_cpu_or_gpu = _fixture("cpu_or_gpu", lambda device: device.is_gpu or device.kernels == _BEST_CPU)

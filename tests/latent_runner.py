@@ -57,10 +57,15 @@ class _Runner:
             max_len_tensor_cpu=device.tensor(np.zeros(9, np.int32), host=True),
         )  # fmt: skip
 
-    def call(self, i, q, k, v, meta=None, rows=slice(None)):
+    def arguments(self, i, q, k, v, rows=slice(None)):
         new = self.cases[i].new[rows]
-        arrays = (q, k, v, None, new[:, :512], new[:, None, 512:])
-        tensors = [None if array is None else self.device.tensor(array) for array in arrays]
+        return q, k, v, None, new[:, :512], new[:, None, 512:]
+
+    def upload(self, arrays):
+        return [None if array is None else self.device.tensor(array) for array in arrays]
+
+    def call(self, i, q, k, v, meta=None, rows=slice(None)):
+        tensors = self.upload(self.arguments(i, q, k, v, rows))
         return self.device.numpy(self.backend.forward(*tensors, self.layers[i], meta or self.meta))
 
     def caches(self):
@@ -108,8 +113,11 @@ class DenseRunner(_Runner):
                 whole[rows] = part
         return q, k, v, want
 
+    def decode_inputs(self, i):
+        return self.cases[i].q.reshape(self.step.tokens, -1), None, None
+
     def decode(self, i):
-        return self.call(i, self.cases[i].q.reshape(self.step.tokens, -1), None, None)
+        return self.call(i, *self.decode_inputs(i))
 
     def check_layer(self, i):
         """Each call must leave the other's rows 0, since some models add the two results."""
@@ -144,11 +152,12 @@ class SparseRunner(_Runner):
             own[own >= 0] = places[own >= 0]
         return indices[:, None]
 
+    def decode_inputs(self, i):
+        return self.cases[i].q, self.cases[i].new[:, None], self.selection(i)
+
     def attend(self, i, selection=None):
-        case = self.cases[i]
-        return self.call(i, case.q, case.new[:, None], self.selection(i) if selection is None else selection)
+        q, k, own = self.decode_inputs(i)
+        return self.call(i, q, k, own if selection is None else selection)
 
     def check_layer(self, i):
-        out = self.attend(i)
-        assert_output(out, self.cases[i].expected(), self.step)
-        return out
+        return self.cases[i].verify(self.device, self.attend(i))[0]

@@ -5,15 +5,17 @@ import ctypes
 import numpy as np
 import pytest
 from cases import DECODES, Step, assert_output, assert_same_bits
-from deepseek import pretend_to_capture
+from deepseek import pretend_to_capture, record_kernels
 from devices import BF16, FP16, FP32
 from latent_runner import LAYERS, MIXED, TOP_K, DenseRunner, SparseRunner
 from runner import ForwardMeta
 from signalling import MODES, instance_fixture, prefills  # noqa: F401
 
 from fd_attention.fastdeploy import latent_step
+from fd_attention.runtime.libraries import Variant
 
 runners = pytest.mark.parametrize("kind", [DenseRunner, SparseRunner])
+LENGTHS = ("seq_lens_encoder", "seq_lens_decoder", "seq_lens_this_time", "block_tables")
 SMALL = [(0, 9), (20, 1), (0, 5), (17, 2)]
 PREFIXES = [(64, 86), (70, 1), (0, 0), (37, 100), (0, 5), (30, 3), (137, 13)]
 
@@ -30,15 +32,15 @@ PREFIXES = [(64, 86), (70, 1), (0, 0), (37, 100), (0, 5), (30, 3), (137, 13)]
     ],
     ids=["mixed", "small_pages", "decodes", "prompts", "padding"],
 )
-def test_a_step_writes_its_tokens_and_attends(best_cpu, kind, step, dtype, heads):
-    kind(best_cpu, step, heads, dtype).check()
+def test_a_step_writes_its_tokens_and_attends(cpu_or_gpu, kind, step, dtype, heads):
+    kind(cpu_or_gpu, step, heads, BF16 if cpu_or_gpu.is_gpu else dtype).check()
 
 
 @runners
-def test_the_maxima_are_ready_before_the_model_runs(best_cpu, kind):
-    runner = kind(best_cpu, SMALL)
+def test_the_maxima_are_ready_before_the_model_runs(cpu_or_gpu, kind):
+    runner = kind(cpu_or_gpu, SMALL)
     runner.backend.init_attention_metadata(runner.meta)
-    assert best_cpu.numpy(runner.meta.max_len_tensor_cpu).tolist() == [9, 9, 20, 21, 20, 21, 0, 0, 0]
+    assert cpu_or_gpu.numpy(runner.meta.max_len_tensor_cpu).tolist() == [9, 9, 20, 21, 20, 21, 0, 0, 0]
     assert runner.backend.get_attention_meta() is runner.meta.fd_attention_metadata
 
 
@@ -53,6 +55,43 @@ def test_the_layers_of_a_decode_step_read_no_lengths(best_cpu, kind, monkeypatch
     runner.check(init=False)
 
 
+@runners
+def test_a_graph_of_decodes_replays_with_other_lengths(cpu_or_gpu, kind):
+    device, shapes = cpu_or_gpu, {"tokens": 8, "width": 16, "num_pages": 24}
+    all_lengths = [[(1, 2)] * 4, [(900, 1), (0, 0), (63, 4), (64, 1)], [(0, 0), (300, 3), (0, 0), (5, 1)]]
+    first, *others = (kind(device, Step(x, seed=seed, **shapes)) for seed, x in enumerate(all_lengths))
+    backend, meta = first.backend, first.meta
+    inputs = [first.upload(first.arguments(i, *first.decode_inputs(i))) for i in range(LAYERS)]
+    backend.init_attention_metadata(meta)
+    replay = device.capture(
+        lambda: [backend.forward(*inputs[i], first.layers[i], meta) for i in range(LAYERS)]
+    )
+    for runner in others:
+        targets = [*meta.caches, *(getattr(meta, name) for name in LENGTHS)]
+        sources = [*runner.meta.caches, *(getattr(runner.meta, name) for name in LENGTHS)]
+        for i in range(LAYERS):
+            targets += inputs[i]
+            sources += runner.upload(runner.arguments(i, *runner.decode_inputs(i)))
+        for target, source in zip(targets, sources, strict=True):
+            if target is not None:
+                device.assign(target, device.numpy(source))
+        backend.init_attention_metadata(meta)
+        for out, cache, case in zip(replay(), first.caches(), runner.cases, strict=True):
+            case.verify(device, device.numpy(out).reshape(8, -1, 512))
+            assert_same_bits(cache, case.cache, "the cache")
+    backend.init_attention_metadata(meta)  # raises if a sequence was refused
+
+
+@pytest.mark.parametrize("lengths", [[(20, 1)], [(0, 9)]], ids=["decode", "prompt"])
+def test_either_call_loads_the_kernels_of_both(best_cpu, monkeypatch, lengths):
+    loaded = record_kernels(monkeypatch)
+    DenseRunner(best_cpu, lengths).check()
+    assert loaded == {
+        Variant("bfloat16", 192, 128),
+        *((work, "bfloat16", "plain") for work in ("write", "attend")),
+    }
+
+
 def test_the_call_for_prompts_cannot_be_captured(best_cpu, monkeypatch):
     runner = DenseRunner(best_cpu, SMALL)
     runner.check()
@@ -62,12 +101,12 @@ def test_the_call_for_prompts_cannot_be_captured(best_cpu, monkeypatch):
 
 
 @runners
-def test_a_model_that_runs_again_sees_the_new_lengths(best_cpu, kind):
+def test_a_model_that_runs_again_sees_the_new_lengths(cpu_or_gpu, kind):
     shapes = {"tokens": 17, "width": 3, "num_pages": 8}
-    first, second = (kind(best_cpu, Step(lengths, **shapes)) for lengths in (SMALL, SMALL[::-1]))
+    first, second = (kind(cpu_or_gpu, Step(lengths, **shapes)) for lengths in (SMALL, SMALL[::-1]))
     first.check()
-    for name in ("seq_lens_encoder", "seq_lens_decoder", "seq_lens_this_time", "block_tables"):
-        getattr(first.meta, name).copy_(getattr(second.meta, name), False)
+    for name in LENGTHS:
+        getattr(first.meta, name).copy_(getattr(second.meta, name))
     first.meta.caches, second.meta, second.backend = second.meta.caches, first.meta, first.backend
     second.check(init=False)
 
@@ -80,16 +119,16 @@ def test_older_runners_have_other_sums_of_keys(best_cpu, cu_seqlens_k):
 
 
 @pytest.mark.parametrize("lengths", [PREFIXES, SMALL], ids=["prefixes", "none"])
-def test_a_prompt_sees_the_prefix_that_the_model_has_expanded(best_cpu, lengths):
-    runner = DenseRunner(best_cpu, lengths, 2)
+def test_a_prompt_sees_the_prefix_that_the_model_has_expanded(cpu_or_gpu, lengths):
+    runner = DenseRunner(cpu_or_gpu, lengths, 2)
     runner.expands_prefix = True
     runner.check()
 
 
 @pytest.mark.parametrize("cu_seqlens_k", ["cu_seqlens_k", "cu_seqlens_q", "absent"])
 @runners
-def test_a_prefix_that_the_call_lacks_is_refused(best_cpu, kind, cu_seqlens_k):
-    runner = kind(best_cpu, [(20, 1), (0, 6), (16, 9)])
+def test_a_prefix_that_the_call_lacks_is_refused(cpu_or_gpu, kind, cu_seqlens_k):
+    runner = kind(cpu_or_gpu, [(20, 1), (0, 6), (16, 9)])
     runner.meta.cu_seqlens_k = getattr(runner.meta, cu_seqlens_k)
     for init in (True, False):
         with pytest.raises(NotImplementedError, match="the prompt in slot 2 follows 16 cached tokens"):
@@ -105,8 +144,8 @@ def test_keys_that_fit_neither_layout_are_refused(best_cpu):
     runner.assert_untouched()
 
 
-def test_a_v_without_padding_gives_a_result_without(best_cpu):
-    runner = DenseRunner(best_cpu, SMALL)
+def test_a_v_without_padding_gives_a_result_without(cpu_or_gpu):
+    runner = DenseRunner(cpu_or_gpu, SMALL)
     q, k, v, want = runner.prefill_inputs(0)
     assert_output(runner.call(0, q, k, v[..., :128]), want._replace(out=want.out[..., :128]), runner.step)
 
@@ -134,18 +173,40 @@ def test_a_bad_page_is_refused(best_cpu, kind):
     runner.assert_untouched()
 
 
-def test_deterministic_mode_gives_a_token_the_same_bits_as_prompt_draft_or_decode(cpu, monkeypatch):
+def test_a_gpu_passes_over_a_bad_index_and_the_next_step_raises_once(gpu):
+    runner = SparseRunner(gpu, SMALL)
+    runner.cases[0].indices[9, 5] = -1
+    selection = runner.selection(0)
+    selection[9, 0, 5] = runner.step.pages[1, 0] * 64 + 21
+    runner.cases[0].verify(gpu, runner.attend(0, selection))
+    with pytest.raises(ValueError, match=r"in an earlier step: sequence 1 .* counted as -1"):
+        runner.check()
+    runner.check()
+
+
+@runners
+def test_a_gpu_drops_a_decode_with_a_bad_page_and_the_next_step_raises(gpu, kind):
+    step = Step(SMALL)
+    step.block_tables[3, 0] = step.num_pages
+    step.refused.add(3)
+    runner = kind(gpu, step)
+    runner.check()
+    with pytest.raises(ValueError, match=r"in an earlier step: sequence 3 .* page id outside"):
+        runner.check()
+
+
+def test_deterministic_mode_gives_a_token_the_same_bits_as_prompt_draft_or_decode(device, monkeypatch):
     monkeypatch.setenv("FD_DETERMINISTIC_MODE", "1")
-    whole, rng = SparseRunner(cpu, [(0, 40), (9, 1)]), np.random.default_rng(0)
+    whole, rng = SparseRunner(device, [(0, 40), (9, 1)]), np.random.default_rng(0)
     source = whole.cases[0]
     source.indices = np.where(rng.random((41, 600)) < 0.1, -1, rng.integers(10, size=(41, 600))).astype("i4")
     source.indices[36:40] = rng.integers(37, size=(4, 600))
     want = whole.attend(0)
     for cached, new in ((36, 4), (39, 1)):
-        runner, rows = SparseRunner(cpu, [(cached, new)]), slice(cached, cached + new)
+        runner, rows = SparseRunner(device, [(cached, new)]), slice(cached, cached + new)
         case = runner.cases[0]
         case.cache[case.slots(0)] = source.cache[source.slots(0)]
-        runner.meta.caches[0] = cpu.tensor(case.cache[:, None])
+        runner.meta.caches[0] = device.tensor(case.cache[:, None])
         case.q, case.new, case.indices = (
             source.q[rows],
             source.new[rows],
@@ -165,6 +226,7 @@ def test_the_dense_backend_refuses_deterministic_mode(best_cpu, monkeypatch):
     ("setting", "value", "words"),
     [
         ("model_config__kv_lora_rank", 256, "kv_lora_rank is 256, but must be 512"),
+        ("model_config__v_head_dim", 512, "head_dim of 512"),
         ("model_config__causal", False, "causal=False"),
         ("model_config__window_size", 128, "window_size"),
         ("cache_config__block_size", 48, "page_size of 48"),
@@ -231,32 +293,32 @@ def signalling(kind, device, lengths, mode):
 
 @runners
 @pytest.mark.parametrize("mode", MODES)
-def test_each_layer_is_announced_once_its_prompts_are_written(best_cpu, instance, kind, mode):
-    runner = signalling(kind, best_cpu, SMALL, mode)
+def test_each_layer_is_announced_once_its_prompts_are_written(cpu_or_gpu, instance, kind, mode):
+    runner = signalling(kind, cpu_or_gpu, SMALL, mode)
     runner.backend.init_attention_metadata(runner.meta)
     for i in range(LAYERS):
         if kind is DenseRunner:
             runner.decode(i)
-        assert not instance.heard(best_cpu, mode)
+        assert not instance.heard(cpu_or_gpu, mode)
         runner.check_layer(i)
         if mode == "per_chunk":
-            assert instance.messages(best_cpu) == [(i, prefills(runner.step))]
+            assert instance.messages(cpu_or_gpu) == [(i, prefills(runner.step))]
         else:
-            assert instance.heard(best_cpu, mode) == [i]
-    signalling(kind, best_cpu, [(20, 1)], mode).check()
-    assert not instance.heard(best_cpu, mode)
+            assert instance.heard(cpu_or_gpu, mode) == [i]
+    signalling(kind, cpu_or_gpu, [(20, 1)], mode).check()
+    assert not instance.heard(cpu_or_gpu, mode)
 
 
 @runners
-def test_an_empty_micro_batch_gives_no_rows_and_counts_as_written(best_cpu, instance, kind):
-    runner = signalling(kind, best_cpu, SMALL, "per_chunk")
+def test_an_empty_micro_batch_gives_no_rows_and_counts_as_written(cpu_or_gpu, instance, kind):
+    runner = signalling(kind, cpu_or_gpu, SMALL, "per_chunk")
     runner.backend.init_attention_metadata(runner.meta)
     whole, empty = runner.meta, ForwardMeta(caches=runner.meta.caches, tbo_microbatch_id=0)
     runner.meta = ForwardMeta(**vars(whole) | {"tbo_microbatch_id": 1})
     runner.meta.seq_lens_this_time = whole.seq_lens_this_time.clone()
     runner.check_layer(0)
-    assert not instance.messages(best_cpu)
+    assert not instance.messages(cpu_or_gpu)
     q = runner.cases[0].q[:0]
     inputs = [q[..., :192]] * 3 if kind is DenseRunner else [q, q[:, :1], np.zeros((0, 1, TOP_K), np.int32)]
     assert runner.call(0, *inputs, empty, slice(0)).shape == (0, 2, 192 if kind is DenseRunner else 512)
-    assert instance.heard(best_cpu, "per_chunk") == [0]
+    assert instance.heard(cpu_or_gpu, "per_chunk") == [0]

@@ -20,6 +20,7 @@ from deepseek import (
     pretend_to_capture,
     random_inputs,
     random_weights,
+    record_kernels,
     row_errors,
     serve,
 )
@@ -29,6 +30,7 @@ from quantisation import FP8, to_fp8
 
 import fd_attention as fda
 from fd_attention.layers.deepseek import forms, layer, storage
+from fd_attention.runtime.libraries import Variant
 
 TOLERANCE = 2e-5  # of a row's norm, in float32
 CONFIGS = {"dense": DENSE, "sparse": SPARSE}
@@ -153,6 +155,82 @@ def test_a_16_bit_model_is_within_its_roundings(best_cpu, kind, dtype):
     # by 1.5 of it, and the worst of 200 rows by twice that.
     found = errors(result, inputs, {name: weight.astype(np.float64) for name, weight in weights.items()})
     assert found.max() < 5 * rounding(dtype)
+
+
+def build_bf16(device, kind, **options):
+    """A layer, and the weights that it holds."""
+    weights = {name: weight.astype(BF16).astype(np.float32) for name, weight in WEIGHTS[kind].items()}
+    return build(device, kind, weights, dtype="bfloat16", **options), weights
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@kinds
+def test_both_forms_run_on_a_gpu_from_every_cache(gpu, kind, format, expansions):
+    chunks, k_scale = [[172, 9, 1], [9, 180, 3]], 2 * FP8_SCALE if format == "fp8" else None
+    one, weights = build_bf16(gpu, kind, top_k=175, cache=format.replace("plain", "auto"), k_scale=k_scale)
+    inputs = random_inputs(*map(sum, chunks), dtype=BF16)
+    (result,) = serve(gpu, [one], [inputs], chunks)
+    assert expansions == [(172, 172, 4), (180, 189, 4)][: 1 + (kind == "dense")]
+    stored = [decode_latents(format, result.caches[0][slots], k_scale) for slots in result.slots]
+    assert row_errors(stored, [exact_latents(weights, x) for x in inputs]).max() < rounding(FP8)
+    assert errors(result, inputs, weights, stored).max() < 5 * rounding(BF16)
+
+
+@pytest.mark.parametrize(("kind", "kv_b_dtype"), [("dense", "auto"), ("dense", "fp8"), ("sparse", "mxfp4")])
+def test_a_graph_replays_with_other_lengths(cpu_or_gpu, kind, kv_b_dtype):
+    device, shapes = cpu_or_gpu, {"tokens": 48, "width": 4, "num_pages": 12}
+    one, _ = build_bf16(device, kind, kv_b_dtype=kv_b_dtype)
+    steps = [
+        Step(x, PAGE, **shapes) for x in ([(0, 1)] * 3, [(0, 40), (0, 0), (0, 5)], [(40, 1), (0, 0), (5, 4)])
+    ]
+    steps[1].pages = steps[1].block_tables = steps[2].pages
+    caches, eager_caches = ({"layer_0": one.create_kv_cache(12, PAGE)} for _ in range(2))
+    (metadata, positions), hidden = metadata_for(device, steps[0]), device.tensor(np.ones((48, HIDDEN), BF16))
+
+    def forward():
+        with fda.forward_context(metadata, caches):
+            return one.forward(positions, hidden)
+
+    replay = device.capture(forward)
+    for step, rows in zip(steps[1:], random_inputs(48, 48, dtype=BF16), strict=True):
+        own, own_positions = metadata_for(device, step)
+        for name, tensor in vars(own).items():
+            device.assign(getattr(metadata, name), device.numpy(tensor))
+        device.assign(positions, device.numpy(own_positions))
+        device.assign(hidden, rows)
+        (want,) = step_of(device, [one], step, eager_caches, rows)
+        assert want.any()
+        assert_same_bits(device.numpy(replay()), want)
+
+
+@pytest.mark.parametrize("lengths", [[(0, 20), (512, 1)], [(0, 180), (340, 175)]], ids=["short", "long"])
+@kinds
+def test_a_gpu_gives_zeros_for_a_sequence_past_the_rope_table(gpu, kind, lengths):
+    (one, _), step, rows = build_bf16(gpu, kind), Step(lengths, PAGE), lengths[0][1]
+    caches = {"layer_0": one.create_kv_cache(step.num_pages, PAGE)}
+    gpu.assign(caches["layer_0"][0], np.full((step.num_pages, PAGE, 576), np.nan, BF16))
+    (out,) = step_of(gpu, [one], step, caches, random_inputs(step.tokens, dtype=BF16)[0])
+    assert np.isfinite(out).all() and out[:rows].any(1).all() and not out[rows:].any()
+    with (
+        pytest.raises(ValueError, match=r"earlier step: sequence 1 .* RoPE table"),
+        fda.forward_context(None),
+    ):
+        pass
+
+
+def test_a_gpu_refuses_a_float32_layer(gpu):
+    with pytest.raises(TypeError, match="the layer is float32"):
+        serve(gpu, [build(gpu, "dense")], [random_inputs(5)])
+
+
+@kinds
+def test_a_short_warm_up_loads_every_kernel_of_a_long_prompt(best_cpu, monkeypatch, kind):
+    loaded, one = record_kernels(monkeypatch), build(best_cpu, kind, top_k=175)
+    serve(best_cpu, [one], [random_inputs(1)])
+    warm = set(loaded)
+    serve(best_cpu, [one], [random_inputs(172, 180)])
+    assert Variant("float32", 192, 128) in warm
+    assert loaded - warm == {("gather", "float32", "plain")}  # which is in the write's library
 
 
 def through_mxfp4(weight):

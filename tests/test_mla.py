@@ -4,15 +4,18 @@ A GPU works in tiles of 64 rows (token * heads + head) by 64 keys. It cuts the s
 SMs, and merges the rows that this splits. test_mla_gpu.py has the larger steps that reach each case of that.
 """
 
+import contextlib
+
 import numpy as np
 import pytest
 from cases import CALLER, MIXED, Step, assert_same_bits, batch_of
 from devices import BF16, FP16, FP32
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from latents import FORMATS, FP8_SCALE, LatentCase, finest_dtype
+from latents import FORMATS, FP8_SCALE, LatentCase, cos_sin_table, finest_dtype
 from quantisation import FP8
 
+import fd_attention as fda
 from fd_attention.core.batch import AdapterBatch
 from fd_attention.core.mla import operations
 from fd_attention.core.plan import Lengths, LengthsForm, Metadata
@@ -134,6 +137,18 @@ def test_an_index_outside_its_sequence_is_refused(device, index):
         case.verify(device, *map(device.numpy, case.launch(t, batch)))
         batch.check()
     batch.check()
+
+
+def test_what_the_write_refuses_for_its_rope_table_is_not_attended(device):
+    case = LatentCase([(10, 2), (39, 2)])
+    case.step.refused.add(1)
+    t, table = case.upload(device), device.tensor(cos_sin_table(40))
+    batch, rows = batch_of(t), t.q[:, 0]
+    with contextlib.nullcontext() if device.is_gpu else pytest.raises(ValueError, match="RoPE table"):
+        fda.write_mla_cache(rows[:, :512], rows[:, 512:], device.tensor(case.cache), batch, cos_sin=table)
+    with pytest.raises(ValueError, match=r"sequence 1 .* RoPE table"):
+        case.verify(device, *map(device.numpy, case.launch(t, batch)))
+        batch.check()
 
 
 @pytest.mark.parametrize("top_k", [None, 100])

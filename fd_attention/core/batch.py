@@ -4,7 +4,7 @@ import functools
 import math
 from typing import Any
 
-from fd_attention.core.checks import Arguments
+from fd_attention.core.checks import INT32_MAX, Arguments
 from fd_attention.core.layout import Layout
 from fd_attention.core.operands import Caller, Options
 from fd_attention.core.plan import Lengths, LengthsForm, Metadata, Plan
@@ -62,6 +62,7 @@ class Batch:
         )
         self._plans: tuple[int, dict[Layout, Plan]] = (0, {})
         self._repeats: dict[Options, Any] = {}  # for operations.write_and_attend()
+        self._max_positions = INT32_MAX  # of the latest write_mla_cache()
 
     def check(self) -> None:
         """Raises ValueError, once, if the GPU has refused a sequence of this batch for bad metadata.

@@ -54,8 +54,9 @@ class LatentBackend(Backend):
         self.block_size: int = fd_config.cache_config.block_size
         nope_dim = whole_number(call, "qk_nope_head_dim", getattr(model, "qk_nope_head_dim", None), 1)
         self.qk_head_dim = nope_dim + ROPE_DIM
-        self._v_dim: int = getattr(model, "v_head_dim", self.qk_head_dim)
-        check_head_and_page(f"{call}: fd_config", self.qk_head_dim, self.block_size)
+        self._v_dim = whole_number(call, "v_head_dim", getattr(model, "v_head_dim", self.qk_head_dim), 1)
+        for dim in (self.qk_head_dim, self._v_dim):
+            check_head_and_page(f"{call}: fd_config", dim, self.block_size)
         self.attn_softmax_scale = score_scale(nope_dim, getattr(model, "rope_scaling", None) or {})
         config.check_latent_sizes(call, model)
         config.refuse_unimplemented(call, fd_config)

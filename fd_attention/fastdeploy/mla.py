@@ -12,6 +12,7 @@ from fd_attention.fastdeploy.latent import LatentBackend, Write
 from fd_attention.fastdeploy.latent_step import LatentStep
 from fd_attention.runtime import frameworks
 from fd_attention.runtime.frameworks import Tensor
+from fd_attention.runtime.libraries import Variant
 
 
 class MLAAttentionBackend(LatentBackend):
@@ -53,6 +54,10 @@ class MLAAttentionBackend(LatentBackend):
 
     def _run(self, step: LatentStep, q: Tensor, k: Tensor, v: Tensor, write: Write) -> Tensor:
         tokens, scale = q.shape[0], self.attn_softmax_scale
+        # A warm-up compiles the kernels of both calls, whichever it makes.
+        dtype, kernels = frameworks.dtype_name(q), step.every._kernels
+        kernels.attend(Variant(dtype, self.qk_head_dim, self._v_dim))
+        kernels.mla("attend", dtype, "plain")
         if k is None:
             write_mla_cache(*write, step.decodes)
             q = q.reshape([tokens, self.num_heads, MLA_DIM])
@@ -60,7 +65,7 @@ class MLAAttentionBackend(LatentBackend):
             return attended.reshape([tokens, -1])
         # Attention first: it does not read the cache, and so all that it refuses leaves the cache untouched.
         batch, operands = step.packed(tokens, k.shape[0]), Operands(q, None, None, k, v[..., : self._v_dim])
-        out = frameworks.zeros(q, (tokens, *v.shape[1:]), frameworks.dtype_name(q))
+        out = frameworks.zeros(q, (tokens, *v.shape[1:]), dtype)
         operations.attend(self._caller, batch, operands, Options(scale=scale), out[..., : self._v_dim])
         write_mla_cache(*write, step.prompts)
         return out

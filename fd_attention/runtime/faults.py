@@ -51,6 +51,10 @@ class FaultFlag:
         """Never hand this word to another owner: a CUDA graph may write it after this object is gone."""
         self._release.detach()
 
+    @property
+    def is_set(self) -> bool:
+        return bool(self._word.value)
+
     def raise_if_set(self, call: str) -> None:
         word = self._word.value
         if not word:

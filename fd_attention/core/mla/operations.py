@@ -17,10 +17,14 @@ class Operation:
     def __init__(self, call: str, work: str, batch: Batch, operands: Operands, options: Options) -> None:
         if not batch._kind.plain_mask:
             raise UnsupportedOptionError(f"{call}: MLA takes neither a tree mask nor mask offsets")
+        if work != "write":  # so that what the write has refused for its RoPE table is not read
+            options = options._replace(max_positions=batch._max_positions)
         records = native.binding().describe(*operands)
         self.layout, latent_format, self._top_k, self._numbers = check_call(
             call, records, batch._device, options, work
         )
+        if work == "write":
+            batch._max_positions = self.layout.max_positions
         self._entry = batch._kernels.mla(work, self.layout.dtype, latent_format)
         self._plan = batch._plan(call, self.layout, batch._any)
         self._call, self._batch, self._operands = call, batch, operands

@@ -50,6 +50,7 @@ class Options(NamedTuple):
     index_neox: bool = True
     top_k: int = 0
     invariant: bool = False
+    max_positions: int = INT32_MAX  # besides the rows of cos_sin
 
 
 @functools.lru_cache(maxsize=4096)
@@ -77,7 +78,7 @@ def check_call(
     if "chosen" in arguments:
         arguments.expect("chosen", (tokens, options.top_k), "int32")
         arguments.expect_dense("chosen", tokens * options.top_k, "int32")
-    positions = _check_prologue(arguments, dtype)
+    positions = min(_check_prologue(arguments, dtype), options.max_positions)
 
     cache_format = _PLAIN if work == "select" else _check_latent_cache(arguments, options, dtype)
     if work == "select" or "index_k" in arguments or "index_cache" in arguments:

@@ -70,7 +70,8 @@ def _split(batch: Batch, tokens: int, least_rows: int, most_keys: int) -> Iterat
     sums, keys = (tensor.cpu().numpy().astype(np.int64) for tensor in (lengths.new, lengths.kv))
     new = np.diff(sums)
     slots = np.zeros(tokens, np.int64) if lengths.slots is None else lengths.slots.cpu().numpy()[:tokens]
-    if sums[0] or (new < 0).any() or sums[-1] > len(slots):
+    # The reads have waited for the write's plan. Only the whole batch knows all that it refused.
+    if batch._flag.is_set or sums[0] or (new < 0).any() or sums[-1] > len(slots):
         return
     stored = np.diff(np.append(0, np.cumsum(slots >= 0))[sums]) > 0  # the others are padding
     chosen = np.flatnonzero(stored & (least_rows <= new) & (new <= keys) & (keys <= most_keys))

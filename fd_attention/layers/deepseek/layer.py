@@ -11,7 +11,7 @@ import numpy as np
 from fd_attention.core import tensors
 from fd_attention.core.batch import Batch
 from fd_attention.core.checks import describe, positive_number, whole_number
-from fd_attention.core.layout import check_head_and_page
+from fd_attention.core.layout import check_head_and_page, model_dtypes
 from fd_attention.core.mla.calls import mla_attention, select_top_k, write_mla_cache
 from fd_attention.core.mla.rope import Rope
 from fd_attention.core.mla.signature import INDEX_BYTES, INDEX_DIM, ROPE_DIM
@@ -23,6 +23,7 @@ from fd_attention.layers.deepseek.algebra import by_head, joined, linear, rms_no
 from fd_attention.layers.deepseek.config import CACHE_WIDTHS, CALL, LayerConfig, check_choice
 from fd_attention.runtime import frameworks
 from fd_attention.runtime.frameworks import Tensor, dtype_name
+from fd_attention.runtime.libraries import Variant
 
 _CALLER = Caller(CALL, new="cu_seqlens_q", kv="context_lens", table="block_tables", slots="slot_mapping")
 
@@ -159,7 +160,10 @@ class DeepseekV32MLAAttentionImpl:
         q = linear(q_latent, self.q_b_proj).reshape([tokens, len(c.heads), c.nope_dim + ROPE_DIM])
         # A padding row's position may be anything. The planner has checked the others.
         q_rope = turned(q[..., c.nope_dim :], rows_of(table, positions.clip(0, c.positions - 1)))
-        parts = [] if self._invariant else forms.split(c, batch, tokens, longest, cache.shape[1])
+        parts = []
+        if not self._invariant:  # a warm-up compiles the expanded form's kernel, even with no long prompt
+            batch._kernels.attend(Variant(c.dtype, c.nope_dim + ROPE_DIM, c.v_dim))
+            parts = forms.split(c, batch, tokens, longest, cache.shape[1])
         out = self._attend(q[..., : c.nope_dim], q_rope, cache, indices, batch, parts)
         return linear(out.reshape([tokens, -1]), self.o_proj)
 
@@ -198,6 +202,8 @@ class DeepseekV32MLAAttentionImpl:
         arguments = describe(CALL, o_proj=self.o_proj, hidden_states=hidden_states, positions=positions)
         for name in ("hidden_states", "o_proj"):
             arguments.expect_dtype(name, self._config.dtype)
+        if self._config.dtype not in model_dtypes(arguments.device):
+            raise TypeError(f"{CALL}: the layer is float32, but a GPU needs a model_config.dtype of 16 bits")
 
     def _caches(self, kv_caches: Mapping[str, Any]) -> tuple[Tensor, Tensor | None]:
         c, name = self._config, f"layer_{self.layer_num}"

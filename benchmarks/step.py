@@ -134,6 +134,9 @@ class Step:
         for cache in self.cache(CALLS - 1):
             cache[page, :, row] = math.nan
 
+    def hide_more(self, scores: Tensor, positions: Tensor) -> None:
+        """For a subclass that masks the reference's [tokens, kv_heads, group, keys] further."""
+
     @functools.cached_property
     def reference(self) -> tuple[Tensor, Tensor]:
         """Sampled rows of q, and what the last call of a graph must give for them."""
@@ -159,6 +162,7 @@ class Step:
                 scores += self.slopes.view(self.kv_heads, -1, 1) * ahead[:, None, None]
             if self.tree is not None:
                 hidden[:, -q_len:] |= self.tree[i, tokens, :q_len]
+            self.hide_more(scores, tokens + kv_len - q_len)
             weights = scores.masked_fill_(hidden[:, None, None], -math.inf).softmax(-1)
             results.append(torch.einsum("thgn,hnd->thgd", weights, v).flatten(1))
         return torch.cat(rows), torch.cat(results)

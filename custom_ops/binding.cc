@@ -57,6 +57,7 @@ PlanArgs plan_args(const PlanHeader& header) {
   PlanArgs args = {{header.device, nullptr, header.workers, header.workers}, header.shape()};
   args.max_positions = header.layout.max_positions;
   args.attends = header.layout.attends != 0;
+  args.blocks = header.layout.blocks;
   args.tiling = reinterpret_cast<TilingFunction*>(header.tiling);
   return args;
 }
@@ -152,7 +153,7 @@ void run(ffi::PackedArgs arguments, ffi::Any*) {
                              lse.data<float>(),
                              p.plan,
                              plan_settled || writes,
-                             n.blocks};
+                             p.header.layout.blocks};
     call<AttendFunction>(p.header.attend, &args);
   }
   if (quantised) {

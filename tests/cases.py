@@ -43,6 +43,19 @@ GPU_VARIANTS = [
     Variant("bfloat16", 192, 128, "fp8_by_token", adjusts=True),
     Variant("float16", 256, 256, "int8", invariant=True),
 ]
+GPU_SPARSE_VARIANTS = [
+    Variant(*fields, blocks=True)
+    for fields in [
+        ("bfloat16", 128, 128),
+        ("bfloat16", 128, 128, "plain", True),
+        ("float16", 64, 64, "plain", False, True),
+        ("bfloat16", 128, 128, "fp8"),
+        ("bfloat16", 128, 128, "fp8_by_token"),
+        ("float16", 64, 64, "int8", True, True),
+        ("bfloat16", 256, 256, "int8_by_channel"),
+        ("float16", 64, 64, "int4"),
+    ]
+]
 # A prompt, decodes, a chunk that crosses pages and tiles, an empty slot, a draft and a one-token prompt.
 MIXED = [(0, 37), (200, 1), (70, 75), (0, 0), (129, 4), (63, 1), (0, 1)]
 DECODES = [(5, 1), (63, 1), (64, 1), (300, 1)]
@@ -334,7 +347,8 @@ class Case:
     def variant(self):
         adjusts = not self.options.keys().isdisjoint(["soft_cap", "alibi_slopes", "offsets", "tree"])
         dims = (-(-dim // 64) * 64 for dim in self.dims)
-        return Variant(self.q.dtype.name, *dims, self.format, self.options.get("invariant", False), adjusts)
+        options = (self.options.get("invariant", False), adjusts, "block_sparse" in self.options)
+        return Variant(self.q.dtype.name, *dims, self.format, *options)
 
     def fill(self, name, value):
         """Sets every element of q, or of the old and new k or v of an unquantised case."""
@@ -394,7 +408,8 @@ class Case:
         )
 
     def attend(self, t, batch, **extra):
-        assert not t.on_gpu or self.variant in GPU_VARIANTS, f"{self.variant} is not in GPU_VARIANTS"
+        listed = self.variant in GPU_VARIANTS + GPU_SPARSE_VARIANTS
+        assert listed or not t.on_gpu, f"{self.variant} is not in GPU_VARIANTS"
         if self.is_public:
             given = {name: x for name, x in self._arguments(t, extra).items() if x is not None}
             return fda.paged_attention(t.q, t.key_cache, t.value_cache, batch, return_lse=True, **given)

@@ -1,10 +1,12 @@
 // Runs the GPU's scheduler on the CPU over seeded random steps, and checks what the kernels rely on:
 // each key of each unit is in exactly one item that some worker reaches, and no two pieces share a slot.
+// Under a block-sparse pattern, an item's runs must give each row the keys of the formula.
 #include <algorithm>
 #include <cstdio>
 #include <cstdlib>
 #include <map>
 #include <memory>
+#include <numeric>
 #include <random>
 #include <set>
 #include <tuple>
@@ -32,6 +34,7 @@ struct Step {
   Mask mask;
   Tiling tiling;
   std::vector<Sequence> sequences;
+  BlockPattern blocks;
 };
 
 Step random_step() {
@@ -53,6 +56,17 @@ Step random_step() {
     step.shape.tokens += q_len;
   }
   step.shape.invariant = seed % 3 == 2;
+  if (causal && seed % 5 < 2) {
+    const int stride = pick({1, 2, 3, 8, 8, 50, 1 << 26}), alike = pick({1, 1, group}),
+              shift = pick({0, 1, 1, std::max(1, stride / step.shape.q_heads)});
+    step.blocks = {pick({4, 5, 6, 7}),
+                   pick({1, 2, 16}),
+                   stride,
+                   shift,
+                   pick({0, 3}) * group,
+                   alike,
+                   std::min(group / alike, stride / std::gcd(shift, stride))};
+  }
   return step;
 }
 
@@ -77,7 +91,7 @@ std::vector<Item> reached_items(const Step& step) {
   Loop team;
   const auto memory = std::make_unique<SchedulerMemory>();
   Scheduler<Loop> scheduler(team, *memory, schedule.lists, step.sequences.data(), step.shape, step.mask,
-                            step.tiling, schedule);
+                            step.blocks, step.tiling, schedule);
   scheduler.run();
 
   std::vector<Item> items;
@@ -98,14 +112,61 @@ std::vector<Item> reached_items(const Step& step) {
   return items;
 }
 
+using Pieces = std::map<int, Item>;
+
+// Takes a unit run by run, as a kernel does, for one of its rows.
+void check_runs(const Step& step, const Pieces& pieces, int head, int position) {
+  const BlockPattern& b = step.blocks;
+  const Item& unit = pieces.at(0);
+  const Sequence& s = step.sequences[unit.seq];
+  const int group = step.shape.group_size(), first = unit.first_position - s.first_position();
+  const int last = first + (unit.run.by_head() ? unit.rows - 1 : (unit.first_head + unit.rows - 1) / group);
+  const int align = step.shape.invariant ? kSegmentKeys : step.tiling.tile_keys;
+  const Line line(b, step.mask, s, first, last, unit.run.by_head(), align);
+  const Range visible = visible_keys(step.mask, position, s.kv_len);
+  const auto pattern_shows = [&](int to_head, int at, int key) {
+    const int block = key >> b.size_log2;
+    return (at >> b.size_log2) - block < b.local ||
+           (block + (b.first_head + to_head) / b.heads_alike * b.step + 1) % b.stride == 0;
+  };
+  REQUIRE(pieces.rbegin()->second.keys.end == line.size());
+  std::vector<int> visits(s.kv_len);
+  for (const auto& [_, piece] : pieces) {
+    for (int from = piece.keys.begin; from < piece.keys.end;) {
+      Item item = piece;
+      from = line.cut_run(item, group, from);
+      line.trim_run(item);
+      REQUIRE(item.run.continues() == (from < piece.keys.end));
+      const bool own = !item.run.vertical() || HeadBlocks(b, head).first_vertical() == item.run.first_block();
+      const Range seen = own ? keys_in_run(b, item.run, position, visible) : Range{};
+      REQUIRE(item.shared.size() <= 0 || (seen.begin <= item.shared.begin && item.shared.end <= seen.end));
+      const Range tiles = tiles_of(item.keys, step.tiling.tile_keys == 128 ? 7 : 6);
+      REQUIRE(tiles.size() > 0);
+      for (int key = tiles.begin * step.tiling.tile_keys; key < tiles.end * step.tiling.tile_keys; ++key) {
+        const int at = sequence_key(b, item.run, key);
+        REQUIRE(item.keys.contains(key) ? 0 <= at && at < s.kv_len : !seen.contains(key));
+        if (own && item.keys.contains(key)) REQUIRE(pattern_shows(head, unit.first_position, at));
+        if (seen.contains(key)) ++visits[at];
+      }
+    }
+  }
+  for (int key = 0; key < s.kv_len; ++key)
+    REQUIRE(visits[key] == (visible.contains(key) && pattern_shows(head, position, key)));
+}
+
 // Returns the number of pieces of split units.
 size_t check(const Step& step) {
   const int group = step.shape.group_size(), tile_rows = step.tiling.tile_rows;
-  std::map<std::tuple<int, int, int>, std::map<int, Item>> units;
+  std::map<std::tuple<int, int, int>, Pieces> units;
+  std::set<int> by_head;  // sequences
   std::set<std::pair<int, int>> slots;
   for (const Item& item : reached_items(step)) {
-    const int row = (item.first_token - step.sequences.at(item.seq).q_start) * group + item.first_head;
-    REQUIRE((units[{item.seq, item.kv_head, row}].emplace(item.piece, item).second));
+    const int token = item.first_token - step.sequences.at(item.seq).q_start;
+    const bool alone = step.blocks && item.run.by_head();
+    const int head = item.kv_head * group + alone * item.first_head,
+              row = alone ? token : token * group + item.first_head;
+    if (alone) by_head.insert(item.seq);
+    REQUIRE((units[{item.seq, head, row}].emplace(item.piece, item).second));
     if (item.pieces == 1) continue;
     const int slot = step.shape.invariant ? item.first_slot + item.piece : item.slot_of(item.piece);
     const int narrow_slots =
@@ -114,14 +175,17 @@ size_t check(const Step& step) {
     REQUIRE(slot >= 0 && slot < (item.kind == kWide ? Schedule::max_wide_pieces(step.tiling) : narrow_slots));
   }
   size_t expected = 0;
+  std::mt19937 random(seed);
   for (int seq = 0; seq < step.shape.num_seqs; ++seq) {
     const Sequence& s = step.sequences[seq];
-    for (int head = 0; head < step.shape.kv_heads; ++head) {
-      for (int row = 0; row < s.q_len * group; row += tile_rows, ++expected) {
-        const int rows = std::min(tile_rows, s.q_len * group - row),
-                  position = s.kv_len - s.q_len + row / group;
+    const int packed = by_head.count(seq) ? 1 : group;
+    for (int head = 0; head < step.shape.q_heads; head += packed) {
+      for (int row = 0; row < s.q_len * packed; row += tile_rows, ++expected) {
+        const int rows = std::min(tile_rows, s.q_len * packed - row),
+                  position = s.kv_len - s.q_len + row / packed;
         const auto& pieces = units[{seq, head, row}];
-        int key = step.mask.window ? std::max(0, position + 1 - step.mask.window) : 0, count = 0;
+        int key = step.mask.window && !step.blocks ? std::max(0, position + 1 - step.mask.window) : 0,
+            count = 0;
         for (const auto& [piece, item] : pieces) {
           REQUIRE(piece == count++ && item.pieces == int(pieces.size()) &&
                   item.first_slot == pieces.at(0).first_slot);
@@ -131,7 +195,13 @@ size_t check(const Step& step) {
                   (piece == 0 || key % step.tiling.tile_keys == 0));
           key = item.keys.end;
         }
-        REQUIRE(key == (step.mask.causal ? s.kv_len - s.q_len + (row + rows - 1) / group + 1 : s.kv_len));
+        REQUIRE(count > 0);
+        if (!step.blocks) {
+          REQUIRE(key == (step.mask.causal ? s.kv_len - s.q_len + (row + rows - 1) / group + 1 : s.kv_len));
+        } else if (random() % units.size() < 100'000u / (s.kv_len + 5000)) {
+          const int own = row + random() % rows;
+          check_runs(step, pieces, head + own % packed, s.first_position() + own / packed);
+        }
       }
     }
   }

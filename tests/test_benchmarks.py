@@ -10,7 +10,7 @@ import pytest
 pytest.importorskip("torch")
 
 import fd_attention as fda
-from benchmarks import attention, mla, previous, workloads
+from benchmarks import attention, block_sparse, mla, previous, workloads
 from benchmarks.results import OURS, Result, Row, comparisons, summary
 from benchmarks.runner import OUR_ERROR_LIMIT
 from benchmarks.step import CALLS, Step
@@ -50,6 +50,14 @@ def test_our_mla_matches_its_reference_on_the_last_copy_alone(format, top_k):
     step = mla.LatentStep(mla.Shape([(2, 2, 70), (1, 2, 130)], 4, format, top_k), "cpu")
     run = mla.ours(step)
     assert step.error(run(step.calls - 1)) < OUR_ERROR_LIMIT < step.error(run(step.calls - 2))
+
+
+def test_each_block_sparse_contender_matches_its_own_reference_alone():
+    workload = Workload("sparse", [(1, 3, 1700)], 16, 8, 16)
+    contenders = list(block_sparse.contenders(workload, "cpu").values())
+    outputs = [c.prepare(c.step)(CALLS - 1) for c in contenders]
+    matches = [[c.step.error(output) < OUR_ERROR_LIMIT for c in contenders] for output in outputs]
+    assert matches == [[i == j for i in range(4)] for j in range(4)]
 
 
 def test_another_checkout_loads_beside_this_one(tmp_path):

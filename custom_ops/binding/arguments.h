@@ -80,13 +80,13 @@ class Argument {
 struct Layout {
   int dtype, format, tokens, q_heads, kv_heads, qk_dim, v_dim, page_size, num_pages;
   int causal, window, sink_keys, max_positions, attends, invariant, adjusts;
+  BlockPattern blocks;
 };
 struct Numbers {
   float scale, soft_cap, k_scale, v_scale;
   int rotary_dim, neox, norm_first;
   float q_eps, k_eps, out_scale, out_lowest, out_highest;
   int out_fp8;
-  BlockPattern blocks;
 };
 struct Metadata {
   Reader& r;
@@ -105,7 +105,7 @@ struct PlanHeader {
   int64_t plan_bytes, plan, write, gather, quantise, attend, tiling;  // addresses of functions
   int device;
   int workers;  // threads on the CPU. On a GPU the most SMs to use, or 0 for all
-  int num_seqs, unused;
+  int num_seqs;
   Layout layout;
 
   Shape shape() const {

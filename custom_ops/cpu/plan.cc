@@ -25,7 +25,7 @@ FDA_EXPORT const char* fda_plan(const PlanArgs* args) {
   bool reported = false;
   int64_t start = 0;
   for (int seq = 0; seq < args->shape.num_seqs; ++seq) {
-    start = fold_rows(*args, start, row_term(*args, seq));
+    start = fold_rows(args->lengths.form, start, row_term(*args, seq));
     Resolved resolved = resolve(*args, seq, start);
     check_entries(*args, seq, resolved, any);
     const auto [sequence, rows, fault] = resolved;

@@ -6,7 +6,7 @@
 #include <mutex>
 
 #include "cuda/launch.cuh"
-#include "cuda/schedule.h"
+#include "cuda/runs.h"
 #include "cuda/variant.cuh"
 #include "rules/softmax.h"
 
@@ -69,11 +69,13 @@ FDA_DEVICE Range uniform(Range range) { return {uniform(range.begin), uniform(ra
 struct Row {
   int token, head;
 };
-FDA_DEVICE int tokens_before(const Params& p, int first_head, int row) {
-  return __umulhi(2 * (first_head + row), p.group_reciprocal);
+FDA_DEVICE Run run_of(const Item& item) { return kSparse ? item.run : Run{}; }
+FDA_DEVICE int tokens_before(const Params& p, int first_head, int row, bool by_head) {
+  return by_head ? row : __umulhi(2 * (first_head + row), p.group_reciprocal);
 }
 FDA_DEVICE Row row_of(const Params& p, const Item& item, int row) {
-  const int tokens = tokens_before(p, item.first_head, row);
+  if (run_of(item).by_head()) return {item.first_token + row, item.kv_head * p.group_size + item.first_head};
+  const int tokens = tokens_before(p, item.first_head, row, false);
   return {item.first_token + tokens, (item.kv_head - tokens) * p.group_size + item.first_head + row};
 }
 // Where the rows of an item are in q or out, as 32-bit counts of 16-byte chunks: Python limits their extent.
@@ -81,32 +83,63 @@ class RowChunks {
  public:
   FDA_DEVICE RowChunks(const Params& p, const Item& item, const Rows& rows)
       : p_(p),
+        by_head_(run_of(item).by_head()),
         first_head_(item.first_head),
         head_step_(rows.head_stride >> 3),
-        token_step_(uint32_t(rows.token_stride >> 3) - p.group_size * head_step_),
+        token_step_(uint32_t(rows.token_stride >> 3) - (by_head_ ? 1 : p.group_size) * head_step_),
         first_(item.first_token * uint32_t(rows.token_stride >> 3) +
                (item.kv_head * p.group_size + first_head_) * head_step_) {}
 
   FDA_DEVICE uint32_t of(int row) const {
-    return first_ + row * head_step_ + tokens_before(p_, first_head_, row) * token_step_;
+    return first_ + row * head_step_ + tokens_before(p_, first_head_, row, by_head_) * token_step_;
   }
 
  private:
   const Params& p_;
+  const bool by_head_;
   const int first_head_;
   const uint32_t head_step_, token_step_, first_;
 };
 
 // Rows past the item's end see what its last row sees.
 FDA_DEVICE int position_of(const Params& p, const Item& item, int row) {
-  return item.first_position + tokens_before(p, item.first_head, min(row, item.rows - 1));
+  return item.first_position +
+         tokens_before(p, item.first_head, min(row, item.rows - 1), run_of(item).by_head());
 }
 FDA_DEVICE Range plain_keys_of(const Params& p, const Item& item, int row) {
-  return visible_keys(p.mask, position_of(p, item, row), item.kv_len);
+  return visible_keys(p.mask, position_of(p, item, row), kSparse ? 0 : item.kv_len);
 }
 FDA_DEVICE RowMask mask_of(const Params& p, const Item& item, int row) {
   const Sequence s = plan_sequences(p.plan)[item.seq];
   return {p.mask, item.seq, s, position_of(p, item, row) - s.first_position()};
+}
+
+// Under a pattern, an item's keys are those of a run (cuda/runs.h). Without one these change nothing.
+FDA_DEVICE bool is_empty_run(Range keys) { return kSparse && keys.size() == 0; }
+FDA_DEVICE bool continues(const Item& item) { return !kInvariant && run_of(item).continues(); }
+FDA_DEVICE int sequence_key(const Params& p, const Item& item, int key) {
+  return sequence_key(p.blocks, run_of(item), key);
+}
+FDA_DEVICE Range keys_in_run(const Params& p, const Item& item, int row, Range keys) {
+  if (!kSparse) return keys;
+  if (item.run.vertical() && !item.run.by_head() && p.blocks.phases > 1 &&
+      HeadBlocks(p.blocks, row_of(p, item, row).head).first_vertical() != item.run.first_block())
+    return {};
+  return keys_in_run(p.blocks, item.run, position_of(p, item, row), keys);
+}
+// Turns an item from the plan into its run that starts at `from`, and returns where that ends.
+template <int kTileKeys>
+FDA_DEVICE int keep_run(const Params& p, Item& item, int from) {
+  const auto line = [&] {
+    const Sequence s = plan_sequences(p.plan)[item.seq];
+    return Line(p.blocks, p.mask, s, item.first_position - s.first_position(),
+                position_of(p, item, item.rows) - s.first_position(), item.run.by_head(),
+                kInvariant ? kSegmentKeys : kTileKeys);
+  };
+  const int end = line().cut_run(item, p.group_size, from);
+  asm volatile("" ::: "memory");  // a producer has too few registers to keep the line
+  line().trim_run(item);
+  return end;
 }
 
 // ALiBi, for a row's exponents.

@@ -49,6 +49,16 @@ class NarrowWarp {
     }
   }
 
+  // For the item, or under a pattern for each of its runs.
+  FDA_DEVICE void start_run(const Params& p, const Item& item) {
+#pragma unroll
+    for (int i = 0; i < 2 * kBlocks * kSparse; ++i) {
+      const int row = i / 2 * 8 + lane_id() % 4 * 2 + i % 2;
+      seen_[i / 2][i % 2] =
+          keys_in_run(p, item, row, kAdjusts ? mask_of(p, item, row).keys : plain_keys_of(p, item, row));
+    }
+  }
+
   FDA_DEVICE int first_key() const { return first_key_; }  // within a tile
 
   FDA_DEVICE void score(uint32_t k_tile) {
@@ -84,7 +94,8 @@ class NarrowWarp {
       for (int i = 0; i < 4 * kBlocks; ++i) {
         float& score = scores_[i / 4][i % 4];
         if (p.slopes.data)
-          score = RowBias(p, item, row_at(i), first_key + lane / 4).add_to(score, i / 2 % 2 * 8);
+          score = RowBias(p, item, row_at(i), sequence_key(p, item, first_key) + lane / 4)
+                      .add_to(score, i / 2 % 2 * 8);
       }
     }
 #pragma unroll
@@ -96,8 +107,11 @@ class NarrowWarp {
 #pragma unroll
       for (int i = 0; i < 4 * kBlocks; ++i) {
         const int key = first_key + key_at(i);
-        const bool seen = kAdjusts ? mask_of(p, item, row_at(i)).sees(key)
-                                   : plain_keys_of(p, item, row_at(i)).contains(key);
+        const bool seen =
+            kSparse    ? seen_[i / 4][i % 2].contains(key) &&
+                             !(kAdjusts && mask_of(p, item, row_at(i)).hides(sequence_key(p, item, key)))
+            : kAdjusts ? mask_of(p, item, row_at(i)).sees(key)
+                       : plain_keys_of(p, item, row_at(i)).contains(key);
         if (!seen || key < first_new) scores_[i / 4][i % 4] = -INFINITY;
       }
     }
@@ -220,6 +234,7 @@ class NarrowWarp {
   ScoreFactors factors_[kBlocks];
   float scores_[kBlocks][4], out_[kBlocks][kChannels / 4];
   RowState rows_[kBlocks][2];
+  Range seen_[kBlocks][2];  // of the run, with kSparse
 };
 
 }  // namespace fda

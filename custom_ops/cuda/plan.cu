@@ -46,12 +46,14 @@ __device__ void check_sequence(const PlanArgs& args, const Schedule& schedule, T
     schedule.counters[kWide][i] = 0;
 
   int64_t start = 0;
-  for (int i = thread; i <= seq; i += kThreads) start = fold_rows(args, start, row_term(args, i));
-  for (int step = 16; step; step /= 2) start = fold_rows(args, start, __shfl_xor_sync(~0u, start, step));
+  for (int i = thread; i <= seq; i += kThreads)
+    start = fold_rows(args.lengths.form, start, row_term(args, i));
+  for (int step = 16; step; step /= 2)
+    start = fold_rows(args.lengths.form, start, __shfl_xor_sync(~0u, start, step));
   if (thread % 32 == 0) warp_starts[thread / 32] = start;
   __syncthreads();
   start = 0;
-  for (int64_t warp_start : warp_starts) start = fold_rows(args, start, warp_start);
+  for (int64_t warp_start : warp_starts) start = fold_rows(args.lengths.form, start, warp_start);
 
   Resolved resolved = {{}, {int(least<int64_t>(start, args.shape.tokens)), args.shape.tokens}, Fault::kNone};
   if (seq < args.shape.num_seqs) {
@@ -77,11 +79,14 @@ __device__ void check_sequence(const PlanArgs& args, const Schedule& schedule, T
   if (args.mask.reach && sequence.q_len > 0) find_reach(team, args.mask, seq, sequence);
 }
 
-// fold_rows() as a sum.
+// fold_rows() as a sum. Its zero has the first form, and so takes that of whatever it meets.
 struct RowFold {
-  int64_t sum, largest;
+  int64_t rows;
+  LengthsForm form;
 
-  __device__ RowFold operator+(const RowFold& b) const { return {sum + b.sum, most(largest, b.largest)}; }
+  __device__ RowFold operator+(const RowFold& b) const {
+    return {fold_rows(most(form, b.form), rows, b.rows), most(form, b.form)};
+  }
 };
 
 // With no CTA that checks, the sequences have been checked already. With one team, the lists are in the plan.
@@ -96,7 +101,8 @@ __global__ void __launch_bounds__(kThreads, 2)
   Scheduler<Team> scheduler(
       team, shared.memory,
       kOneTeam ? schedule.lists : reinterpret_cast<ListEntry*>(shared.sequences + num_seqs),
-      kOneTeam ? plan_sequences(args.plan) : shared.sequences, args.shape, args.mask, tiling, schedule);
+      kOneTeam ? plan_sequences(args.plan) : shared.sequences, args.shape, args.mask, args.blocks, tiling,
+      schedule);
   wait_for_earlier();
   allow_later();
   if (!kOneTeam && blockIdx.x >= teams) return check_sequence(args, schedule, team, blockIdx.x - teams);
@@ -105,12 +111,10 @@ __global__ void __launch_bounds__(kThreads, 2)
   } else if (!kOneTeam) {
     const auto term = [&](int seq) {
       if (args.lengths.kv) asm volatile("prefetch.global.L1 [%0];" ::"l"(args.lengths.kv + seq));
-      return RowFold{row_term(args, seq), row_term(args, seq)};
+      return RowFold{row_term(args, seq), args.lengths.form};
     };
     team.scan(num_seqs, term, [&](int seq, RowFold before, RowFold own) {
-      const RowFold start = before + own;
-      shared.sequences[seq] =
-          resolve(args, seq, args.lengths.form == LengthsForm::kSlots ? start.sum : start.largest).sequence;
+      shared.sequences[seq] = resolve(args, seq, (before + own).rows).sequence;
     });
   }
   scheduler.run();

@@ -4,6 +4,7 @@
 // head_in_group. Sequences of at most narrow_rows rows are *narrow*: bound by memory, and given to the decode
 // loop. The others are *wide*. Each kind has a queue of tickets. An Item is a whole unit, or a *piece* of its
 // keys. A wide ticket is one item. A narrow ticket is a *share*: a run of key tiles that may cross units.
+// cuda/runs.h says what a block-sparse pattern changes.
 //
 //   plan = rules/plan.h | Queue[2] | counters | Item[] | scheduler's workspace | partial results
 #pragma once
@@ -41,12 +42,32 @@ struct Tiling {
   float memory_tile_ns;      // the whole device's time to read one key tile
 };
 
+// What an item has under a block-sparse pattern. The scheduler sets by_head(), and the kernel the others.
+class Run {
+ public:
+  Run() = default;
+  FDA_INLINE explicit Run(bool by_head, bool continues = false, bool vertical = false, int first_block = 0)
+      : bits_(by_head + 2 * continues + 4 * vertical + 8 * first_block) {}
+
+  FDA_INLINE bool by_head() const { return bits_ & 1; }    // its rows are tokens of first_head alone
+  FDA_INLINE bool continues() const { return bits_ & 2; }  // the next item is a run under the same softmax
+  FDA_INLINE bool vertical() const { return bits_ & 4; }
+  FDA_INLINE int first_block() const { return bits_ >> 3; }  // of a vertical run
+
+ private:
+  int bits_;  // bit-fields would be taken apart byte by byte, in registers that a producer lacks
+};
+
 struct alignas(16) Item {
   int rows;  // 0 marks the end of a worker's work
   Kind kind;
   int seq, kv_head;
   int first_token, first_head;  // of row 0: its row of q, and its head within the group
-  int first_position, kv_len;
+  int first_position;
+  union {
+    int kv_len;
+    Run run;  // a pattern's mask is causal, and needs no length
+  };
   Range keys;    // seen by some row, and within this piece
   Range shared;  // seen by every row: tiles inside it need no mask
   int piece, pieces;
@@ -126,9 +147,11 @@ struct Schedule {
     // In invariant mode a narrow item runs as a wide one, and is one part of that kind.
     const int narrow_parts = max_narrow_cuts(shape, tiling) * (shape.invariant ? 1 : 2 * tiling.narrow_rows);
     const auto floats = [&](int64_t parts, Kind kind) { return parts * part_pairs(kind, tiling.v_dim) * 64; };
-    const int64_t units =
-        int64_t(shape.tokens) * shape.q_heads / tiling.tile_rows +
-        int64_t(shape.kv_heads) * (shape.num_seqs < shape.tokens ? shape.num_seqs : shape.tokens);
+    // Each head of a sequence may end in a unit that is not full. Only one of several units goes by head.
+    const int64_t full_units = int64_t(shape.tokens) * shape.q_heads / tiling.tile_rows,
+                  seqs = least(shape.num_seqs, shape.tokens);
+    const int64_t units = full_units + seqs * shape.kv_heads +
+                          least(seqs, full_units / shape.kv_heads) * (shape.q_heads - shape.kv_heads);
     num_counters = wide_parts + narrow_parts;
     take(queues, 2);
     take(counters[kWide], num_counters);

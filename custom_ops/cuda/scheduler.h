@@ -28,7 +28,8 @@ template <class Team>
 class Scheduler {
  public:
   FDA_INLINE Scheduler(Team& team, SchedulerMemory& memory, ListEntry* lists, const Sequence* sequences,
-                       const Shape& shape, const Mask& mask, const Tiling& tiling, const Schedule& schedule)
+                       const Shape& shape, const Mask& mask, const BlockPattern& blocks, const Tiling& tiling,
+                       const Schedule& schedule)
       : team_(team),
         memory_(memory),
         lists_(lists),
@@ -38,12 +39,14 @@ class Scheduler {
         units_{sequences,
                lists,
                mask,
+               blocks,
                shape.kv_heads,
                shape.group_size(),
                tiling.workers,
                tiling.tile_rows,
                tiling.tile_keys == 128 ? 7 : 6,
-               kSectionBytes / (tiling.tile_keys * (shape.qk_dim + shape.v_dim) * 2)} {}
+               kSectionBytes / (tiling.tile_keys * (shape.qk_dim + shape.v_dim) * 2),
+               shape.invariant ? kSegmentKeys : tiling.tile_keys} {}
 
   FDA_INLINE void run() { decide(), publish(); }
 
@@ -215,7 +218,7 @@ class Scheduler {
   FDA_INLINE int split_narrow(float tiles) {
     const auto pieces_of = [&](int i) -> int64_t {
       const Sequence s = units_.sequences[lists_[i].narrow_seq];
-      const Range keys = keys_of_any(units_.mask, s, 0, s.q_len - 1);
+      const Range keys = units_.keys_seen(s, 0, s.q_len - 1);
       const bool is_long = units_.count_tiles(keys) > tiles && keys.size() > kSegmentKeys;
       return is_long ? count_segments(keys) : 0;
     };

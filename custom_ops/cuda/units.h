@@ -1,7 +1,7 @@
 // A step's units (schedule.h) in the order of their queues, found from their index with no list of them.
 #pragma once
 
-#include "cuda/schedule.h"
+#include "cuda/runs.h"
 
 namespace fda {
 
@@ -22,38 +22,59 @@ struct Units {
   const Sequence* sequences;
   const ListEntry* lists;
   const Mask& mask;
+  const BlockPattern& blocks;
   int kv_heads, group_size;
   int workers, tile_rows, tile_keys_log2;
   int section_tiles;  // key tiles that stay in L2 while every worker reads them
+  int run_align;      // as in Line
   int narrow_seqs, wide_seqs;
 
   FDA_INLINE int count_tiles(Range keys) const { return tiles_of(keys, tile_keys_log2).size(); }
-  // Key tiles that the tokens from `first` to `last` of a sequence visit.
-  FDA_INLINE int tiles_seen(const Sequence& s, int first, int last) const {
-    return count_tiles(keys_of_any(mask, s, first, last));
-  }
-  FDA_INLINE int row_tiles(const Sequence& s) const {
-    return (s.q_len * group_size + tile_rows - 1) >> (tile_rows == 128 ? 7 : 6);
+  FDA_INLINE int count_row_tiles(int rows) const {
+    return (rows + tile_rows - 1) >> (tile_rows == 128 ? 7 : 6);
   }
 
-  FDA_INLINE Item item(Kind kind, int seq, int kv_head, int first_row) const {
+  // Whether a sequence's heads each have their own units, because shared ones would have more vertical runs.
+  FDA_INLINE bool by_head(const Sequence& s) const {
+    return blocks.phases > 1 && count_row_tiles(s.q_len * group_size) * int64_t(blocks.phases) >
+                                    count_row_tiles(s.q_len) * group_size;
+  }
+  // The units of one KV head.
+  FDA_INLINE int row_tiles(const Sequence& s) const {
+    return by_head(s) ? count_row_tiles(s.q_len) * group_size : count_row_tiles(s.q_len * group_size);
+  }
+
+  // The keys that the tokens from `first` to `last` of a sequence visit, or under a pattern their line.
+  FDA_INLINE Range keys_seen(const Sequence& s, int first, int last) const {
+    if (!blocks) return keys_of_any(mask, s, first, last);
+    return {0, Line(blocks, mask, s, first, last, by_head(s), run_align).size()};
+  }
+  FDA_INLINE int tiles_seen(const Sequence& s, int first, int last) const {
+    return count_tiles(keys_seen(s, first, last));
+  }
+
+  // `head` is a KV head, or a query head if the sequence goes by head.
+  FDA_INLINE Item item(Kind kind, int seq, int head, int first_row) const {
     const Sequence s = sequences[seq];
-    const int rows = least(tile_rows, s.q_len * group_size - first_row);
-    const int first = first_row / group_size, last = (first_row + rows - 1) / group_size;
-    return {rows,
-            kind,
-            seq,
-            kv_head,
-            s.q_start + first,
-            first_row - first * group_size,
-            s.first_position() + first,
-            s.kv_len,
-            keys_of_any(mask, s, first, last),
-            keys_of_all(mask, seq, s, first, last),
-            0,
-            1,
-            0,
-            -1};
+    const bool alone = by_head(s);
+    const int heads = alone ? 1 : group_size, rows = least(tile_rows, s.q_len * heads - first_row);
+    const int first = first_row / heads, last = (first_row + rows - 1) / heads;
+    Item item = {rows,
+                 kind,
+                 seq,
+                 alone ? head / group_size : head,
+                 s.q_start + first,
+                 alone ? head % group_size : first_row - first * heads,
+                 s.first_position() + first,
+                 {s.kv_len},
+                 keys_seen(s, first, last),
+                 keys_of_all(mask, seq, s, first, last),
+                 0,
+                 1,
+                 0,
+                 -1};
+    if (blocks) item.run = Run(alone);
+    return item;
   }
 
   // Narrow units keep the batch's order, head by head.
@@ -67,13 +88,14 @@ struct Units {
   FDA_INLINE Item wide(int unit) const {
     const ListEntry& entry = lists[last_where(wide_seqs, [&](int i) { return lists[i].first_unit <= unit; })];
     const Sequence s = sequences[entry.sorted_seq];
-    const int tiles = row_tiles(s);
+    const int all_heads = by_head(s) ? kv_heads * group_size : kv_heads;
+    const int tiles = count_row_tiles(by_head(s) ? s.q_len : s.q_len * group_size);
     const int section_heads =
-        least(kv_heads, most(section_tiles / tiles_seen(s, 0, s.q_len - 1), ceil_div(2 * workers, tiles)));
-    const int from_end = entry.first_unit + tiles * kv_heads - 1 - unit;
+        least(all_heads, most(section_tiles / tiles_seen(s, 0, s.q_len - 1), ceil_div(2 * workers, tiles)));
+    const int from_end = entry.first_unit + tiles * all_heads - 1 - unit;
     const int section = from_end / (section_heads * tiles),
               within = from_end - section * section_heads * tiles;
-    const int heads = least(section_heads, kv_heads - section * section_heads);
+    const int heads = least(section_heads, all_heads - section * section_heads);
     return item(kWide, entry.sorted_seq, section * section_heads + within % heads,
                 within / heads * tile_rows);
   }

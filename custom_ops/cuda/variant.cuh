@@ -11,6 +11,7 @@ constexpr int kQkDim = FDA_QK_DIM, kVDim = FDA_V_DIM;
 constexpr Format kFormat = Format(FDA_FORMAT);
 constexpr bool kInvariant = FDA_INVARIANT;
 constexpr bool kAdjusts = FDA_ADJUSTS;  // a soft cap, ALiBi, or a mask that is not plain
+constexpr bool kSparse = FDA_BLOCKS;    // a block-sparse pattern
 
 constexpr bool kQuantised = kFormat != Format::kPlain, kByChannel = by_channel(kFormat),
                kByToken = by_token(kFormat);

@@ -54,11 +54,14 @@ FDA_DEVICE void adjust_scores(const Params& p, const Item& item, const ScoreFact
   if (kAdjusts && p.slopes.data) {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const RowBias bias(p, item, first_row + lane / 4 + 8 * r, first_key + lane % 4 * 2);
+      const int origin = sequence_key(p, item, first_key);
+      const RowBias bias(p, item, first_row + lane / 4 + 8 * r, origin + lane % 4 * 2);
 #pragma unroll
       for (int column = 0; column < kScores / 2; ++column) {
         float& score = scores[column / 2 * 4 + 2 * r + column % 2];
-        score = bias.add_to(score, column / 2 * 8 + column % 2);
+        const int sixteen =
+            kSparse ? sequence_key(p, item, first_key + column / 4 * 16) - origin : column / 4 * 16;
+        score = bias.add_to(score, sixteen + column / 2 % 2 * 8 + column % 2);
       }
     }
   }
@@ -82,16 +85,20 @@ FDA_DEVICE void mask_scores(const Params& p, const Item& item, Range shared, int
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
     const int row = first_row + lane / 4 + 8 * r;
-    const auto columns_of = [&](Range keys) { return columns_below(keys.end) & ~columns_below(keys.begin); };
+    const auto columns_of = [&](Range of_sequence) {
+      const Range keys = keys_in_run(p, item, row, of_sequence);
+      return columns_below(keys.end) & ~columns_below(keys.begin);
+    };
     uint32_t seen;
     if (kAdjusts && !p.mask.is_plain()) {
       const RowMask mask = mask_of(p, item, row);
       seen = columns_of(mask.keys);
-      if (mask.may_hide_below(first_key + 2 * kScores)) {
+      if (mask.may_hide_below(run_of(item).vertical() ? position_of(p, item, row)
+                                                      : first_key + 2 * kScores)) {
 #pragma unroll 2
         for (int column = 0; column < kScores / 2; ++column) {
           const int key = first_key + lane % 4 * 2 + column / 2 * 8 + column % 2;
-          if (seen >> column & 1 && mask.hides(key)) seen ^= 1u << column;
+          if (seen >> column & 1 && mask.hides(sequence_key(p, item, key))) seen ^= 1u << column;
         }
       }
     } else {

@@ -84,6 +84,7 @@ struct BlockPattern {
   int step;         // in blocks, from one head's phase to the next
   int first_head;   // of this call, among the model's
   int heads_alike;  // 1, or the group's size
+  int phases;       // that a group's heads have; they repeat after this many
 
   FDA_INLINE explicit operator bool() const { return stride; }
 };
@@ -186,6 +187,7 @@ struct PlanArgs {
   TilingFunction* tiling;  // of the GPU kernel whose queues the plan is to hold, or null
   FaultFlag fault;
   void* plan;
+  BlockPattern blocks;
 };
 
 struct Norm {
@@ -241,8 +243,8 @@ struct AttendArgs {
   Floats sinks;    // [q_heads]
   float* lse;      // [tokens, q_heads], or null
   void* plan;
-  bool plan_settled;    // an earlier launch on this stream has already waited for the plan
-  BlockPattern blocks;  // on the CPU only
+  bool plan_settled;  // an earlier launch on this stream has already waited for the plan
+  BlockPattern blocks;
 
   // Unquantised, not invariant, and with no bias, cap or mask but the causal one and a window.
   bool is_plain() const {

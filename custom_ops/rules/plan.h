@@ -67,8 +67,8 @@ FDA_INLINE int64_t row_term(const PlanArgs& args, int i) {
   if (lengths.form == LengthsForm::kSingleton) return i * args.shape.tokens;
   return most(lengths.form != LengthsForm::kSlots ? lengths.q[i] : i > 0 ? lengths.q[i - 1] : 0, 0);
 }
-FDA_INLINE int64_t fold_rows(const PlanArgs& args, int64_t a, int64_t b) {
-  return args.lengths.form == LengthsForm::kSlots ? a + b : most(a, b);
+FDA_INLINE int64_t fold_rows(LengthsForm form, int64_t a, int64_t b) {
+  return form == LengthsForm::kSlots ? a + b : most(a, b);
 }
 
 // A sequence as the caller describes it, unchecked.
@@ -120,7 +120,8 @@ struct Resolved {
 
 // Checks the lengths of sequence `seq`, whose rows start at `start`.
 FDA_INLINE Resolved resolve(const PlanArgs& args, int seq, int64_t start) {
-  const int64_t tokens = args.shape.tokens, end = fold_rows(args, start, row_term(args, seq + 1));
+  const int64_t tokens = args.shape.tokens,
+                end = fold_rows(args.lengths.form, start, row_term(args, seq + 1));
   const Range rows = {int(least(start, tokens)), int(least(end, tokens))};
   const Claim claim = claim_of(args, seq);
   if (claim.q_len != rows.size() || (seq == 0 && start != 0)) return {{}, rows, Fault::kRows};

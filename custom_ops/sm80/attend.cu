@@ -21,13 +21,16 @@ FDA_DEVICE void run_narrow(const Params& p, Shared& shared) {
   __syncthreads();
   NarrowWarp<kBlocks, kTileKeys, kWarps> warp;
   warp.template start<kNarrowRows>(p, item, q_tile, warp_id());
-  const Range tiles = tiles_of(uniform(item.keys), kTileKeysLog2), seen_by_all = uniform(item.shared);
+  do {
+    warp.start_run(p, item);
+    const Range tiles = tiles_of(uniform(item.keys), kTileKeysLog2), seen_by_all = uniform(item.shared);
 #pragma unroll 1
-  for (int tile = tiles.begin; tile < tiles.end; ++tile) {
-    warp.score(stream.template next<true>());
-    warp.weigh(p, item, seen_by_all, stream.scales(), tile * kTileKeys + warp.first_key());
-    warp.accumulate(stream.template next<false>(), {0, INT_MAX}, 0);
-  }
+    for (int tile = tiles.begin; tile < tiles.end; ++tile) {
+      warp.score(stream.template next<true>());
+      warp.weigh(p, item, seen_by_all, stream.scales(), tile * kTileKeys + warp.first_key());
+      warp.accumulate(stream.template next<false>(), {0, INT_MAX}, 0);
+    }
+  } while (stream.next_run());
   warp.finish(p, item, warp_id(), shared.sums, [] { __syncthreads(); });
 }
 
@@ -48,56 +51,58 @@ FDA_DEVICE void run_wide(const Params& p, Shared& shared) {
       factors[b] = convert_queries<kTileRows>(p, item, shared.tiles, first_row + b * kWarpRows);
   }
 
-  const Range keys = uniform(item.keys), seen_by_all = uniform(item.shared);
+  do {
+    const Range keys = uniform(item.keys), seen_by_all = uniform(item.shared);
 #pragma unroll 1
-  for (int key = keys.begin & -kTileKeys; key < keys.end; key += kTileKeys) {
-    // The lanes' addresses are worked out for each tile: there are no registers to keep them in.
-    int lane = lane_id();
-    const uint32_t k_at =
-        stream.next<true>() + tile_offset<kTileKeys>(lane % 8 + lane / 16 * 8, lane / 8 % 2);
-    const uint32_t q_at = q_tile + tile_offset<kTileRows>(first_row + lane % 16, lane / 16);
-    float scores[kRowBlocks][kTileKeys / 2] = {};
+    for (int key = keys.begin & -kTileKeys; key < keys.end; key += kTileKeys) {
+      // The lanes' addresses are worked out for each tile: there are no registers to keep them in.
+      int lane = lane_id();
+      const uint32_t k_at =
+          stream.next<true>() + tile_offset<kTileKeys>(lane % 8 + lane / 16 * 8, lane / 8 % 2);
+      const uint32_t q_at = q_tile + tile_offset<kTileRows>(first_row + lane % 16, lane / 16);
+      float scores[kRowBlocks][kTileKeys / 2] = {};
 #pragma unroll 4  // any further, and ptxas loads so far ahead that it spills
-    for (int i = 0; i < kQkDim / 16; ++i) {
-      uint32_t q[kRowBlocks][4], k[4];
+      for (int i = 0; i < kQkDim / 16; ++i) {
+        uint32_t q[kRowBlocks][4], k[4];
 #pragma unroll
-      for (int b = 0; b < kRowBlocks; ++b)
-        load_matrices(q[b], tile_advance<kTileRows>(q_at, 2 * i) + b * 16 * 128);
+        for (int b = 0; b < kRowBlocks; ++b)
+          load_matrices(q[b], tile_advance<kTileRows>(q_at, 2 * i) + b * 16 * 128);
 #pragma unroll
-      for (int n = 0; n < kTileKeys / 16; ++n) {
-        load_matrices(k, tile_advance<kTileKeys>(k_at, 2 * i) + n * 16 * 128);
+        for (int n = 0; n < kTileKeys / 16; ++n) {
+          load_matrices(k, tile_advance<kTileKeys>(k_at, 2 * i) + n * 16 * 128);
 #pragma unroll
-        for (int j = 0; j < 2 * kRowBlocks; ++j)
-          mma<Half>(scores[j / 2] + 8 * n + j % 2 * 4, q[j / 2], k + j % 2 * 2);
+          for (int j = 0; j < 2 * kRowBlocks; ++j)
+            mma<Half>(scores[j / 2] + 8 * n + j % 2 * 4, q[j / 2], k + j % 2 * 2);
+        }
+      }
+      uint32_t weights[kRowBlocks][kTileKeys / 4];
+#pragma unroll
+      for (int b = 0; b < kRowBlocks; ++b) {
+        adjust_scores(p, item, factors[b].or_plain(p), stream.scales(), first_row + b * kWarpRows, key,
+                      scores[b]);
+        mask_scores(p, item, seen_by_all, first_row + b * kWarpRows, key, scores[b]);
+        if (softmax[b].follow(scores[b], factors[b].or_plain(p))) softmax[b].rescale(out[b]);
+      }
+#pragma unroll
+      for (int b = 0; b < kRowBlocks; ++b) {
+        softmax[b].weigh<0, kTileKeys / 2>(scores[b], factors[b].or_plain(p), stream.scales().v_inverse);
+        pack_weights(scores[b], weights[b]);
+      }
+      lane = lane_id();
+      const uint32_t v_at = stream.next<false>() + tile_offset<kTileKeys>(lane % 16, lane / 16);
+#pragma unroll
+      for (int i = 0; i < kTileKeys / 16; ++i) {
+#pragma unroll
+        for (int n = 0; n < kVDim / 16; ++n) {
+          uint32_t v[4];
+          load_matrices_transposed(v, tile_advance<kTileKeys>(v_at, 2 * n) + i * 16 * 128);
+#pragma unroll
+          for (int j = 0; j < 2 * kRowBlocks; ++j)
+            mma<Half>(out[j / 2] + 8 * n + j % 2 * 4, weights[j / 2] + 4 * i, v + j % 2 * 2);
+        }
       }
     }
-    uint32_t weights[kRowBlocks][kTileKeys / 4];
-#pragma unroll
-    for (int b = 0; b < kRowBlocks; ++b) {
-      adjust_scores(p, item, factors[b].or_plain(p), stream.scales(), first_row + b * kWarpRows, key,
-                    scores[b]);
-      mask_scores(p, item, seen_by_all, first_row + b * kWarpRows, key, scores[b]);
-      if (softmax[b].follow(scores[b], factors[b].or_plain(p))) softmax[b].rescale(out[b]);
-    }
-#pragma unroll
-    for (int b = 0; b < kRowBlocks; ++b) {
-      softmax[b].weigh<0, kTileKeys / 2>(scores[b], factors[b].or_plain(p), stream.scales().v_inverse);
-      pack_weights(scores[b], weights[b]);
-    }
-    lane = lane_id();
-    const uint32_t v_at = stream.next<false>() + tile_offset<kTileKeys>(lane % 16, lane / 16);
-#pragma unroll
-    for (int i = 0; i < kTileKeys / 16; ++i) {
-#pragma unroll
-      for (int n = 0; n < kVDim / 16; ++n) {
-        uint32_t v[4];
-        load_matrices_transposed(v, tile_advance<kTileKeys>(v_at, 2 * n) + i * 16 * 128);
-#pragma unroll
-        for (int j = 0; j < 2 * kRowBlocks; ++j)
-          mma<Half>(out[j / 2] + 8 * n + j % 2 * 4, weights[j / 2] + 4 * i, v + j % 2 * 2);
-      }
-    }
-  }
+  } while (stream.next_run());
 #pragma unroll
   for (int b = 0; b < kRowBlocks; ++b) {  // staged over the warp's own rows of Q
     finish_wide<kTileRows, 64, 1>(p, item, first_row + b * kWarpRows, out[b], softmax[b].rows,
@@ -114,13 +119,14 @@ __global__ void __launch_bounds__(kThreads, 2) attend_kernel(const __grid_consta
   const auto take = [&](int index) {
     do {
       if (index < 0) index = shared.tickets.draw(p);
-      shared.item = index < 0 ? Item{} : p.schedule.items[index];
-      index = kInvariant ? -1 : shared.item.next;
-    } while (is_refused(p, shared.item));
+      shared.scheduled() = index < 0 ? Item{} : p.schedule.items[index];
+      index = kInvariant ? -1 : shared.scheduled().next;
+    } while (is_refused(p, shared.scheduled()));
   };
   if (threadIdx.x == 0) {
     shared.tickets = Tickets(p);
     take(p.schedule.items[blockIdx.x].rows ? int(blockIdx.x) : -1);
+    if (kSparse) shared.take_run(p, shared.whole.keys.begin);
   }
   if (warp_id() == 1) clear_dead_rows(p);
   __syncthreads();
@@ -132,11 +138,12 @@ __global__ void __launch_bounds__(kThreads, 2) attend_kernel(const __grid_consta
     else
       run_narrow<2>(p, shared);
     __syncthreads();
-    Item& item = shared.item;
+    Item& item = shared.scheduled();
     if (threadIdx.x == 0 && kInvariant && item.next >= 0)
       item.keep_segment(item.keys.end, item.next);
     else if (threadIdx.x == 0)
       take(item.next);
+    if (kSparse && threadIdx.x == 0) shared.take_run(p, item.keys.begin);
     __syncthreads();
   }
 }

@@ -25,6 +25,15 @@ struct Shared {
   TokenScales<kTileKeys> scales[kByToken ? kNarrowSlots : 1];  // by the slot of their K tile
   Item item;
   Tickets tickets;
+  Item whole;   // with kSparse, the item that `item` is a run of
+  int run_end;  // within it
+
+  FDA_DEVICE Item& scheduled() { return kSparse ? whole : item; }
+  // One thread calls it.
+  FDA_DEVICE void take_run(const Params& p, int from) {
+    item = whole;
+    if (item.rows) run_end = keep_run<kTileKeys>(p, item, from);
+  }
 };
 static_assert(sizeof(Shared) <= 99 * 1024);
 
@@ -35,14 +44,18 @@ template <int kSlots>
 class TileStream {
  public:
   FDA_DEVICE TileStream(const Params& p, Shared& shared, uint32_t ring)
-      : p_(p),
-        keys_(uniform(shared.item.keys)),
-        shared_(shared),
-        ring_(ring),
-        key_((keys_.begin & -kTileKeys) + 16 * warp_id()) {
-    read_page();
-#pragma unroll
-    for (int slot = 0; slot < kSlots - 1; ++slot) slot % 2 ? copy<false>(slot) : copy<true>(slot);
+      : p_(p), shared_(shared), ring_(ring) {
+    start();
+  }
+
+  // Moves the whole CTA on to the item's next run, if it has one.
+  FDA_DEVICE bool next_run() {
+    if (!kSparse || kInvariant || !uniform(continues(shared_.item))) return false;
+    __syncthreads();
+    if (threadIdx.x == 0) shared_.take_run(p_, shared_.run_end);
+    __syncthreads();
+    start();
+    return true;
   }
 
   // Waits for the next tile, which is K and V in turn, and returns its address.
@@ -60,11 +73,24 @@ class TileStream {
   FDA_DEVICE const TokenScales<kTileKeys>& scales() const { return shared_.scales[kByToken ? slot_ : 0]; }
 
  private:
+  FDA_DEVICE void start() {
+    keys_ = uniform(shared_.item.keys);
+    key_ = (keys_.begin & -kTileKeys) + 16 * warp_id(), slot_ = kSlots - 1;
+    read_page();
+#pragma unroll
+    for (int slot = 0; slot < kSlots - 1; ++slot) slot % 2 ? copy<false>(slot) : copy<true>(slot);
+  }
+
+  FDA_DEVICE int offset_of(int key) const {
+    return sequence_key(p_, shared_.item, key) & (p_.shape.page_size() - 1);
+  }
+
   // A warp copies 16 keys of each tile, which lie in one page.
   FDA_DEVICE void read_page() {
-    page_ = key_ < keys_.end && key_ + 16 > keys_.begin
-                ? p_.table.row(shared_.item.seq)[key_ >> p_.shape.page_size_log2]
-                : 0;
+    page_ =
+        key_ < keys_.end && key_ + 16 > keys_.begin && !is_empty_run(keys_)
+            ? p_.table.row(shared_.item.seq)[sequence_key(p_, shared_.item, key_) >> p_.shape.page_size_log2]
+            : 0;
   }
 
   template <bool kIsK>
@@ -76,8 +102,8 @@ class TileStream {
       const uint32_t offset = tile_offset<kTileKeys>(key % unsigned(kTileKeys), lane % 8);
       constexpr int kPerElement = kQuantised ? 8 / kCacheBits : 1;  // channels
       using Stored = std::conditional_t<kQuantised, uint8_t, Element>;
-      const Stored* from = cache.at<Stored>(page_, shared_.item.kv_head, key & (p_.shape.page_size() - 1)) +
-                           lane % 8 * 8 / kPerElement;
+      const Stored* from =
+          cache.at<Stored>(page_, shared_.item.kv_head, offset_of(key)) + lane % 8 * 8 / kPerElement;
 #pragma unroll
       for (int row = 0; row < 16; row += 4, from += 4 * cache.token_stride) {
         const uint32_t to = ring_ + slot * kSlotBytes + (offset ^ (row % 8 * 16)) + row * 128;
@@ -112,8 +138,7 @@ class TileStream {
   FDA_DEVICE void copy_scale(int slot) {
     const Scales& scales = own_scales();
     const int key = key_ + lane_id() % 16;
-    const int64_t index =
-        scale_index(kFormat, scales, page_, shared_.item.kv_head, key & (p_.shape.page_size() - 1), 0);
+    const int64_t index = scale_index(kFormat, scales, page_, shared_.item.kv_head, offset_of(key), 0);
     const float* from = static_cast<const float*>(scales.read.data) +
                         (scales.read.dtype == Dtype::kFloat32 ? index : index / 2);
     copy_few_async<4>(shared_address(&own_scale(slot)), from, keys_.contains(key));
@@ -144,10 +169,10 @@ class TileStream {
   }
 
   const Params& p_;
-  const Range keys_;
+  Range keys_;
   Shared& shared_;
   const uint32_t ring_;
-  int key_, page_, slot_ = kSlots - 1;
+  int key_, page_, slot_;
 };
 
 }  // namespace fda

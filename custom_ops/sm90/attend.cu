@@ -61,7 +61,7 @@ __global__ void __launch_bounds__(kThreads, 1)
 }
 
 // One map over a whole pool, as (channel, offset in page, head, page). Codes come in whole rows of bytes.
-CUtensorMap map_pages(const Pages& pages, const Shape& shape, int dim, int padded_dim) {
+CUtensorMap map_pages(const Params& p, const Pages& pages, int dim, int padded_dim) {
   static const auto encode = [] {
     void* function = nullptr;
     check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault),
@@ -71,6 +71,7 @@ CUtensorMap map_pages(const Pages& pages, const Shape& shape, int dim, int padde
     return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
   }();
   constexpr int kItemBytes = kQuantised ? 1 : 2, kChannelsPerItem = 8 * kItemBytes / kCacheBits;
+  const Shape& shape = p.shape;
   const bool paged = !shape.contiguous();
   const cuuint64_t sizes[] = {cuuint64_t(dim / kChannelsPerItem),
                               cuuint64_t(paged ? shape.page_size() : shape.num_pages),
@@ -79,7 +80,7 @@ CUtensorMap map_pages(const Pages& pages, const Shape& shape, int dim, int padde
                                 cuuint64_t(pages.head_stride * kItemBytes),
                                 cuuint64_t(pages.page_stride * kItemBytes)};
   const cuuint32_t box[] = {cuuint32_t(kQuantised ? padded_dim / kChannelsPerItem : 64),
-                            1u << box_keys_log2(shape), 1, 1},
+                            1u << box_keys_log2(p), 1, 1},
                    steps[] = {1, 1, 1, 1};
   CUtensorMap map;
   const CUresult status =
@@ -102,8 +103,8 @@ Tiling tiling_for(const Launch& launch) {
 
 void launch_attention(const Params& p, const Tiling& tiling) {
   launch("attending", attend_kernel, tiling.workers, kThreads, kSharedBytes, p.launch.stream, p,
-         map_pages(p.key_cache, p.shape, p.shape.qk_dim, kQkDim),
-         map_pages(p.value_cache, p.shape, p.shape.v_dim, kVDim));
+         map_pages(p, p.key_cache, p.shape.qk_dim, kQkDim),
+         map_pages(p, p.value_cache, p.shape.v_dim, kVDim));
 }
 
 }  // namespace

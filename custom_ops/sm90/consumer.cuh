@@ -50,45 +50,53 @@ class Consumer {
 
   template <int kBlocks>
   FDA_DEVICE void run_narrow() {
-    const Item& it = item();
-    const Range keys = uniform(it.keys), tiles = tiles_of(keys, kTileKeysLog2);
-    const Range seen_by_all = uniform(it.shared);
-    const int early = align_up_to_box(p_.shape, keys.end) - keys.end,
-              last_box = kMovesLastBox ? keys.end & -(1 << box_keys_log2(p_.shape)) : INT_MAX;
-    NarrowWarp<kBlocks, kTileKeys, kConsumerWarps> warp;
-    shared_.q_ring.wait_full(q_at_);
-    warp.template start<kTileRows>(p_, it, shared_address(shared_.q), warp_);
-    shared_.q_ring.release(q_at_);
+    NarrowWarp<kBlocks, kTileKeys, kConsumerWarps> warp = {};  // as in run_wide()
+    for (bool first = true;; first = false) {
+      const Item& it = item();
+      const Range keys = uniform(it.keys), tiles = tiles_of(keys, kTileKeysLog2);
+      const Range seen_by_all = uniform(it.shared);
+      const int early = align_up_to_box(p_, keys.end) - keys.end,
+                last_box = kMovesLastBox ? keys.end & -(1 << box_keys_log2(p_)) : INT_MAX;
+      warp.start_run(p_, it);
+      if (first) {
+        shared_.q_ring.wait_full(q_at_);
+        warp.template start<kTileRows>(p_, it, shared_address(shared_.q), warp_);
+        shared_.q_ring.release(q_at_);
+      }
 #pragma unroll 1
-    for (int tile = tiles.begin; tile < tiles.end; ++tile) {
-      const int slot = tile * kTileKeys + warp.first_key();
-      const int first_key = slot < last_box ? slot : slot - early;
-      shared_.k_ring.wait_full(k_at_);
-      warp.score(shared_address(shared_.k[k_at_.stage]));
-      const auto& scales = shared_.scales_at(k_at_);
-      shared_.k_ring.release(k_at_);
-      warp.weigh(p_, it, seen_by_all, scales, first_key, slot < last_box ? 0 : last_box);
-      shared_.v_ring.wait_full(v_at_);
-      warp.accumulate(shared_address(shared_.v[v_at_.stage]), keys, first_key);
-      shared_.v_ring.release(v_at_);
+      for (int tile = tiles.begin; tile < tiles.end; ++tile) {
+        const int slot = tile * kTileKeys + warp.first_key();
+        const int first_key = slot < last_box ? slot : slot - early;
+        shared_.k_ring.wait_full(k_at_);
+        warp.score(shared_address(shared_.k[k_at_.stage]));
+        const auto& scales = shared_.scales_at(k_at_);
+        shared_.k_ring.release(k_at_);
+        warp.weigh(p_, it, seen_by_all, scales, first_key, slot < last_box ? 0 : last_box);
+        shared_.v_ring.wait_full(v_at_);
+        warp.accumulate(shared_address(shared_.v[v_at_.stage]), keys, first_key);
+        shared_.v_ring.release(v_at_);
+      }
+      if (shared_.next_run(item_at_)) continue;
+      warp.finish(p_, it, warp_, shared_.sums, sync_consumers);
+      return shared_.item_ring.release(item_at_);
     }
-    warp.finish(p_, it, warp_, shared_.sums, sync_consumers);
-    shared_.item_ring.release(item_at_);
   }
 
   // Keeps in step with the other warpgroup through a wide item that has no rows for this one.
   FDA_DEVICE void skip_wide() {
     shared_.q_ring.wait_full(q_at_);
     shared_.q_ring.release(q_at_);
+    do {
 #pragma unroll 1
-    for (int tiles = uniform(tiles_of(item().keys, kTileKeysLog2).size()); tiles > 0; --tiles) {
-      take_turn();
-      pass_turn();
-      shared_.k_ring.wait_full(k_at_);
-      shared_.k_ring.release(k_at_);
-      shared_.v_ring.wait_full(v_at_);
-      shared_.v_ring.release(v_at_);
-    }
+      for (int tiles = uniform(tiles_of(item().keys, kTileKeysLog2).size()); tiles > 0; --tiles) {
+        take_turn();
+        pass_turn();
+        shared_.k_ring.wait_full(k_at_);
+        shared_.k_ring.release(k_at_);
+        shared_.v_ring.wait_full(v_at_);
+        shared_.v_ring.release(v_at_);
+      }
+    } while (shared_.next_run(item_at_));
     shared_.item_ring.release(item_at_);
   }
 
@@ -192,7 +200,8 @@ class Consumer {
     shared_.k_ring.release(k_at_);
     adjust_scores(p_, item(), r.factors.or_plain(p_), scales, warp_ * kWarpRows, walk.key, scores);
     if constexpr (!kInner) {
-      if (!kQInRegisters && walk.key + kTileKeys >= walk.end) shared_.q_ring.release(q_at_);
+      if (!kQInRegisters && walk.key + kTileKeys >= walk.end && !continues(item()))
+        shared_.q_ring.release(q_at_);
       mask_scores(p_, item(), walk.shared, warp_ * kWarpRows, walk.key, scores);
     }
     walk.key += kTileKeys;
@@ -265,10 +274,16 @@ class Consumer {
           while (walk.key < walk.inner_end);
         } else {
           step<kTileKeys>(walk, r);
+          if (kSparse && walk.key - kTileKeys < walk.clean.begin) clean_values(walk);
         }
       }
+      if (shared_.next_run(item_at_)) {
+        walk = walk_at(item_at_);
+        continue;
+      }
       if (kShortKeys < kTileKeys && walk.key < walk.end) step<kShortKeys>(walk, r);
-      if (walk.key > walk.clean.end) clean_values(walk);
+      if (walk.key > walk.clean.end || (kSparse && walk.key - kTileKeys < walk.clean.begin))
+        clean_values(walk);
       const bool ends_short = kShortKeys < kTileKeys && walk.full_end < walk.end;
 
       Cursor<kItemStages> next_at = item_at_;

@@ -12,23 +12,28 @@ constexpr int kPrefetchTiles = 2;  // while the earlier kernel ends; 5% on decod
 
 // The page of the box that starts at `key`. Boxes with no live key get -1, which TMA answers with zeros.
 // To TMA, contiguous keys are all in page 0.
-FDA_DEVICE int page_of_box(const Params& p, int seq, Range keys, int key) {
-  const bool live = key < keys.end && key + (1 << box_keys_log2(p.shape)) > keys.begin;
-  return !live ? -1 : p.shape.contiguous() ? 0 : p.table.row(seq)[key >> p.shape.page_size_log2];
+FDA_DEVICE int page_of_box(const Params& p, int seq, Range keys, Run run, int key) {
+  const bool live = key < keys.end && key + (1 << box_keys_log2(p)) > keys.begin && !is_empty_run(keys);
+  return !live ? -1
+         : p.shape.contiguous()
+             ? 0
+             : p.table.row(seq)[sequence_key(p.blocks, run, key) >> p.shape.page_size_log2];
 }
 
 FDA_DEVICE Walk walk_of(const Params& p, const Item& item, int warpgroup) {
   if (runs_narrow(item) || item.rows <= 64 * warpgroup) return {};
   const int last_tile = (item.keys.end - 1) & -kTileKeys;
-  const bool ends_short = kShortKeys < kTileKeys && !(kAdjusts && p.mask.reach) &&
+  const bool ends_short = kShortKeys < kTileKeys && !(kAdjusts && p.mask.reach) && !run_of(item).vertical() &&
                           plain_keys_of(p, item, 64 * warpgroup + 63).end <= last_tile + kShortKeys;
-  const bool loads_past_end = align_up_to_box(p.shape, item.keys.end) > item.kv_len;
+  const int kv_len = kSparse ? plan_sequences(p.plan)[item.seq].kv_len : item.kv_len;
+  const bool loads_past_end = !run_of(item).vertical() && align_up_to_box(p, item.keys.end) > kv_len;
+  const bool starts_with_box = kSparse && align_up_to_box(p, item.keys.begin) == item.keys.begin;
   return {item.keys.begin & -kTileKeys,
           item.keys.end,
           ends_short ? last_tile : item.keys.end,
           min(last_tile, item.shared.end & -kTileKeys),
           item.shared,
-          {item.keys.begin, loads_past_end ? item.kv_len : INT_MAX}};
+          {starts_with_box ? 0 : item.keys.begin, loads_past_end ? kv_len : INT_MAX}};
 }
 
 FDA_DEVICE void draw_items(const Params& p, Shared& shared) {
@@ -45,7 +50,7 @@ FDA_DEVICE void draw_items(const Params& p, Shared& shared) {
     wait_for_earlier();
     word = draw();
   }
-  int segment = 0;  // the first key of one that continues the item in `word`
+  int segment = 0;  // the first key of one, or of a run, that continues the item in `word`
   for (uint32_t draws = 0;;) {
     shared.item_ring.wait_empty(at);
     Item& item = shared.items[at.stage];
@@ -53,21 +58,33 @@ FDA_DEVICE void draw_items(const Params& p, Shared& shared) {
     __syncwarp();
     if (kInvariant && segment && lane == 0) item.keep_segment(segment, item.next);
     if (kInvariant) __syncwarp();
-    const int key = (item.keys.begin & -kTileKeys) + (lane << box_keys_log2(p.shape));
-    const int page = page_of_box(p, item.seq, item.keys, key);
+    if constexpr (kSparse) {
+      const bool takes = lane == 0 && item.rows && !is_refused(p, item);
+      segment = uniform(takes ? keep_run<kTileKeys>(p, item, max(segment, item.keys.begin)) : 0);
+      __syncwarp();
+    }
+    // Or ptxas would keep its multiples in registers that keep_run() needs.
+    const int own = kSparse ? __shfl_sync(~0u, lane, lane) : lane;
+    const int key = (item.keys.begin & -kTileKeys) + (own << box_keys_log2(p));
+    const int page =
+        kSparse && is_refused(p, item) ? -1 : page_of_box(p, item.seq, item.keys, run_of(item), key);
     if (uniform(is_refused(p, item))) {
       wait_for_earlier();
       word = kInvariant || item.next < 0 ? draw() : item_word(item.next);
       __syncwarp();
       continue;
     }
-    if (lane < 2) shared.walks[at.stage][lane] = walk_of(p, item, lane);
+    if (lane < 2) shared.walks[at.stage][lane] = walk_of(p, item, own);
     shared.first_pages[at.stage][lane] = page;
     shared.item_ring.full[at.stage].warp_arrive();
     if (item.rows == 0) return;
+    if (continues(item)) {
+      at.advance();
+      continue;
+    }
     if (item.next < 0)
       shared.ticket_wanted.wait(draws++ % 2);  // by then the K loader has waited for the earlier kernel
-    segment = item.next < 0 ? 0 : item.keys.end;
+    segment = item.next < 0 ? 0 : !kSparse ? item.keys.end : kInvariant ? segment : 0;
     word = item.next < 0 ? draw() : kInvariant ? word : item_word(item.next);
     at.advance();
   }
@@ -88,7 +105,7 @@ FDA_DEVICE void load_tiles(const Params& p, const CUtensorMap& map, Shared& shar
   constexpr int kDim = kIsK ? kQkDim : kVDim, kBoxColumns = kQuantised ? kDim : 64,
                 kBoxRowBytes = kBoxColumns * kCacheBits / 8;
   constexpr bool kLoadsScales = kIsK && kByToken;
-  const int box_log2 = box_keys_log2(p.shape), box_keys = 1 << box_log2, lane_key = lane_id() << box_log2;
+  const int box_log2 = box_keys_log2(p), box_keys = 1 << box_log2, lane_key = lane_id() << box_log2;
   const int bytes = kLoadKeys * (kDim * kCacheBits / 8 +
                                  (kLoadsScales ? scale_bytes(p.key_cache) + scale_bytes(p.value_cache) : 0));
   Cursor<kItemStages> item_at;
@@ -106,11 +123,14 @@ FDA_DEVICE void load_tiles(const Params& p, const CUtensorMap& map, Shared& shar
     // Were every SM to ask for a whole ring at once, its first tile would land as late as its last.
     const int paced_end = first && !narrow ? key + To::kCount * kLoadKeys : 0;
     int page = shared.first_pages[item_at.stage][lane_id()];
-    const int draw_key = kIsK && item.next < 0 ? max(key, end - (kDrawAheadTiles + 1) * kTileKeys) : -1;
+    const int draw_key =
+        kIsK && item.next < 0 && !continues(item) ? max(key, end - (kDrawAheadTiles + 1) * kTileKeys) : -1;
     const int last_start = kMovesLastBox && !kInvariant && narrow ? last_key + 1 - box_keys : INT_MAX;
     const int first_row = !kQuantised && p.shape.contiguous() ? uniform(*p.table.row(item.seq)) : 0;
+    const Run run = run_of(item);
     const auto offset_of = [&](int box_key) {
-      return first_row + (box_key & (p.shape.page_size() - 1)) - max(0, box_key - last_start);
+      return first_row + (sequence_key(p.blocks, run, box_key) & (p.shape.page_size() - 1)) -
+             max(0, box_key - last_start);
     };
 
     if (first) {
@@ -123,7 +143,7 @@ FDA_DEVICE void load_tiles(const Params& p, const CUtensorMap& map, Shared& shar
     }
     while (key < end) {
       const int batch_end = min(end, key + 32 * box_keys);
-      const int next_page = page_of_box(p, item.seq, item.keys, key + lane_key + 32 * box_keys);
+      const int next_page = page_of_box(p, item.seq, item.keys, run, key + lane_key + 32 * box_keys);
 #pragma unroll 1
       for (int lane = 0; key < batch_end; key += kLoadKeys, at.advance()) {
         if (key == draw_key) shared.ticket_wanted.warp_arrive();
@@ -169,10 +189,12 @@ FDA_DEVICE void load_queries(const Params& p, Shared& shared) {
     const int rows = runs_narrow(item) ? (item.rows + 7) & -8 : (item.rows + 63) & -64;
     copy_q<kTileRows>(p, item, shared_address(shared.q), {0, rows});
     commit_copies();
-    shared.item_ring.release(item_at);
+    if (!kSparse) shared.item_ring.release(item_at);
     wait_for_copies<0>();
     fence_async();
     shared.q_ring.full[0].warp_arrive();
+    while (shared.next_run(item_at)) continue;
+    if (kSparse) shared.item_ring.release(item_at);
   }
   clear_dead_rows(p);
 }

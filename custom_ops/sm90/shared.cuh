@@ -137,6 +137,14 @@ struct Shared {
   Ring<kVStages> v_ring;
   Barrier ticket_wanted;
 
+  // Moves on to the item's next run, if it has one.
+  FDA_DEVICE bool next_run(Cursor<kItemStages>& at) {
+    if (!kSparse || kInvariant || !uniform(continues(items[at.stage]))) return false;
+    item_ring.release(at);
+    item_ring.wait_full(at);
+    return true;
+  }
+
   FDA_DEVICE CodeBuffers& codes() {
     return *reinterpret_cast<CodeBuffers*>(reinterpret_cast<char*>(this) + align_up(sizeof *this, 128));
   }
@@ -147,14 +155,16 @@ struct Shared {
 constexpr int kSharedBytes = align_up(sizeof(Shared), 128) + (kQuantised ? sizeof(CodeBuffers) : 0);
 static_assert(kSharedBytes <= 227 * 1024);
 
-// TMA copies a *box* of keys at a time: a page, or kLoadKeys of a larger one.
-FDA_INLINE int box_keys_log2(const Shape& shape) { return least(shape.page_size_log2, +kLoadKeysLog2); }
-FDA_DEVICE int align_up_to_box(const Shape& shape, int key) { return -(-key & -(1 << box_keys_log2(shape))); }
+// TMA copies a *box* of keys at a time: a page, kLoadKeys, or a pattern's block, whichever is least.
+FDA_INLINE int box_keys_log2(const Params& p) {
+  return least(p.shape.page_size_log2, kSparse ? least(p.blocks.size_log2, +kLoadKeysLog2) : kLoadKeysLog2);
+}
+FDA_DEVICE int align_up_to_box(const Params& p, int key) { return -(-key & -(1 << box_keys_log2(p))); }
 
 // In invariant mode every item takes the wide loop, so that decode and prefill do the same arithmetic.
 FDA_DEVICE bool runs_narrow(const Item& item) { return !kInvariant && item.kind == kNarrow; }
 // A narrow item's last box is loaded so much earlier that it ends with the keys, which saves reading the rest
-// of its page. It then starts with zeros, or with keys that an earlier box had.
-constexpr bool kMovesLastBox = !kQuantised;
+// of its page. It then starts with zeros, or with keys that an earlier box had, which a pattern may hide.
+constexpr bool kMovesLastBox = !kQuantised && !kSparse;
 
 }  // namespace fda

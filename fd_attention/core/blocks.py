@@ -1,9 +1,10 @@
 """The block-sparse pattern: local blocks, and a vertical stride before them."""
 
 import dataclasses
+import math
 
 from fd_attention.core.checks import whole_number
-from fd_attention.core.layout import MAX_HEADS
+from fd_attention.core.layout import MAX_HEADS, NO_PATTERN, BlockPattern
 
 BLOCK_SIZES = (16, 32, 64, 128)
 _MAX_BLOCKS = 2**26  # of 16 keys, in the longest sequence
@@ -48,10 +49,10 @@ class BlockSparse:
         whole_number(call, "first_head", self.first_head, 0, total - 1, ", below total_heads")
 
 
-def pattern_fields(call: str, pattern: BlockSparse | None, heads: int, kv_heads: int) -> tuple[int, ...]:
-    """BlockPattern in custom_ops/rules/abi.h, for a call with so many heads."""
+def pattern_fields(call: str, pattern: BlockSparse | None, heads: int, kv_heads: int) -> BlockPattern:
+    """The pattern as kernels take it, for a call with so many heads."""
     if pattern is None:
-        return (0,) * 6
+        return NO_PATTERN
     total, first = pattern.total_heads or heads, pattern.first_head
     alike = heads // kv_heads if pattern.homo_head_group else 1
     if first + heads > total:
@@ -61,12 +62,7 @@ def pattern_fields(call: str, pattern: BlockSparse | None, heads: int, kv_heads:
             f"{call}: with homo_head_group, first_head={first} and total_heads={total} must be multiples of "
             f"the {alike} heads in a group"
         )
-    step = 0 if pattern.homo_head else max(1, pattern.vert_stride // (total // alike))
-    return (
-        int(pattern.block_size).bit_length() - 1,
-        pattern.local_blocks,
-        pattern.vert_stride,
-        step,
-        first,
-        alike,
-    )
+    size_log2, stride = int(pattern.block_size).bit_length() - 1, pattern.vert_stride
+    step = 0 if pattern.homo_head else max(1, stride // (total // alike))
+    phases = min(heads // kv_heads // alike, stride // math.gcd(step, stride))
+    return BlockPattern(size_log2, pattern.local_blocks, stride, step, first, alike, phases)

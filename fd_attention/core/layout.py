@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import numbers
 import struct
-from typing import Any
+from typing import Any, NamedTuple
 
 from fd_attention.core.checks import INT32_MAX
 from fd_attention.runtime.libraries import FORMATS, Variant
@@ -16,6 +16,21 @@ CONTIGUOUS = 2**30  # the page size that stands for K and V without pages
 MAX_HEADS, MAX_HEAD_DIM = 4096, 256
 MAX_ROWS_BYTES = 2**36  # that q or out spans; the GPU kernels count 16-byte chunks in 32 bits
 MAX_ROWS = 2**26  # tokens times query heads, so that a dense result stays within that
+
+
+class BlockPattern(NamedTuple):
+    """As in custom_ops/rules/abi.h. All are 0 without a pattern."""
+
+    size_log2: int = 0
+    local: int = 0
+    stride: int = 0
+    step: int = 0
+    first_head: int = 0
+    heads_alike: int = 0
+    phases: int = 0
+
+
+NO_PATTERN = BlockPattern()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -38,10 +53,12 @@ class Layout:
     attends: bool = True
     invariant: bool = False
     adjusts: bool = False  # has a soft cap, ALiBi, or a mask beyond the causal one and a window
+    blocks: BlockPattern = NO_PATTERN
 
     @property
     def variant(self) -> Variant:
-        return Variant(self.dtype, self.qk_dim, self.v_dim, self.format, self.invariant, self.adjusts)
+        options = (self.invariant, self.adjusts, self.blocks != NO_PATTERN)
+        return Variant(self.dtype, self.qk_dim, self.v_dim, self.format, *options)
 
     @property
     def is_latent(self) -> bool:
@@ -51,8 +68,8 @@ class Layout:
     @functools.cached_property
     def packed(self) -> bytes:
         """As Layout in custom_ops/binding/arguments.h."""
-        fields = [getattr(self, field.name) for field in dataclasses.fields(self)[2:]]
-        return struct.pack("16i", DTYPES.index(self.dtype), FORMATS.index(self.format), *fields)
+        fields = [getattr(self, field.name) for field in dataclasses.fields(self)[2:-1]]
+        return struct.pack("23i", DTYPES.index(self.dtype), FORMATS.index(self.format), *fields, *self.blocks)
 
 
 shared_layout = functools.lru_cache(maxsize=4096)(Layout)

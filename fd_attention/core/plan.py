@@ -14,7 +14,7 @@ from fd_attention.runtime.frameworks import Tensor
 from fd_attention.runtime.kernels import Kernels, Mla
 from fd_attention.runtime.specs import Device
 
-_HEADER = struct.Struct("7q4i")  # PlanHeader in custom_ops/binding/arguments.h, up to its layout
+_HEADER = struct.Struct("7q3i")  # PlanHeader in custom_ops/binding/arguments.h, up to its layout
 
 # As their namesakes in custom_ops/rules/abi.h.
 LengthsForm = enum.IntEnum("LengthsForm", "BATCH SLOTS PACKED SINGLETON", start=0)
@@ -52,7 +52,7 @@ class Plan:
         attend = kernels.attend(layout.variant) if layout.attends and not layout.is_latent else (0, 0)
         workers = settings.max_sms() if kernels.arch else settings.cpu_threads()
         self._header = (
-            _HEADER.pack(*kernels.common, *attend, device.number, workers, num_seqs, 0) + layout.packed
+            _HEADER.pack(*kernels.common, *attend, device.number, workers, num_seqs) + layout.packed
         )
         self.num_bytes = self._binding.plan_bytes(self._header)
         self._has_tokens, self._settled = layout.tokens > 0, False

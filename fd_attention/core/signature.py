@@ -5,13 +5,7 @@ import struct
 from typing import NamedTuple
 
 from fd_attention.core.blocks import pattern_fields
-from fd_attention.core.checks import (
-    INT32_MAX,
-    Arguments,
-    UnsupportedOptionError,
-    positive_number,
-    whole_number,
-)
+from fd_attention.core.checks import INT32_MAX, Arguments, positive_number, whole_number
 from fd_attention.core.formats import FP8, LAYOUT_HINT, Cache, check_contiguous, check_paged
 from fd_attention.core.layout import (
     MAX_HEADS,
@@ -26,7 +20,7 @@ from fd_attention.core.operands import Caller, Operands, Options
 from fd_attention.runtime.specs import Device
 
 _NAMES = " ".join((*Operands._fields, "out"))
-_NUMBERS = struct.Struct("4f3i5f7i")  # Numbers in custom_ops/binding/arguments.h
+_NUMBERS = struct.Struct("4f3i5fi")  # Numbers in custom_ops/binding/arguments.h
 
 
 class BatchKind(NamedTuple):
@@ -86,13 +80,10 @@ def check_call(caller: Caller, records: bytes, batch: BatchKind, options: Option
     layout = shared_layout(
         dtype, cache.format, tokens, q_heads, *cache[1:], causal, window, sink_keys,
         min(positions, options.max_kv_len or INT32_MAX), work.endswith("attend"), options.invariant, adjusts,
+        pattern_fields(caller.call, options.blocks, q_heads, cache.kv_heads),
     )  # fmt: skip
     if options.blocks and not causal:
         raise arguments.error("block_sparse hides keys on top of the causal mask, so it needs causal=True")
-    if options.blocks and batch.device.kind != "cpu":
-        raise UnsupportedOptionError(
-            f"{caller.call}: block-sparse attention has no GPU kernels in this release"
-        )
     return Signature(layout, _pack_numbers(arguments, options, layout, rotary_dim), rope_tables)
 
 
@@ -204,5 +195,4 @@ def _pack_numbers(arguments: Arguments, options: Options, layout: Layout, rotary
         positive("q_eps", 1e-6, "q_norm" in arguments), positive("k_eps", 1e-6, "k_norm" in arguments),
         positive_number(arguments.call, arguments.name_of("output"), out_scale),
         lowest, highest, out_dtype == FP8,
-        *pattern_fields(arguments.call, options.blocks, layout.q_heads, layout.kv_heads),
     )  # fmt: skip

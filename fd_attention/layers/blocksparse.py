@@ -120,7 +120,7 @@ class LocalStridedBlockSparseAttnImpl:
         CSR over blocks: row pointers [heads, blocks + 1], and rising columns [heads, most] padded with -1.
         """
         blocks = np.arange(-(-self.max_seqlen // self.block_size))
-        behind, step = blocks[:, None] - blocks, pattern_fields(_CALL, self._pattern, 1, 1)[3]
+        behind, step = blocks[:, None] - blocks, pattern_fields(_CALL, self._pattern, 1, 1).step
         pointers, columns = [], []
         for head in self._heads:
             seen = (behind >= 0) & (

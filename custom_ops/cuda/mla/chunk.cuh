@@ -1,5 +1,4 @@
 // What MLA's write and its indexer do to a lane's chunk of 8 channels, in float32. T is the model's dtype.
-// Half a warp holds 128 channels: an index key or query, or one tile of a latent.
 #pragma once
 
 #include "cuda/codes.cuh"
@@ -48,60 +47,32 @@ struct Chunk {
     return {pair(0) | pair(2) << 16, pair(4) | pair(6) << 16};
   }
 
-  // Of the half warp's 128 channels. The whole warp calls this together.
+  // `scale` is from index_scale(), and so has an exact inverse.
+  FDA_DEVICE Codes index_codes(float scale) const {
+    const float inverse = __uint_as_float(0x7f000000 - __float_as_uint(scale));
+    return of([&](int i) { return x[i] * inverse; }).encode();
+  }
+
+  // Of kLanes neighbouring lanes. The whole warp calls this together.
+  template <int kLanes>
   FDA_DEVICE float largest_magnitude() const {
     float largest = 0;
 #pragma unroll
     for (float value : x) largest = fmaxf(largest, fabsf(value));
 #pragma unroll
-    for (int step = 8; step; step /= 2) largest = fmaxf(largest, __shfl_xor_sync(~0u, largest, step));
+    for (int step = kLanes / 2; step; step /= 2)
+      largest = fmaxf(largest, __shfl_xor_sync(~0u, largest, step));
     return largest;
   }
 };
 
-// RoPE at one position, for chunk lane % 16 of a row whose first kRopeDim channels turn.
-class ChunkRotation {
- public:
-  template <class T>
-  FDA_DEVICE static ChunkRotation at(const Prologue& p, int position, bool neox) {
-    const int chunk = threadIdx.x % 16;
-    ChunkRotation r;
-    r.turns_ = chunk * 8 < p.rotary_dim, r.neox_ = neox;
-    if (!r.turns_) return r;
-    const int64_t first = position * p.rope_stride + (neox ? chunk % 4 : chunk / 2) * 8;
-    const Chunk cos = Chunk::load<T>(p.cos, first), sin = Chunk::load<T>(p.sin, first);
-    const auto column = [&](const Chunk& c, int i) {
-      return neox ? c[i] : chunk % 2 ? c[4 + i / 2] : c[i / 2];
-    };
-    r.cos_ = Chunk::of([&](int i) { return column(cos, i); });
-    r.signed_sin_ =
-        Chunk::of([&](int i) { return (neox ? chunk / 4 : i % 2) ? column(sin, i) : -column(sin, i); });
-    return r;
-  }
-
-  // The whole warp calls this together.
-  FDA_DEVICE Chunk apply(const Chunk& c) const {
-    return Chunk::of([&](int i) {
-      const float across = __shfl_xor_sync(~0u, c[i], 4), partner = neox_ ? across : c[i ^ 1];
-      return turns_ ? fmaf(c[i], cos_[i], __fmul_rn(partner, signed_sin_[i])) : c[i];
-    });
-  }
-
- private:
-  Chunk cos_, signed_sin_;
-  bool turns_, neox_;
-};
-
-struct IndexChunk {
-  Codes codes;
-  float scale;
-};
-
-// The whole warp calls this together.
-FDA_DEVICE IndexChunk quantise_index(const Chunk& c) {
-  const float scale = index_scale(c.largest_magnitude());
-  const float inverse = __uint_as_float(0x7f000000 - __float_as_uint(scale));  // of a power of two
-  return {Chunk::of([&](int i) { return c[i] * inverse; }).encode(), scale};
+// A channel after RoPE, rounded as in cuda/write.cu.
+FDA_DEVICE float turned(float x, float partner, float cos, float signed_sin) {
+  return fmaf(x, cos, __fmul_rn(partner, signed_sin));
+}
+FDA_DEVICE void turn(float& a, float& b, float cos, float sin) {
+  const float first = a;
+  a = turned(a, b, cos, -sin), b = turned(b, first, cos, sin);
 }
 
 }  // namespace fda

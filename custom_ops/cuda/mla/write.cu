@@ -8,6 +8,39 @@ namespace {
 
 constexpr int kWarps = 4;
 
+// RoPE at one position, for chunk lane % 16 of a row whose first kRopeDim channels turn.
+class ChunkRotation {
+ public:
+  template <class T>
+  FDA_DEVICE static ChunkRotation at(const Prologue& p, int position, bool neox) {
+    const int chunk = threadIdx.x % 16;
+    ChunkRotation r;
+    r.turns_ = chunk * 8 < p.rotary_dim, r.neox_ = neox;
+    if (!r.turns_) return r;
+    const int64_t first = position * p.rope_stride + (neox ? chunk % 4 : chunk / 2) * 8;
+    const Chunk cos = Chunk::load<T>(p.cos, first), sin = Chunk::load<T>(p.sin, first);
+    const auto column = [&](const Chunk& c, int i) {
+      return neox ? c[i] : chunk % 2 ? c[4 + i / 2] : c[i / 2];
+    };
+    r.cos_ = Chunk::of([&](int i) { return column(cos, i); });
+    r.signed_sin_ =
+        Chunk::of([&](int i) { return (neox ? chunk / 4 : i % 2) ? column(sin, i) : -column(sin, i); });
+    return r;
+  }
+
+  // The whole warp calls this together.
+  FDA_DEVICE Chunk apply(const Chunk& c) const {
+    return Chunk::of([&](int i) {
+      const float across = __shfl_xor_sync(~0u, c[i], 4), partner = neox_ ? across : c[i ^ 1];
+      return turns_ ? turned(c[i], partner, cos_[i], signed_sin_[i]) : c[i];
+    });
+  }
+
+ private:
+  Chunk cos_, signed_sin_;
+  bool turns_, neox_;
+};
+
 template <int kLanes, class F>
 FDA_DEVICE float sum_over(F channel) {
   float sum = 0;
@@ -49,7 +82,7 @@ FDA_DEVICE void store_chunk(const LatentPages& cache, uint8_t* token, int chunk,
   } else if (kRotary) {
     reinterpret_cast<uint4*>(tiled.rope)[chunk - kLatentDim / 8] = c.narrow<__nv_bfloat16>();
   } else {
-    const float scale = tile_scale(c.largest_magnitude());
+    const float scale = tile_scale(c.largest_magnitude<16>());
     if (chunk % 16 == 0) tiled.scales[chunk / 16] = scale;
     store_codes(scale);
   }
@@ -87,11 +120,11 @@ __global__ void __launch_bounds__(kWarps * 32) write_kernel(const __grid_constan
   uint8_t* to = args.latent_cache.at(slot.page, slot.offset);
   store_chunk<T, false>(args.latent_cache, to, lane, low);
   store_chunk<T, false>(args.latent_cache, to, lane + 32, high);
-  const IndexChunk key = quantise_index(last);
+  const float scale = index_scale(last.largest_magnitude<16>());
   if (has_rope) store_chunk<T, true>(args.latent_cache, to, kLatentDim / 8 + lane % 8, last);
   if (!has_key) return;
-  reinterpret_cast<Codes*>(args.index_cache.codes(slot.page, slot.offset))[lane] = key.codes;
-  if (lane == 0) *args.index_cache.scale(slot.page, slot.offset) = key.scale;
+  reinterpret_cast<Codes*>(args.index_cache.codes(slot.page, slot.offset))[lane] = last.index_codes(scale);
+  if (lane == 0) *args.index_cache.scale(slot.page, slot.offset) = scale;
 }
 
 }  // namespace

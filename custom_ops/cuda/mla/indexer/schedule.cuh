@@ -1,0 +1,123 @@
+// The indexer's scratch, and the kernel that lays a step out in it once for all its layers.
+// Group:  a few consecutive tokens of a sequence, each with more than top_k keys, which are scored together.
+// Wave:   consecutive groups whose scores fit one of kBuffers buffers. A step that fits all is one wave.
+// Cost:   counts tiles of keys, and kStartCost more for each group. CTAs take equal shares of a wave's.
+#pragma once
+
+#include "cuda/launch.cuh"
+#include "cuda/ptx.cuh"
+#include "cuda/team.cuh"
+#include "rules/mla.h"
+
+namespace fda::indexer {
+
+constexpr int kTileKeys = 64, kStartCost = 4;
+constexpr int kLag = 2, kBuffers = 2 * kLag;  // a wave's keys are chosen while the kLag-th next is scored
+constexpr int64_t kBufferScores = 12 << 20;
+
+struct Group {
+  int token, count, seq;
+  int keys;             // of the first token
+  int64_t cost, space;  // of all earlier groups
+  bool alone;           // no other group reads its keys
+
+  FDA_DEVICE int last_key() const { return keys + count - 2; }
+  FDA_DEVICE int tiles() const { return last_key() / kTileKeys + 1; }
+};
+
+struct Wave {
+  int group, token;  // its first
+  int64_t cost;      // of all earlier waves
+  unsigned finished_shares;
+};
+
+// A token's scores are the high words of rank_of(), and then 0 to the end of its group's last tile.
+struct Row {
+  int64_t first_score;
+  int keys;
+  bool chosen_early;  // by the scoring kernel
+};
+
+struct Totals {
+  int waves;
+  unsigned shares_drawn;
+};
+
+struct Schedule {
+  Totals* totals;
+  Wave* waves;  // and one more, where they end
+  Group* groups;
+  Row* rows;
+  uint32_t* scores;
+  int group_tokens;
+  int64_t capacity, buffer, wave_space;  // in scores. A wave's last group starts within wave_space
+  int64_t bytes = 0;
+
+  Schedule(const MlaArgs& args, int most_group_tokens) {
+    const int64_t span = least<int64_t>(int64_t(args.table.width) << args.shape.page_size_log2, kMaxKvLen);
+    const int64_t tokens = args.shape.tokens, longest = align_up(most<int64_t>(span, 1), kTileKeys);
+    group_tokens = least<int64_t>(most<int64_t>(kBufferScores / 2 / longest, 1), most_group_tokens);
+    buffer = most(kBufferScores, 2 * longest), wave_space = buffer - group_tokens * longest;
+    capacity = span > args.chosen.count ? least(tokens * longest, kBuffers * buffer) : 0;
+    const auto place = [&](auto*& array, int64_t count) {
+      array = reinterpret_cast<std::decay_t<decltype(array)>>(uintptr_t(args.scratch) + bytes);
+      bytes += align_up(count * sizeof *array, 256);
+    };
+    place(totals, 1), place(waves, tokens * longest / wave_space + 2), place(groups, tokens);
+    place(rows, tokens), place(scores, capacity);
+  }
+};
+
+struct Sums {
+  int64_t cost, space;
+  int groups;
+
+  FDA_DEVICE Sums operator+(const Sums& other) const {
+    return {cost + other.cost, space + other.space, groups + other.groups};
+  }
+};
+
+constexpr int kScheduleThreads = 1024;
+
+static __global__ void __launch_bounds__(kScheduleThreads)
+    schedule_kernel(const __grid_constant__ MlaArgs args, const __grid_constant__ Schedule s) {
+  __shared__ CtaTeam<kScheduleThreads>::Memory memory;
+  CtaTeam<kScheduleThreads> team(memory);
+  wait_for_earlier();
+  allow_later();
+  const int top_k = args.chosen.count, tokens = args.shape.tokens;
+
+  Group group;  // that this thread's token leads, if it has a count
+  const auto measure = [&](int token) {
+    group = {token, 0, plan_slots(args.plan, args.shape)[token].seq};
+    if (group.seq >= 0) {
+      const Sequence sequence = plan_sequences(args.plan)[group.seq];
+      const int index = token - sequence.q_start, unscored = most(top_k - sequence.first_position(), 0);
+      group.keys = sequence.first_position() + index + 1, group.alone = sequence.q_len <= s.group_tokens;
+      if (index >= unscored && (index - unscored) % s.group_tokens == 0)
+        group.count = least(s.group_tokens, sequence.q_len - index);
+    }
+    if (group.keys <= top_k) s.rows[token] = {0, group.keys, false};
+    if (!group.count) return Sums{};
+    return Sums{kStartCost + group.tiles(), int64_t(group.count) * group.tiles() * kTileKeys, 1};
+  };
+  const Sums all = team.scan(tokens, measure, [&](int, const Sums& before, const Sums& own) {
+    group.cost = before.cost, group.space = before.space;
+    if (own.groups) s.groups[before.groups] = group;
+  });
+
+  const bool fits = all.space <= s.capacity;
+  const auto wave_of = [&](int i) { return fits ? 0 : int(s.groups[i].space / s.wave_space); };
+  const int waves = all.groups ? wave_of(all.groups - 1) + 1 : 0;
+  if (threadIdx.x == 0) *s.totals = {waves, 0}, s.waves[waves] = {all.groups, tokens, all.cost, 0};
+  team.each(all.groups, [&](int i) {
+    const Group g = s.groups[i];
+    const int wave = wave_of(i);
+    if (i == 0 || wave_of(i - 1) != wave) s.waves[wave] = {i, g.token, g.cost, 0};
+    const int64_t first = wave % kBuffers * s.buffer + g.space - wave * s.wave_space;
+    for (int j = 0; j < g.count; ++j)
+      s.rows[g.token + j] = {first + int64_t(j) * g.tiles() * kTileKeys, g.keys + j, wave + kLag < waves};
+  });
+}
+
+}  // namespace fda::indexer

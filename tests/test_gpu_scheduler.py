@@ -1,13 +1,16 @@
-"""The GPU's scheduler is plain C++, so its promises are checked here without a GPU."""
+"""The GPU's schedulers are plain C++, so their promises are checked here without a GPU."""
 
 import os
 import subprocess
 from pathlib import Path
 
+import pytest
+
 HERE = Path(__file__).parent
 
 
-def test_every_key_of_every_unit_is_scheduled_once(tmp_path):
+@pytest.mark.parametrize("source", ["scheduler_check.cc", "mla_scheduler_check.cc"])
+def test_every_key_of_every_unit_is_scheduled_once(tmp_path, source):
     program = tmp_path / "scheduler_check"
     flags = [
         "-std=c++17",
@@ -16,9 +19,7 @@ def test_every_key_of_every_unit_is_scheduled_once(tmp_path):
         "-fno-sanitize-recover",
         f"-I{HERE.parent}/custom_ops",
     ]
-    subprocess.run(
-        [os.environ.get("CXX", "c++"), *flags, HERE / "scheduler_check.cc", "-o", program], check=True
-    )
+    subprocess.run([os.environ.get("CXX", "c++"), *flags, HERE / source, "-o", program], check=True)
 
     result = subprocess.run([program], capture_output=True, text=True, check=False)
 

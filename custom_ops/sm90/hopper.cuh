@@ -12,6 +12,14 @@ class alignas(8) Barrier {
   FDA_DEVICE void init(int arrivals) {
     asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
   }
+  FDA_DEVICE void warp_arrive_if(bool wanted) {
+    __syncwarp();
+    asm volatile(
+        "{.reg .pred p; elect.sync _|p, 0xffffffff; setp.ne.and.b32 p, %1, 0, p; @p "
+        "mbarrier.arrive.shared.b64 _, [%0];}" ::"r"(address()),
+        "r"(int(wanted))
+        : "memory");
+  }
   // One arrival for the warp, once all its lanes are here.
   FDA_DEVICE void warp_arrive() {
     __syncwarp();
@@ -27,6 +35,18 @@ class alignas(8) Barrier {
         "r"(bytes)
         : "memory");
     __syncwarp();
+  }
+  // One arrival for each lane, when its cp.async copies so far have landed.
+  FDA_DEVICE void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(address()) : "memory");
+  }
+  FDA_DEVICE bool has_ended(uint32_t parity) {
+    uint32_t ended;
+    asm volatile("{.reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.b32 %0, 1, 0, p;}"
+                 : "=r"(ended)
+                 : "r"(address()), "r"(parity)
+                 : "memory");
+    return ended;
   }
   // Waits for the end of the phase with this parity. The phase before the first counts as ended.
   FDA_DEVICE void wait(uint32_t parity) {
@@ -113,8 +133,9 @@ FDA_DEVICE void load_bytes(uint32_t to, const void* from, int bytes, Barrier& la
       : "memory");
 }
 
-// A wgmma operand in a swizzled tile (cuda/ptx.cuh) of kRows rows.
-template <int kRows>
+// A wgmma operand in a swizzled tile (cuda/ptx.cuh) of kRows rows, or in tiles of 8 rows that lie
+// kEightRowsBytes apart.
+template <int kRows, int kEightRowsBytes = 1024>
 class Operand {
  public:
   FDA_DEVICE explicit Operand(uint32_t address) : low_((address >> 4 & 0x3fff) | (kRows * 128 >> 4) << 16) {
@@ -122,13 +143,19 @@ class Operand {
   }
 
   FDA_DEVICE uint64_t at(int row, int column) const {
-    constexpr uint32_t kHigh = 1u << 30 | 1024 >> 4;  // the 128-byte swizzle, and the bytes in 8 rows
-    return uint64_t(kHigh) << 32 | (low_ + ((column / 64 * kRows * 128 + row * 128 + column % 64 * 2) >> 4));
+    constexpr uint32_t kHigh = 1u << 30 | kEightRowsBytes >> 4;  // with the 128-byte swizzle
+    return uint64_t(kHigh) << 32 |
+           (low_ + ((column / 64 * kRows * 128 + row / 8 * kEightRowsBytes + column % 64 * 2) >> 4));
   }
 
  private:
   uint32_t low_;  // the start, and the bytes between blocks of 64 columns
 };
+
+// One of 16 columns, stored as [8 rows][half of the columns][row][16 bytes].
+FDA_DEVICE uint64_t unswizzled_operand(uint32_t address) {
+  return uint64_t(256 >> 4) << 32 | (128 >> 4) << 16 | (address >> 4 & 0x3fff);
+}
 
 FDA_DEVICE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 FDA_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
@@ -157,6 +184,10 @@ FDA_DEVICE void pin(uint32_t (&registers)[kCount]) {
                      "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define FDA_FIRST_64 FDA_FIRST_32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
                      "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define FDA_FIRST_128 FDA_FIRST_64 ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, " \
+                      "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, " \
+                      "%96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, " \
+                      "%112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 #define FDA_WGMMA_AS(type, n, flag, rest, ...) \
   asm volatile("{.reg .pred p; setp.ne.b32 p, " flag ", 0;" \
                "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type " " rest ";}" : __VA_ARGS__)
@@ -188,6 +219,12 @@ FDA_DEVICE void wgmma(float* d, uint64_t a, uint64_t b, bool accumulate) {
     FDA_WGMMA(128, "%66", "{" FDA_FIRST_64 "}, %64, %65, p, 1, 1, 0, 0", FDA_D32(0), FDA_D32(32) : FDA_INPUTS);
   }
 #undef FDA_INPUTS
+}
+
+// d[64 x 256] += a * b, with both in shared memory, and b 16 rows of 256 columns.
+template <class T>
+FDA_DEVICE void wgmma_256(float* d, uint64_t a, uint64_t b) {
+  FDA_WGMMA(256, "1", "{" FDA_FIRST_128 "}, %128, %129, p, 1, 1, 0, 1", FDA_D32(0), FDA_D32(32), FDA_D32(64), FDA_D32(96) : "l"(a), "l"(b));
 }
 // clang-format on
 

@@ -1,0 +1,96 @@
+// Runs MLA's GPU scheduler on the CPU over random steps. Each row must get each of its entries once, and each
+// piece must reach its merge.
+#include <cstdio>
+#include <cstdlib>
+#include <map>
+#include <random>
+#include <vector>
+
+#include "cuda/mla/schedule.h"
+#include "rules/team.h"
+
+using namespace fda;
+using namespace fda::mla;
+
+#define REQUIRE(condition) \
+  if (!(condition)) std::printf("seed %d, line %d: %s\n", seed, __LINE__, #condition), std::exit(1)
+
+void check(int seed) {
+  std::mt19937 random(seed);
+  const auto pick = [&](std::vector<int> from) { return from[random() % from.size()]; };
+  MlaArgs args = {};
+  Shape& shape = args.shape;
+  shape.q_heads = pick({1, 8, 16, 20, 64, 96, 128}), shape.num_seqs = pick({0, 1, 2, 5, 40, 150});
+  shape.invariant = random() % 5 == 0;
+  int unread;
+  if (random() % 2) args.indices = {&unread, 0, pick({1, 70, 2048, 5000})};
+
+  std::vector<Sequence> sequences;
+  std::vector<TokenSlot> slots;
+  const int most_new = pick({1, 1, 4, 40}), most_cached = pick({1, 300, 9000, 200000});
+  for (int seq = 0; seq < shape.num_seqs; ++seq) {
+    const int rows = 1 + random() % most_new, cached = random() % most_cached;
+    const bool refused = random() % 9 == 0;
+    sequences.push_back(refused ? Sequence{} : Sequence{int(slots.size()), rows, cached + rows});
+    slots.resize(slots.size() + rows, {refused ? -1 : seq});
+  }
+  slots.resize(slots.size() + pick({0, 0, 3}), {-1});
+  shape.tokens = slots.size();
+  std::vector<TokenSlot> plan(plan_common_bytes(shape) / sizeof(TokenSlot));
+  args.plan = plan.data();
+  std::copy(sequences.begin(), sequences.end(), plan_sequences(args.plan));
+  std::copy(slots.begin(), slots.end(), plan_slots(args.plan, shape));
+
+  const int sms = pick({1, 3, 78, 132, 264});
+  args.scratch = std::aligned_alloc(256, Schedule(args, sms).bytes);
+  const Schedule schedule(args, sms);
+  LoopTeam team;
+  Scheduler<LoopTeam>::Memory memory;
+  Scheduler<LoopTeam>(team, memory, args, schedule).run();
+
+  const int heads = shape.q_heads;
+  std::vector<int> reached(shape.tokens * heads);  // the end of the entries that each row has had
+  std::map<int, int> row_of_piece;
+  for (int worker = 0; worker < schedule.workers; ++worker) {
+    const Share& share = schedule.shares[worker];
+    int unit = share.begin.unit;
+    for (Item item; (item = next_item(args, schedule, share, unit)).rows;) {
+      REQUIRE(item.piece_row < 0 ||
+              (!shape.invariant && item.piece_row + item.rows <= 2 * schedule.workers * kTileRows));
+      for (int i = 0; i < item.rows; ++i) {
+        const int row = item.first_row + i;
+        REQUIRE(slots[row / heads].seq == item.seq &&
+                item.entries.end <= (args.indices.data ? args.indices.count : item.kv_len));
+        REQUIRE(item.piece_row < 0 ? reached[row] == 0
+                                   : row_of_piece.emplace(item.piece_row + i, row).second);
+        if (item.entries.size() <= 0) continue;
+        REQUIRE(reached[row] == item.entries.begin);
+        reached[row] = item.entries.end;
+      }
+    }
+  }
+  const Totals totals = *schedule.totals;
+  for (int row = 0; row < shape.tokens * heads; ++row) {
+    const int seq = slots[row / heads].seq;
+    const Sequence s = seq < 0 ? Sequence{} : sequences[seq];
+    const int wanted =
+        args.indices.data ? args.indices.count : s.first_position() + row / heads - s.q_start + 1;
+    REQUIRE(seq < 0 ? reached[row] == 0 && totals.has_padding : reached[row] >= wanted);
+  }
+  for (int m = 0; m < totals.merges; ++m) {
+    const Merge& merge = schedule.merges[m];
+    REQUIRE(merge.rows <= totals.most_merged_rows);
+    for (int piece = 0; piece < merge.pieces; ++piece) {
+      for (int i = 0; i < merge.rows; ++i) {
+        const auto found = row_of_piece.extract(merge.piece_row(piece, totals.gang) + i);
+        REQUIRE(found && found.mapped() == merge.first_row + i);
+      }
+    }
+  }
+  REQUIRE(row_of_piece.empty());
+  std::free(args.scratch);
+}
+
+int main() {
+  for (int seed = 0; seed < 1000; ++seed) check(seed);
+}

@@ -66,6 +66,8 @@ Step random_step() {
                    pick({0, 3}) * group,
                    alike,
                    std::min(group / alike, stride / std::gcd(shift, stride))};
+    step.blocks.reciprocal_log2 = 60 - __builtin_clz(stride);
+    step.blocks.reciprocal = (uint64_t(1) << step.blocks.reciprocal_log2) / stride + 1;
   }
   return step;
 }

@@ -122,7 +122,7 @@ FDA_DEVICE int sequence_key(const Params& p, const Item& item, int key) {
 }
 FDA_DEVICE Range keys_in_run(const Params& p, const Item& item, int row, Range keys) {
   if (!kSparse) return keys;
-  if (item.run.vertical() && !item.run.by_head() && p.blocks.phases > 1 &&
+  if (item.run.vertical() && p.blocks.phases > 1 && p.blocks.heads_alike == 1 &&
       HeadBlocks(p.blocks, row_of(p, item, row).head).first_vertical() != item.run.first_block())
     return {};
   return keys_in_run(p.blocks, item.run, position_of(p, item, row), keys);

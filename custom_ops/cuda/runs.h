@@ -27,8 +27,9 @@ FDA_INLINE Range keys_in_run(const BlockPattern& pattern, Run run, int position,
   const int local = first_local_key(pattern, position), log2 = pattern.size_log2;
   if (!run.vertical()) return {most(keys.begin, local), keys.end};
   const auto count_below = [&](int key) {
-    const unsigned stride = pattern.stride, ahead = (key >> log2) + stride - 1 - run.first_block();
-    return int(ahead / stride << log2) + (ahead % stride == stride - 1 ? key & ((1 << log2) - 1) : 0);
+    const int last = pattern.stride - 1, ahead = (key >> log2) + last - run.first_block();
+    return (pattern.quotient(ahead) << log2) +
+           (pattern.remainder(ahead) == last ? key & ((1 << log2) - 1) : 0);
   };
   return {count_below(keys.begin), count_below(least(keys.end, local))};
 }
@@ -46,7 +47,7 @@ class Line {
         verticals_(by_head ? 1 : pattern.phases),
         align_(align) {
     const int log2 = pattern.size_log2, end = least(keys_.end, first_local_key(pattern, last_position_));
-    const auto period_of = [&](int key) { return int(unsigned(key >> log2) / unsigned(pattern.stride)); };
+    const auto period_of = [&](int key) { return pattern.quotient(key >> log2); };
     vertical_origin_ = period_of(keys_.begin) << log2 & -align;
     vertical_span_ =
         keys_.begin < end ? -(vertical_origin_ - ((period_of(end - 1) + 1) << log2) & -align) : 0;

@@ -81,12 +81,16 @@ struct Mask {
 // rules/blocks.h has the rule. All are 0 without a pattern.
 struct BlockPattern {
   int size_log2, local, stride;
-  int step;         // in blocks, from one head's phase to the next
-  int first_head;   // of this call, among the model's
-  int heads_alike;  // 1, or the group's size
-  int phases;       // that a group's heads have; they repeat after this many
+  int step;                              // in blocks, from one head's phase to the next
+  int first_head;                        // of this call, among the model's
+  int heads_alike;                       // 1, or the group's size
+  int phases;                            // that a group's heads have; they repeat after this many
+  unsigned reciprocal, reciprocal_log2;  // of the stride, as a fraction that is exact enough below 2^28
 
   FDA_INLINE explicit operator bool() const { return stride; }
+  // Divisions would swell the GPU's masks until short prompts missed the instruction cache.
+  FDA_INLINE int quotient(unsigned blocks) const { return uint64_t(blocks) * reciprocal >> reciprocal_log2; }
+  FDA_INLINE int remainder(int blocks) const { return blocks - quotient(blocks) * stride; }
 };
 
 // A dense array in float32 or the model's dtype. `data` is null if it was not given.

@@ -21,7 +21,7 @@ class HeadBlocks {
 
   // The first block from this one on that the stride reaches.
   FDA_INLINE int first_vertical(int block = 0) const {
-    return block + pattern_.stride - 1 - unsigned(block + phase_ - 1) % unsigned(pattern_.stride);
+    return block + pattern_.stride - 1 - pattern_.remainder(block + phase_ - 1);
   }
 
   // The first unbroken run of `keys` that a row sees, or an empty one at their end. It covers what later rows

@@ -62,7 +62,10 @@ def pattern_fields(call: str, pattern: BlockSparse | None, heads: int, kv_heads:
             f"{call}: with homo_head_group, first_head={first} and total_heads={total} must be multiples of "
             f"the {alike} heads in a group"
         )
-    size_log2, stride = int(pattern.block_size).bit_length() - 1, pattern.vert_stride
+    size_log2, stride = int(pattern.block_size).bit_length() - 1, int(pattern.vert_stride)
     step = 0 if pattern.homo_head else max(1, stride // (total // alike))
     phases = min(heads // kv_heads // alike, stride // math.gcd(step, stride))
-    return BlockPattern(size_log2, pattern.local_blocks, stride, step, first, alike, phases)
+    log2 = 28 + stride.bit_length()
+    return BlockPattern(
+        size_log2, pattern.local_blocks, stride, step, first, alike, phases, 2**log2 // stride + 1, log2
+    )

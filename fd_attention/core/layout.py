@@ -28,6 +28,8 @@ class BlockPattern(NamedTuple):
     first_head: int = 0
     heads_alike: int = 0
     phases: int = 0
+    reciprocal: int = 0
+    reciprocal_log2: int = 0
 
 
 NO_PATTERN = BlockPattern()
@@ -69,7 +71,7 @@ class Layout:
     def packed(self) -> bytes:
         """As Layout in custom_ops/binding/arguments.h."""
         fields = [getattr(self, field.name) for field in dataclasses.fields(self)[2:-1]]
-        return struct.pack("23i", DTYPES.index(self.dtype), FORMATS.index(self.format), *fields, *self.blocks)
+        return struct.pack("25i", DTYPES.index(self.dtype), FORMATS.index(self.format), *fields, *self.blocks)
 
 
 shared_layout = functools.lru_cache(maxsize=4096)(Layout)

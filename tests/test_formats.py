@@ -288,6 +288,16 @@ def test_tiny_and_huge_scales_in_float16(device, format, sizes):
     Case(MIXED, (4, 2), 64, dtype=FP16, format=format, scale_dtype=FP32, sizes=sizes).check(device)
 
 
+@pytest.mark.parametrize("format", ["fp8", "int8", "int8_by_channel"])
+@pytest.mark.parametrize("size", [6, 200])
+def test_later_keys_may_outweigh_the_first_by_any_factor(device, monkeypatch, format, size):
+    """The larger size overflows even float32 under the first tile's maximum."""
+    monkeypatch.setenv("FDA_MAX_SMS", "1")  # so that nothing is split
+    case = Case([(1024, 40)], (4, 1), format=format)
+    case.q *= size
+    case.check(device)
+
+
 @pytest.mark.parametrize("rows", ROWS)
 def test_tokens_of_very_unlike_sizes(device, rows):
     """Each value is twice the one before, over 24 tokens: a row must keep what a later token dwarfs."""

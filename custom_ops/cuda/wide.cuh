@@ -13,8 +13,8 @@ namespace fda {
 constexpr float kHeadroom = kIsHalf<Half> ? 6 : 0, kMaxLag = kHeadroom + 8;
 
 // Returns the factor for the row's output so far.
-FDA_DEVICE float follow_peak(RowState& row, float peak) {
-  const float max = peak > row.max + kMaxLag ? peak - kHeadroom : row.max;
+FDA_DEVICE float follow_peak(RowState& row, float peak, float lag = kMaxLag) {
+  const float max = peak > row.max + lag ? peak - kHeadroom : row.max;
   const float carry = carry_factor(row.max, max);
   row = {max, __fmul_rn(row.sum, carry)};
   return carry;
@@ -112,6 +112,13 @@ FDA_DEVICE void mask_scores(const Params& p, const Item& item, Range shared, int
   }
 }
 
+// Weights as A operands: registers 4k to 4k + 3 hold keys 16k to 16k + 15.
+template <int kScores, int kPairs>
+FDA_DEVICE void pack_weights(const float (&weights)[kScores], uint32_t (&packed)[kPairs]) {
+#pragma unroll
+  for (int i = 0; i < kScores / 2; ++i) packed[i] = pack<Half>(weights[2 * i], weights[2 * i + 1]);
+}
+
 struct WideSoftmax {
   RowState rows[2] = {{-INFINITY, 0}, {-INFINITY, 0}};  // each lane sums its own columns until the end
   float carry[2];
@@ -185,18 +192,48 @@ struct WideSoftmax {
     }
   }
 
+  // weigh() and pack_weights() without follow(), which leave the scores as they are for accept(). A row that
+  // has no maximum yet overflows.
+  template <int kBegin, int kEnd, int kScores>
+  FDA_DEVICE void try_weights(const float (&scores)[kScores], const ScoreFactors& factors, float (&sums)[2],
+                              uint32_t* packed) const {
+    float base[2] = {rows[0].max, rows[1].max};
+    if (kBegin > 0) base[0] = __shfl_xor_sync(~0u, base[0], 1), base[1] = __shfl_xor_sync(~0u, base[1], 1);
+#pragma unroll
+    for (int i = kBegin; i < kEnd; i += 2) {
+      const int r = i / 2 % 2;
+      const float low = fast_exp2(fmaf(scores[i], factors.of[r], -base[r])),
+                  high = fast_exp2(fmaf(scores[i + 1], factors.of[r], -base[r]));
+      sums[r] = (i < 4 ? low : sums[r] + low) + high;
+      packed[(i - kBegin) / 2] = pack<Half>(low, high);
+    }
+  }
+
+  // Keeps the tried weights if their sums show that fp16 holds them. Otherwise it moves the maxima and weighs
+  // anew.
+  template <int kScores>
+  FDA_DEVICE void accept(float (&scores)[kScores], const ScoreFactors& factors, const float (&sums)[2],
+                         uint32_t (&packed)[kScores / 2], float (&out)[kVDim / 2]) {
+    if (__all_sync(~0u, sums[0] + sums[1] <= 0x1p15f)) {
+      rows[0].sum += sums[0], rows[1].sum += sums[1];
+      return;
+    }
+#pragma unroll
+    for (float& score : scores) asm volatile("" : "+f"(score));  // or the tried exponents would be kept too
+    float peak[2];
+    find_peaks(scores, factors, peak);
+#pragma unroll
+    for (int r = 0; r < 2; ++r) carry[r] = follow_peak(rows[r], over_columns(peak[r]), kHeadroom);
+    weigh<0, kScores>(scores, factors, nullptr);
+    pack_weights(scores, packed);
+    rescale(out);
+  }
+
   FDA_DEVICE void rescale(float (&out)[kVDim / 2]) const {
 #pragma unroll
     for (int i = 0; i < kVDim / 2; ++i) out[i] *= carry[i / 2 % 2];
   }
 };
-
-// Weights as A operands: registers 4k to 4k + 3 hold keys 16k to 16k + 15.
-template <int kScores, int kPairs>
-FDA_DEVICE void pack_weights(const float (&weights)[kScores], uint32_t (&packed)[kPairs]) {
-#pragma unroll
-  for (int i = 0; i < kScores / 2; ++i) packed[i] = pack<Half>(weights[2 * i], weights[2 * i + 1]);
-}
 
 FDA_DEVICE void sum_over_columns(RowState (&rows)[2]) {
 #pragma unroll

@@ -7,6 +7,7 @@ namespace fda {
 
 // Exponentials that fit the time between the ends of Q K and P V, chosen on prefill_1x8k.
 constexpr int kEarlyScores = kVDim * kTileKeys > 64 * 128 ? 24 : 16;
+constexpr bool kTriesWeights = kTuned && !kByToken;  // see trying_step()
 
 class Consumer {
  public:
@@ -19,7 +20,7 @@ class Consumer {
       const int rows = uniform(item().rows);
       if (rows == 0) return;
       const bool wide = kInvariant || !uniform(runs_narrow(item()));
-      if (wide && after_narrow) sync_consumers();  // the staging buffers lie over the sums
+      if (!kTuned && wide && after_narrow) sync_consumers();  // the staging buffers lie over the sums
       after_narrow = !wide;
       if (wide)
         rows > 64 * warpgroup() ? run_wide() : skip_wide();
@@ -50,6 +51,8 @@ class Consumer {
 
   template <int kBlocks>
   FDA_DEVICE void run_narrow() {
+    // Addresses that derive from warp_ keep their registers through wide items too.
+    const int own_warp = kTuned ? uniform(thread_id() / 32) - 4 : warp_;
     NarrowWarp<kBlocks, kTileKeys, kConsumerWarps> warp = {};  // as in run_wide()
     for (bool first = true;; first = false) {
       const Item& it = item();
@@ -60,7 +63,7 @@ class Consumer {
       warp.start_run(p_, it);
       if (first) {
         shared_.q_ring.wait_full(q_at_);
-        warp.template start<kTileRows>(p_, it, shared_address(shared_.q), warp_);
+        warp.template start<kTileRows>(p_, it, shared_address(shared_.q), own_warp);
         shared_.q_ring.release(q_at_);
       }
 #pragma unroll 1
@@ -77,8 +80,13 @@ class Consumer {
         shared_.v_ring.release(v_at_);
       }
       if (shared_.next_run(item_at_)) continue;
-      warp.finish(p_, it, warp_, shared_.sums, sync_consumers);
-      return shared_.item_ring.release(item_at_);
+      warp.finish(p_, it, own_warp, shared_.sums, sync_consumers);
+      shared_.item_ring.release(item_at_);
+      if constexpr (kTuned) {  // in place of run()'s after_narrow
+        shared_.item_ring.wait_full(item_at_);
+        if (uniform(item().kind) == kWide) sync_consumers();
+      }
+      return;
     }
   }
 
@@ -256,6 +264,34 @@ class Consumer {
     r.accumulate = true;
   }
 
+  // An inner step with no search for the maxima, whose instructions the wideners need. Its K is waited for as
+  // late as may be, since they can start on it only two tiles before.
+  FDA_DEVICE void trying_step(Walk& walk, WideRegisters& r) {
+    constexpr int kScores = kTileKeys / 2;
+    float scores[kScores] = {}, sums[2];
+    uint32_t early[kEarlyScores / 2];
+    shared_.k_ring.wait_full(k_at_);
+    take_turn();
+    issue_scores(r, scores);
+    issue_values<kTileKeys>(r);
+    pass_turn();
+    wgmma_wait<1>();
+    take_scores<true>(walk, r, scores);
+    r.softmax.try_weights<0, kEarlyScores>(scores, r.factors, sums, early);
+    pin(early), pin(sums);
+    shared_.v_ring.wait_full(v_at_);
+    retire_values<0>(r);
+    pin(scores), pin(early);
+    // This adds 0. A plain copy would be merged into registers that P V was reading, and serialise wgmma.
+#pragma unroll
+    for (int i = 0; i < kEarlyScores / 2; ++i) r.weights[i] = early[i] + (walk.key & 1);
+    r.softmax.try_weights<kEarlyScores, kScores>(scores, r.factors, sums, r.weights + kEarlyScores / 2);
+    pin(r.weights);
+    r.softmax.accept(scores, r.factors, sums, r.weights, r.out);
+    pin(r.weights), pin(r.out);
+    r.accumulate = true;
+  }
+
   // Runs wide items back to back. An item's last P V hides the fetching of the next one's Q, and that one's
   // first Q K hides a part of the output's way to memory.
   FDA_DEVICE void run_wide() {
@@ -268,10 +304,14 @@ class Consumer {
 #pragma unroll 1
       while (walk.key < walk.full_end) {
         if (walk.key < walk.inner_end && walk.key >= walk.shared.begin) {
-          shared_.k_ring.wait_full(k_at_);
+          if (!kTriesWeights) shared_.k_ring.wait_full(k_at_);
 #pragma unroll 1
-          do step<kTileKeys, true>(walk, r);
-          while (walk.key < walk.inner_end);
+          do {
+            if constexpr (kTriesWeights)
+              trying_step(walk, r);
+            else
+              step<kTileKeys, true>(walk, r);
+          } while (walk.key < walk.inner_end);
         } else {
           step<kTileKeys>(walk, r);
           if (kSparse && walk.key - kTileKeys < walk.clean.begin) clean_values(walk);

@@ -20,8 +20,12 @@ constexpr int kTileKeysLog2 = kVDim <= 128 && kQkDim <= (kQuantised ? 128 : 192)
               kTileKeys = 1 << kTileKeysLog2;
 // The keys that TMA brings under one barrier. Codes of 8 bits come by half tiles, as there is room for three.
 constexpr int kLoadKeysLog2 = kTileKeysLog2 - (kCacheBits == 8), kLoadKeys = 1 << kLoadKeysLog2;
+// The 8-bit kernels that most models use, which are fitted to the last register.
+constexpr bool kTuned =
+    kCacheBits == 8 && kQkDim == 128 && kVDim == 128 && !kAdjusts && !kInvariant && !kSparse;
 // Registers that a consumer needs besides Q, S, P and O.
-constexpr int kSpareRegisters = kAdjusts || kByToken || kHasZeros || (kQuantised && kInvariant) ? 56 : 32;
+constexpr int kSpareRegisters =
+    kAdjusts || (kByToken && !kTuned) || kHasZeros || (kQuantised && kInvariant) ? 56 : 32;
 // Q in registers saves a fifth of the operand reads, and frees its buffer for the next item at once.
 constexpr bool kQInRegisters =
     kQkDim / 4 + kTileKeys * 3 / 4 + kVDim / 2 + kSpareRegisters <= kConsumerRegisters;

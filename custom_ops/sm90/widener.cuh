@@ -21,9 +21,9 @@ class LoadWidener {
   static constexpr int kDim = kIsK ? kQkDim : kVDim, kRowBytes = kDim * kCacheBits / 8;
   static constexpr int kRowLanes = kDim == 192 ? 32 : kDim / 8, kPassRows = 32 / kRowLanes;
   static constexpr int kWarpKeys = kLoadKeys / kWidenerWarps, kPasses = kWarpKeys / kPassRows,
-                       kInFlight = kDim > 128 ? 2
-                                   : kByToken ? 3
-                                              : 4;
+                       kInFlight = kDim > 128 || (kByToken && kTuned) ? 2
+                                   : kByToken                         ? 3
+                                                                      : 4;
 
  public:
   FDA_DEVICE LoadWidener(const Params& p, int kv_head) : chunk_(p, kv_head, own_chunk() * 8) {}

@@ -53,7 +53,10 @@ __global__ void __launch_bounds__(kThreads, 1)
     Consumer(p, shared, warp - 4).run();
   } else if constexpr (kQuantised) {
     shrink_registers<kWidenerRegisters>();
-    if (warp % 4 < kWidenerWarps)
+    const bool is_k = warp % 4 < kWidenerWarps;
+    if constexpr (kTuned && !kByToken)  // one copy of the code, which spares the instruction cache
+      widen_either(p, shared, is_k, k_tiles, v_tiles, k_codes, v_codes, warp % kWidenerWarps);
+    else if (is_k)
       widen_tiles<true>(p, shared, k_tiles, k_codes, warp % kWidenerWarps);
     else
       widen_tiles<false>(p, shared, v_tiles, v_codes, warp % kWidenerWarps);

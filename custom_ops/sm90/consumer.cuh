@@ -322,8 +322,7 @@ class Consumer {
         continue;
       }
       if (kShortKeys < kTileKeys && walk.key < walk.end) step<kShortKeys>(walk, r);
-      if (walk.key > walk.clean.end || (kSparse && walk.key - kTileKeys < walk.clean.begin))
-        clean_values(walk);
+      if (walk.key > walk.clean.end) clean_values(walk);
       const bool ends_short = kShortKeys < kTileKeys && walk.full_end < walk.end;
 
       Cursor<kItemStages> next_at = item_at_;

@@ -55,7 +55,9 @@ constexpr int kCodeStages =
     kQuantised
         ? std::min(8, (kRingBytes - kKStages * kKBytes - kVStages * kVBytes) / (kKCodeBytes + kVCodeBytes))
         : 1;
-constexpr int kShortKeys = 64;  // a last tile with no more keys than this is computed at this width
+// A last tile with no more keys than this is computed at this width. Beside a pattern's code, that step would
+// cost prefill_16x1k 6% in cycles, through instruction misses.
+constexpr int kShortKeys = kSparse ? kTileKeys : 64;
 constexpr int kItemStages = 4;  // a consumer holds two items while it passes from one to the next
 
 enum NamedBarrier : int { kConsumersBarrier = 1, kTurnBarriers, kWarpgroupBarriers = kTurnBarriers + 2 };

@@ -87,4 +87,11 @@ FDA_DEVICE void widen_tiles(const Params& p, Shared& shared, Tiles tiles, Raw co
   }
 }
 
+// For a format whose K and V differ only in their rings.
+template <class KTiles, class VTiles, class KRaw, class VRaw>
+FDA_DEVICE void widen_either(const Params& p, Shared& shared, bool is_k, KTiles k, VTiles v, KRaw k_codes,
+                             VRaw v_codes, int warp) {
+  widen_tiles<false>(p, shared, is_k ? k : v, is_k ? k_codes : v_codes, warp);
+}
+
 }  // namespace fda

@@ -26,55 +26,41 @@ class Attention {
         finished_splits_(schedule_.merges) {}
 
   void run() {
-    const std::vector<Task>& tasks = schedule_.tasks;
-    const bool small = schedule_.cost * (args_.shape.qk_dim + args_.shape.v_dim) < kMinThreadedCost;
-    const int threads = small ? 1 : args_.launch.threads;
 #ifdef __AMX_BF16__
-    if (amx::serves(args_)) return run_on_amx(threads);
+    if (amx::serves(args_)) {
+      return run_on<amx::Prefill>([](const Task& task) { return task.tile.rows <= amx::Decode::kMaxRows; },
+                                  [](const Tile& tile, auto use) { use(amx::Decode(tile)); });
+    }
 #endif
-    const bool all_decode =
-        std::all_of(tasks.begin(), tasks.end(), [](const Task& t) { return t.decodes(); });
-    const std::unique_ptr<Prefill[]> prefills(all_decode ? nullptr : new Prefill[threads]);
-    const std::unique_ptr<Partial[]> totals(new Partial[threads * schedule_.folded_rows]);
-
-    run_all(threads, [&](const Task& task, int worker) {
-      Partial* own_totals = totals.get() + worker * schedule_.folded_rows;
-      if (task.decodes()) {
-        with_cache_element(args_.shape, [&](auto element) {
-          Decode<decltype(element)> decode(task.tile);
-          run_task(task, decode, own_totals);
-        });
-      } else {
-        prefills[worker].start(task.tile);
-        run_task(task, prefills[worker], own_totals);
-      }
-    });
+    run_on<Prefill>([](const Task& task) { return task.decodes(); },
+                    [&](const Tile& tile, auto use) {
+                      with_cache_element(args_.shape,
+                                         [&](auto element) { use(Decode<decltype(element)>(tile)); });
+                    });
   }
 
  private:
-#ifdef __AMX_BF16__
-  void run_on_amx(int threads) {
-    const auto decodes = [](const Task& task) { return task.tile.rows <= amx::Decode::kMaxRows; };
-    const bool all_decode = std::all_of(schedule_.tasks.begin(), schedule_.tasks.end(), decodes);
-    const std::unique_ptr<amx::Prefill[]> prefills(all_decode ? nullptr : new amx::Prefill[threads]);
-    run_all(threads, [&](const Task& task, int worker) {
+  // with_decode(tile, use) makes the kernel for a task that decodes(task), and gives it to use().
+  template <class PrefillKernel, class Decodes, class WithDecode>
+  void run_on(Decodes decodes, WithDecode with_decode) {
+    const std::vector<Task>& tasks = schedule_.tasks;
+    const bool small = schedule_.cost * (args_.shape.qk_dim + args_.shape.v_dim) < kMinThreadedCost;
+    const int threads = small ? 1 : args_.launch.threads;
+    const bool all_decode = std::all_of(tasks.begin(), tasks.end(), decodes);
+    const std::unique_ptr<PrefillKernel[]> prefills(all_decode ? nullptr : new PrefillKernel[threads]);
+    const std::unique_ptr<Partial[]> totals(new Partial[threads * schedule_.folded_rows]);
+    clear_padding();
+    run_tasks(tasks.size(), threads, [&](int64_t index, int worker) {
+      const Task& task = tasks[index];
+      const auto use = [&](auto&& kernel) {
+        run_task(task, kernel, totals.get() + worker * schedule_.folded_rows);
+      };
       if (decodes(task)) {
-        amx::Decode decode(task.tile);
-        run_task(task, decode, nullptr);
+        with_decode(task.tile, use);
       } else {
         prefills[worker].start(task.tile);
-        run_task(task, prefills[worker], nullptr);
+        use(prefills[worker]);
       }
-    });
-  }
-#endif
-
-  template <class Attend>
-  void run_all(int threads, Attend attend) {
-    clear_padding();
-    run_tasks(schedule_.tasks.size(), threads, [&](int64_t index, int worker) {
-      const Task& task = schedule_.tasks[index];
-      attend(task, worker);
       if (task.splits > 1 && ++finished_splits_[task.merge] == task.splits) merge(task);
     });
   }

@@ -157,6 +157,10 @@ def _product_tflops(target: Target, args: argparse.Namespace) -> float:
 
 
 def _read_gbps(target: Target, args: argparse.Namespace) -> float:
-    rows, item_bytes = (2**17, 2) if target.is_gpu else (2**14, 4)
-    matrix, vector = _matrix(target, args, rows, 4096), _matrix(target, args, 4096, 1)
-    return rows * 4096 * item_bytes / _best_seconds(target, lambda: matrix @ vector, args.repeats) / 1e9
+    """On a GPU it is the better of a product with a vector and a sum, over enough to hide the launch."""
+    matrix, vector = _matrix(target, args, 2**14, 4096), _matrix(target, args, 4096, 1)
+    reads, num_bytes = [lambda: matrix @ vector], 2**28
+    if target.is_gpu:
+        matrix, num_bytes = target.framework.cat([matrix] * 15), 15 * 2**27  # indexed in 32 bits
+        reads.append(matrix.sum)
+    return num_bytes / min(_best_seconds(target, read, args.repeats) for read in reads) / 1e9

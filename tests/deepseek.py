@@ -95,7 +95,7 @@ def serve(device, layers, inputs, chunks=None, padding=2):
         now = [(sum(own[:turn]), sum(own[turn : turn + 1])) for own in chunks]
         step = Step(now, PAGE, tokens=sum(new for _, new in now) + padding)
         step.pages = step.block_tables = whole.pages
-        metadata, positions = metadata_for(device, step)
+        metadata, positions = metadata_for(device, step, max_seqlen_q=int(step.new.max()))
         with fda.forward_context(metadata, caches):
             for layer, own, out, chosen in zip(layers, inputs, outs, choices, strict=True):
                 rows = [x[cached : cached + new] for x, (cached, new) in zip(own, now, strict=True)]

@@ -161,11 +161,13 @@ def test_families_can_be_named(built_by):
         lambda: libraries.gpu_attend("sm90", 90, Variant("bfloat16", 128, 128, "int4", invariant=True)),
         lambda: libraries.gpu_attend("sm80", 89, Variant("bfloat16", 64, 64, "fp8_by_token", adjusts=True)),
         lambda: libraries.gpu_attend("sm90", 90, Variant("bfloat16", 128, 128, blocks=True)),
+        lambda: libraries.gpu_mla("attend", "sm80", 90, "float16", "fp8"),
+        lambda: libraries.gpu_mla("select", "sm80", 90, "float16", "plain"),
         lambda: libraries.gpu_mla("gather", "sm80", 86, "float16", "fp8"),
     ],
     ids=[
         *("binding", "paddle_op", "cpu", "common", "signals", "attend", "invariant", "adjusts", "blocks"),
-        "mla_gather",
+        *("mla_attend", "mla_select", "mla_gather"),
     ],
 )
 def test_the_command_in_a_miss_builds_the_missing_library(make, built_by, monkeypatch):

@@ -97,8 +97,7 @@ def test_check_compiles_ahead_all_that_its_trials_load(target, monkeypatch):
     loaded = record_kernels(monkeypatch)
     for trial in trials.trials_for(target, False).values():
         trial()
-    variants = {key._replace(blocks=False) for key in loaded if isinstance(key, libraries.Variant)}
-    assert variants == {variant._replace(blocks=False) for variant in trials.VARIANTS}
+    assert {key for key in loaded if isinstance(key, libraries.Variant)} == set(trials.VARIANTS)
     assert {key[1:] for key in loaded if key[0] == "attend"} == set(trials.LATENTS)
 
 

@@ -14,10 +14,16 @@ constexpr float kHeadroom = kIsHalf<T> ? 6 : 0;
 template <class T>
 constexpr float kMaxLag = kHeadroom<T> + 8;
 
+// The largest of the four lanes that hold a row of an accumulator.
+FDA_DEVICE float over_columns(float own) {
+  own = fmaxf(own, __shfl_xor_sync(~0u, own, 1));
+  return fmaxf(own, __shfl_xor_sync(~0u, own, 2));
+}
+
 // Returns the factor for the row's output so far.
 template <class T>
-FDA_DEVICE float follow_peak(RowState& row, float peak) {
-  const float max = peak > row.max + kMaxLag<T> ? peak - kHeadroom<T> : row.max;
+FDA_DEVICE float follow_peak(RowState& row, float peak, float lag = kMaxLag<T>) {
+  const float max = peak > row.max + lag ? peak - kHeadroom<T> : row.max;
   const float carry = carry_factor(row.max, max);
   row = {max, __fmul_rn(row.sum, carry)};
   return carry;

@@ -121,13 +121,13 @@ class NarrowWarp {
       RowState(&rows)[2] = rows_[b];
       const auto factor = [&](int r) { return after_adjusting(factors_[b].or_plain(p), r); };
       float peak[2] = {fmaxf(s[0], s[2]) * factor(0), fmaxf(s[1], s[3]) * factor(1)};
-      if (__any_sync(~0u, peak[0] > rows[0].max + kMaxLag || peak[1] > rows[1].max + kMaxLag)) {
+      if (__any_sync(~0u, peak[0] > rows[0].max + kMaxLag<Half> || peak[1] > rows[1].max + kMaxLag<Half>)) {
 #pragma unroll
         for (int r = 0; r < 2; ++r) {
 #pragma unroll
           for (int step = 4; step < 32; step *= 2)
             peak[r] = fmaxf(peak[r], __shfl_xor_sync(~0u, peak[r], step));
-          const float carry = follow_peak(rows[r], peak[r]);
+          const float carry = follow_peak<Half>(rows[r], peak[r]);
 #pragma unroll
           for (int i = r; i < kChannels / 4; i += 2) out_[b][i] *= carry;
         }

@@ -3,22 +3,10 @@
 #pragma once
 
 #include "cuda/fold.cuh"
+#include "cuda/lazy_max.cuh"
 #include "cuda/scales.cuh"
 
 namespace fda {
-
-// A row's `max` is set this far below its largest exponent, which keeps small fp16 weights from underflow. It
-// stays until an exponent exceeds it by kMaxLag, so after the first tiles the output is almost never
-// rescaled.
-constexpr float kHeadroom = kIsHalf<Half> ? 6 : 0, kMaxLag = kHeadroom + 8;
-
-// Returns the factor for the row's output so far.
-FDA_DEVICE float follow_peak(RowState& row, float peak, float lag = kMaxLag) {
-  const float max = peak > row.max + lag ? peak - kHeadroom : row.max;
-  const float carry = carry_factor(row.max, max);
-  row = {max, __fmul_rn(row.sum, carry)};
-  return carry;
-}
 
 // With kAdjusts or kByToken, adjusted scores are exponents already.
 FDA_DEVICE float after_adjusting(const ScoreFactors& factors, int row) {
@@ -127,7 +115,8 @@ struct WideSoftmax {
   template <int kScores>
   FDA_DEVICE bool follow(const float (&scores)[kScores], const ScoreFactors& factors) {
     const auto any_too_high = [&](const float (&peak)[2]) {
-      return __any_sync(~0u, !(peak[0] <= rows[0].max + kMaxLag && peak[1] <= rows[1].max + kMaxLag));
+      return __any_sync(~0u,
+                        !(peak[0] <= rows[0].max + kMaxLag<Half> && peak[1] <= rows[1].max + kMaxLag<Half>));
     };
 #if __CUDA_ARCH__ >= 900
     // Hopper takes the maximum of three integers at once, and floats from 0 up are in the order of their
@@ -147,7 +136,7 @@ struct WideSoftmax {
     find_peaks(scores, factors, peak);
     if (!any_too_high(peak)) return false;
 #pragma unroll
-    for (int r = 0; r < 2; ++r) carry[r] = follow_peak(rows[r], over_columns(peak[r]));
+    for (int r = 0; r < 2; ++r) carry[r] = follow_peak<Half>(rows[r], over_columns(peak[r]));
     return true;
   }
 
@@ -157,7 +146,7 @@ struct WideSoftmax {
     float peak[2];
     find_peaks(scores, factors, peak);
 #pragma unroll
-    for (int r = 0; r < 2; ++r) rows[r] = {over_columns(peak[r]) - kHeadroom, 0};
+    for (int r = 0; r < 2; ++r) rows[r] = {over_columns(peak[r]) - kHeadroom<Half>, 0};
   }
 
   template <int kScores>
@@ -169,11 +158,6 @@ struct WideSoftmax {
 #pragma unroll
     for (int r = 0; r < 2; ++r)
       peak[r] = __fmul_rn(fmaxf(peaks[2 * r], peaks[2 * r + 1]), after_adjusting(factors, r));
-  }
-
-  FDA_DEVICE static float over_columns(float peak) {
-    peak = fmaxf(peak, __shfl_xor_sync(~0u, peak, 1));
-    return fmaxf(peak, __shfl_xor_sync(~0u, peak, 2));
   }
 
   // Turns scores kBegin to kEnd - 1 into weights.
@@ -223,7 +207,7 @@ struct WideSoftmax {
     float peak[2];
     find_peaks(scores, factors, peak);
 #pragma unroll
-    for (int r = 0; r < 2; ++r) carry[r] = follow_peak(rows[r], over_columns(peak[r]), kHeadroom);
+    for (int r = 0; r < 2; ++r) carry[r] = follow_peak<Half>(rows[r], over_columns(peak[r]), kHeadroom<Half>);
     weigh<0, kScores>(scores, factors, nullptr);
     pack_weights(scores, packed);
     rescale(out);

@@ -9,6 +9,7 @@
 #include "cuda/entry.cuh"
 #include "sm90/consumer.cuh"
 #include "sm90/producer.cuh"
+#include "sm90/tensor_map.cuh"
 #include "sm90/widener.cuh"
 
 namespace fda {
@@ -65,14 +66,6 @@ __global__ void __launch_bounds__(kThreads, 1)
 
 // One map over a whole pool, as (channel, offset in page, head, page). Codes come in whole rows of bytes.
 CUtensorMap map_pages(const Params& p, const Pages& pages, int dim, int padded_dim) {
-  static const auto encode = [] {
-    void* function = nullptr;
-    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault),
-          "finding cuTensorMapEncodeTiled");
-    if (!function)
-      throw std::runtime_error("the CUDA driver has no cuTensorMapEncodeTiled; it must support CUDA 12");
-    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
-  }();
   constexpr int kItemBytes = kQuantised ? 1 : 2, kChannelsPerItem = 8 * kItemBytes / kCacheBits;
   const Shape& shape = p.shape;
   const bool paged = !shape.contiguous();
@@ -83,17 +76,8 @@ CUtensorMap map_pages(const Params& p, const Pages& pages, int dim, int padded_d
                                 cuuint64_t(pages.head_stride * kItemBytes),
                                 cuuint64_t(pages.page_stride * kItemBytes)};
   const cuuint32_t box[] = {cuuint32_t(kQuantised ? padded_dim / kChannelsPerItem : 64),
-                            1u << box_keys_log2(p), 1, 1},
-                   steps[] = {1, 1, 1, 1};
-  CUtensorMap map;
-  const CUresult status =
-      encode(&map, kQuantised ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, pages.data,
-             sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-             kQuantised ? CU_TENSOR_MAP_SWIZZLE_NONE : CU_TENSOR_MAP_SWIZZLE_128B,
-             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  if (status != CUDA_SUCCESS)
-    throw std::runtime_error("describing the cache to TMA: CUresult " + std::to_string(status));
-  return map;
+                            1u << box_keys_log2(p), 1, 1};
+  return tensor_map(pages.data, !kQuantised, sizes, strides, box);
 }
 
 Tiling tiling_for(const Launch& launch) {

@@ -30,11 +30,6 @@ FDA_DEVICE void mask_scores(const Params& p, const Item& item, int first_row, in
   }
 }
 
-FDA_DEVICE float largest_in_row(float own) {
-  own = fmaxf(own, __shfl_xor_sync(~0u, own, 1));
-  return fmaxf(own, __shfl_xor_sync(~0u, own, 2));
-}
-
 template <int kScores>
 class Softmax {
  public:
@@ -100,7 +95,7 @@ class Softmax {
     float peak = -INFINITY;
 #pragma unroll
     for (int i = 2 * kRow; i < kScores; i += 4) peak = fmaxf(peak, fmaxf(scores[i], scores[i + 1]));
-    return follow_peak<Element>(rows_[kRow], __fmul_rn(largest_in_row(peak), scale));
+    return follow_peak<Element>(rows_[kRow], __fmul_rn(over_columns(peak), scale));
   }
 
   RowState rows_[2] = {{-INFINITY, 0}, {-INFINITY, 0}};  // each lane sums its own columns until the end
@@ -139,7 +134,7 @@ FDA_DEVICE void store_rows(const Params& p, const Item& item, int first_row, int
   const int piece_row = item.piece_row + row;
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
-    const float unit = fmaxf(largest_in_row(fmaxf(largest[2 * r], largest[2 * r + 1])), FLT_MIN);
+    const float unit = fmaxf(over_columns(fmaxf(largest[2 * r], largest[2 * r + 1])), FLT_MIN);
     to_half[r] = fast_divide(1, unit);
     PartNote* notes = p.schedule.piece_notes + (piece_row + 8 * r) * kParts + first_column / kPartColumns;
     if (lane % 4 < 2 * kValues / kPartColumns) notes[lane % 4].scale = unit * (r ? factors.y : factors.x);

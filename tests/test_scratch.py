@@ -11,13 +11,16 @@ from fd_attention.runtime import frameworks
 LAYER = {"heads": 8, "kv_heads": 2, "head_dim": 128}
 
 
+@pytest.mark.parametrize(
+    "options", [{}, {"block_sparse": fda.BlockSparse(16, 2, 4)}], ids=["dense", "blocks"]
+)
 @pytest.mark.parametrize("lengths", [[(0, 1), (9, 99)], [(5000, 1), (3000, 99)]])
-def test_a_step_takes_what_was_said_whatever_its_lengths(device, monkeypatch, lengths):
-    said = fda.scratch_bytes(device.tensor(np.zeros(1, BF16)), tokens=100, sequences=2, **LAYER)
+def test_a_step_takes_what_was_said_whatever_its_lengths(device, monkeypatch, lengths, options):
+    said = fda.scratch_bytes(device.tensor(np.zeros(1, BF16)), tokens=100, sequences=2, **LAYER, **options)
     sizes, empty = [], frameworks.empty
     monkeypatch.setattr(frameworks, "empty", lambda *args: sizes.append(args[1:]) or empty(*args))
 
-    Case(lengths).check(device)
+    Case(lengths, **options).check(device)
 
     assert max(shape[0] for shape, dtype in sizes if dtype == "uint8") == said
 

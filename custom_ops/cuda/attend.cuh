@@ -20,7 +20,7 @@ struct Params : AttendArgs {
 
   Params(const AttendArgs& args, const Tiling& tiling)
       : AttendArgs(args),
-        schedule(args.plan, args.shape, tiling),
+        schedule(args.plan, args.shape, args.blocks, tiling),
         scale_log2(args.scale * kLog2E),
         group_size(args.shape.group_size()),
         group_reciprocal(((1u << 31) + group_size - 1) / group_size) {}

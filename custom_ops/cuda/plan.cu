@@ -133,7 +133,7 @@ using namespace fda;
 
 FDA_EXPORT const char* fda_plan_bytes(const PlanArgs* args, int64_t* bytes) {
   return guarded([&] {
-    *bytes = args->tiling ? Schedule(nullptr, args->shape, tiling_for(*args)).plan_bytes
+    *bytes = args->tiling ? Schedule(nullptr, args->shape, args->blocks, tiling_for(*args)).plan_bytes
                           : plan_common_bytes(args->shape);
   });
 }
@@ -143,7 +143,8 @@ FDA_EXPORT const char* fda_plan(const PlanArgs* args) {
     DeviceGuard guard(args->launch.device);
     const int num_seqs = args->shape.num_seqs;
     const Tiling tiling = args->tiling ? tiling_for(*args) : Tiling{};
-    const Schedule schedule = args->tiling ? Schedule(args->plan, args->shape, tiling) : Schedule();
+    const Schedule schedule =
+        args->tiling ? Schedule(args->plan, args->shape, args->blocks, tiling) : Schedule();
     const auto shared_bytes = [](int seqs) {
       return sizeof(Shared) + (seqs + 1) * (sizeof(Sequence) + sizeof(ListEntry));
     };

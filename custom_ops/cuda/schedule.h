@@ -137,7 +137,7 @@ struct Schedule {
 
   Schedule() = default;
   // Sizes depend on capacities alone, so a graph can replay with any lengths.
-  Schedule(void* plan, const Shape& shape, const Tiling& tiling) {
+  Schedule(void* plan, const Shape& shape, const BlockPattern& blocks, const Tiling& tiling) {
     plan_bytes = plan_common_bytes(shape);
     const auto take = [&](auto*& pointer, int64_t count) {
       pointer = reinterpret_cast<decltype(+pointer)>(reinterpret_cast<uintptr_t>(plan) + plan_bytes);
@@ -147,11 +147,12 @@ struct Schedule {
     // In invariant mode a narrow item runs as a wide one, and is one part of that kind.
     const int narrow_parts = max_narrow_cuts(shape, tiling) * (shape.invariant ? 1 : 2 * tiling.narrow_rows);
     const auto floats = [&](int64_t parts, Kind kind) { return parts * part_pairs(kind, tiling.v_dim) * 64; };
-    // Each head of a sequence may end in a unit that is not full. Only one of several units goes by head.
+    // Each KV head of a sequence may end in a unit that is not full, and so may each head of one that goes by
+    // head.
     const int64_t full_units = int64_t(shape.tokens) * shape.q_heads / tiling.tile_rows,
                   seqs = least(shape.num_seqs, shape.tokens);
-    const int64_t units = full_units + seqs * shape.kv_heads +
-                          least(seqs, full_units / shape.kv_heads) * (shape.q_heads - shape.kv_heads);
+    const int64_t by_head = blocks.phases > 1 ? least(seqs, full_units / shape.kv_heads) : 0;
+    const int64_t units = full_units + seqs * shape.kv_heads + by_head * (shape.q_heads - shape.kv_heads);
     num_counters = wide_parts + narrow_parts;
     take(queues, 2);
     take(counters[kWide], num_counters);

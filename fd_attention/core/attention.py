@@ -2,7 +2,7 @@
 
 from fd_attention.core import operations
 from fd_attention.core.batch import Batch, check_batch
-from fd_attention.core.blocks import BlockSparse
+from fd_attention.core.blocks import BlockSparse, check_pattern
 from fd_attention.core.checks import positive_number
 from fd_attention.core.layout import check_window
 from fd_attention.core.operands import Caller, Operands, Options, split_scale
@@ -55,10 +55,6 @@ def paged_attention(
     if tracing.is_traced(q):
         tracing.leave_sot(recursive=True)
     call = _CALLER.call
-    if not isinstance(block_sparse, BlockSparse | None):
-        raise TypeError(
-            f"{call}: block_sparse must be a fd_attention.BlockSparse, not {type(block_sparse).__name__}"
-        )
     (k_tensor, k_number), (v_tensor, v_number) = split_scale(k_scale), split_scale(v_scale)
     operands = Operands(
         q, None, None, key_cache, value_cache, k_tensor, v_tensor, sinks=sinks, slopes=alibi_slopes
@@ -68,7 +64,7 @@ def paged_attention(
         v_scale=v_number,
         causal=bool(causal),
         window=check_window(call, window, causal) or None,
-        blocks=block_sparse,
+        blocks=check_pattern(call, block_sparse),
         scale=None if scale is None else positive_number(call, "scale", scale),
         soft_cap=None if soft_cap is None else positive_number(call, "soft_cap", soft_cap),
         invariant=bool(invariant),

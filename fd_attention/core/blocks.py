@@ -49,6 +49,14 @@ class BlockSparse:
         whole_number(call, "first_head", self.first_head, 0, total - 1, ", below total_heads")
 
 
+def check_pattern(call: str, pattern: object) -> BlockSparse | None:
+    if not isinstance(pattern, BlockSparse | None):
+        raise TypeError(
+            f"{call}: block_sparse must be a fd_attention.BlockSparse, not {type(pattern).__name__}"
+        )
+    return pattern
+
+
 def pattern_fields(call: str, pattern: BlockSparse | None, heads: int, kv_heads: int) -> BlockPattern:
     """The pattern as kernels take it, for a call with so many heads."""
     if pattern is None:

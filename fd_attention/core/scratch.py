@@ -1,6 +1,7 @@
 """How much memory attention takes besides its arguments, known before the cache exists."""
 
 from fd_attention.core.batch import MAX_SEQUENCES
+from fd_attention.core.blocks import BlockSparse, check_pattern, pattern_fields
 from fd_attention.core.checks import describe, whole_number
 from fd_attention.core.layout import (
     MAX_HEADS,
@@ -27,17 +28,18 @@ def scratch_bytes(
     head_dim: int,
     v_dim: int | None = None,
     invariant: bool = False,
+    block_sparse: BlockSparse | None = None,
 ) -> int:
     """The most that a step takes from the framework's allocator for one kind of layer, whatever its lengths.
 
-    Layers are of one kind if they have the same shapes and the same window. This also compiles the kernels
+    Layers are of one kind if they have the same shapes, window and pattern. This also compiles the kernels
     that such a layer needs with an unquantised cache.
 
     Args:
         like: any tensor of the model's dtype, on the device.
         tokens, sequences: the most in a step, padding and empty slots included.
         heads, kv_heads, head_dim, v_dim: the layer's on this rank; v_dim is head_dim by default.
-        invariant: as in paged_attention().
+        invariant, block_sparse: as in paged_attention().
     """
     arguments = describe(_CALL, like=like)
     dtype = arguments.expect_dtype("like", *model_dtypes(arguments.device)).dtype
@@ -49,8 +51,9 @@ def scratch_bytes(
     v_dim = head_dim if v_dim is None else whole_number(_CALL, "v_dim", v_dim, 0)
     for dim in (head_dim, v_dim):
         check_head_and_page(f"{_CALL}: the layer", dim, PAGE_SIZES[0])
-    # The size depends on neither the pages, their format nor the mask.
+    # The size depends on neither the pages, their format nor any other mask.
     layout = Layout(
-        dtype, "plain", tokens, heads, kv_heads, head_dim, v_dim, PAGE_SIZES[0], 1, invariant=bool(invariant)
-    )
+        dtype, "plain", tokens, heads, kv_heads, head_dim, v_dim, PAGE_SIZES[0], 1, invariant=bool(invariant),
+        blocks=pattern_fields(_CALL, check_pattern(_CALL, block_sparse), heads, kv_heads),
+    )  # fmt: skip
     return Plan(kernels_for(arguments.device, like), arguments.device, layout, sequences).num_bytes

@@ -172,7 +172,7 @@ size_t check(const Step& step) {
     if (item.pieces == 1) continue;
     const int slot = step.shape.invariant ? item.first_slot + item.piece : item.slot_of(item.piece);
     const int narrow_slots =
-        Schedule::max_narrow_cuts(step.shape, step.blocks, step.tiling) * (step.shape.invariant ? 1 : 2);
+        Schedule::max_narrow_cuts(step.shape, step.tiling) * (step.shape.invariant ? 1 : 2);
     REQUIRE(slots.emplace(item.kind, slot).second);
     REQUIRE(slot >= 0 && slot < (item.kind == kWide ? Schedule::max_wide_pieces(step.tiling) : narrow_slots));
   }

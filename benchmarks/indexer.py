@@ -20,13 +20,12 @@ from torch import Tensor
 
 import fd_attention as fda
 from benchmarks.formats import FP8
+from benchmarks.latent_rows import PAGE_SIZE, batch_planned_once, calls_and_copies, run_rows, shuffled_table
 from benchmarks.results import OURS
-from benchmarks.runner import matching
-from benchmarks.step import CALLS, COLD_BYTES
 from benchmarks.timing import Graph, Run, time_graphs
 from benchmarks.workloads import Sequences
 
-PAGE_SIZE, TOP_K = 64, 2048
+TOP_K = 2048
 MISS_LIMIT = 0.005  # fp8 products on Hopper keep 14 bits, which swaps a few keys at the cut
 _PEER, _SCORES = "deep_gemm+topk", "deep_gemm"
 _GRAPH_FLOPS = 8e12  # a graph has fewer than CALLS calls if they would pass this
@@ -69,18 +68,13 @@ class IndexStep:
         ]
         self.key_counts = ints([keys for _, keys in self.owners])
         self.cu_q, self.lens = ints([0, *itertools.accumulate(self.new)]), ints(self.lengths)
-        pages = [-(-total // PAGE_SIZE) for total in self.lengths]
-        order = torch.randperm(sum(pages), dtype=torch.int32, generator=torch.Generator().manual_seed(0))
-        self.table = torch.nn.utils.rnn.pad_sequence(order.split(pages), batch_first=True).to(device)
+        self.table, num_pages = shuffled_table(self.lengths, device)
 
         self.bytes = sum(self.lengths) * 132
         self.flops = 2 * 128 * shape.heads * sum(keys for _, keys in self.owners)
-        self.calls = min(CALLS, max(2, int(_GRAPH_FLOPS / self.flops)))
-        self.copies = min(self.calls, max(2, math.ceil(COLD_BYTES / self.bytes)))
-        codes = torch.randn(self.copies, sum(pages), PAGE_SIZE * 128, dtype=torch.bfloat16, **random).mul_(
-            100
-        )
-        scales = 2.0 ** torch.randint(-7, -5, (self.copies, sum(pages), PAGE_SIZE), **random)
+        self.calls, self.copies = calls_and_copies(self.flops, self.bytes, _GRAPH_FLOPS)
+        codes = torch.randn(self.copies, num_pages, PAGE_SIZE * 128, dtype=torch.bfloat16, **random).mul_(100)
+        scales = 2.0 ** torch.randint(-7, -5, (self.copies, num_pages, PAGE_SIZE), **random)
         parts = [part.view(torch.uint8) for part in (codes.clamp_(-448, 448).to(FP8), scales)]
         self.caches = torch.cat(parts, -1).unflatten(-1, (PAGE_SIZE, 132))
 
@@ -112,8 +106,7 @@ class IndexStep:
 
 
 def ours(step: IndexStep) -> Run:
-    batch = fda.Batch(step.cu_q, step.lens, step.table)
-    vars(batch)["_context"] = lambda: 0  # a capture keeps the plan of the call before it
+    batch = batch_planned_once(step.cu_q, step.lens, step.table)
     out = step.lens.new_empty(len(step.q), TOP_K)
     return lambda call: fda.select_top_k(
         step.q,
@@ -189,18 +182,14 @@ def _run_row(name: str, alone: bool, seconds: float) -> bool:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--rows", nargs="+", default=["*"], metavar="GLOB", help="such as 'decode*'")
     parser.add_argument("--alone", action="store_true", help="without the peer")
-    parser.add_argument("--seconds", type=float, default=0.05, help="of replays, for each contender of a row")
-    options = parser.parse_args()
-    for pattern in options.rows:
-        if not matching(ROWS, [pattern]):
-            parser.error(f"{pattern!r} matches none of {' '.join(ROWS)}")
-    if not torch.cuda.is_available():
-        parser.error("this benchmark needs a CUDA device, and torch finds none")
-    print(f"{torch.cuda.get_device_name()}; microseconds; x is the time of {_PEER} over ours")
-    passed = [_run_row(name, options.alone, options.seconds) for name in matching(ROWS, options.rows)]
-    return int(not all(passed))
+    return run_rows(
+        parser,
+        ROWS,
+        "decode*",
+        f"the time of {_PEER}",
+        lambda name, options: _run_row(name, options.alone, options.seconds),
+    )
 
 
 if __name__ == "__main__":

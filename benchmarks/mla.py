@@ -20,13 +20,13 @@ from torch import Tensor
 
 import fd_attention as fda
 from benchmarks.formats import FP8
+from benchmarks.latent_rows import PAGE_SIZE, batch_planned_once, calls_and_copies, run_rows, shuffled_table
 from benchmarks.results import OURS
-from benchmarks.runner import OUR_ERROR_LIMIT, PEER_ERROR_LIMITS, matching
-from benchmarks.step import CALLS, COLD_BYTES
+from benchmarks.runner import OUR_ERROR_LIMIT, PEER_ERROR_LIMITS
 from benchmarks.timing import Graph, Run, time_graphs
 from benchmarks.workloads import Sequences, ragged_decodes
 
-PAGE_SIZE, SCALE, FP8_SCALE = 64, 576**-0.5, 2.0**-6
+SCALE, FP8_SCALE = 576**-0.5, 2.0**-6
 _DISTINCT_TOKENS = 2**14  # of which the caches are made, since encoding gigabytes takes long
 _GRAPH_FLOPS = 5e12  # a graph has fewer than CALLS calls if they would pass this
 
@@ -90,7 +90,7 @@ class LatentStep:
         random: dict[str, Any] = {"device": device, "generator": torch.Generator(device).manual_seed(0)}
         lengths = [(new, total) for count, new, total in shape.sequences for _ in range(count)]
         self.new, self.lengths = lengths[0][0], [total for _, total in lengths]  # all have as many new tokens
-        self.tokens, pages = self.new * len(lengths), [-(-total // PAGE_SIZE) for total in self.lengths]
+        self.tokens = self.new * len(lengths)
         self.cu_q, self.cu_kv, self.lens = (
             torch.tensor(list(values), dtype=torch.int32, device=device)
             for values in (
@@ -99,8 +99,7 @@ class LatentStep:
                 self.lengths,
             )
         )
-        order = torch.randperm(sum(pages), dtype=torch.int32, generator=torch.Generator().manual_seed(0))
-        self.table = torch.nn.utils.rnn.pad_sequence(order.split(pages), batch_first=True).to(device)
+        self.table, num_pages = shuffled_table(self.lengths, device)
         self.q = torch.randn(self.tokens, shape.heads, 576, dtype=torch.bfloat16, **random)
         stored, self._values = _encode(shape.format, torch.randn(_DISTINCT_TOKENS, 576, **random))
 
@@ -108,9 +107,8 @@ class LatentStep:
         pairs = self.tokens * shape.top_k or self.new * keys - self.tokens * (self.new - 1) // 2
         self.bytes = keys * stored[0].nbytes + 2 * self.tokens * shape.heads * (576 + 512)
         self.flops = 2 * pairs * shape.heads * (576 + 512)
-        self.calls = min(CALLS, max(2, int(_GRAPH_FLOPS / self.flops)))
-        self.copies = min(self.calls, max(2, math.ceil(COLD_BYTES / self.bytes)))
-        self._ids = torch.randint(_DISTINCT_TOKENS, (self.copies, sum(pages), PAGE_SIZE), **random)
+        self.calls, self.copies = calls_and_copies(self.flops, self.bytes, _GRAPH_FLOPS)
+        self._ids = torch.randint(_DISTINCT_TOKENS, (self.copies, num_pages, PAGE_SIZE), **random)
         self.caches = stored.view(torch.int64)[self._ids].view(stored.dtype)
         self.indices = None
         if shape.top_k:  # distinct, and in no order
@@ -143,8 +141,7 @@ def distance(got: Tensor, want: Tensor) -> float:
 
 
 def ours(step: LatentStep) -> Run:
-    batch, shape = fda.Batch(step.cu_q, step.lens, step.table), step.shape
-    vars(batch)["_context"] = lambda: 0  # a capture keeps the plan of the call before it
+    batch, shape = batch_planned_once(step.cu_q, step.lens, step.table), step.shape
     out = step.q.new_empty(step.tokens, shape.heads, 512)
     return lambda call: fda.mla_attention(
         step.q, step.caches[call % step.copies], batch, scale=SCALE, invariant=shape.invariant, out=out,
@@ -251,18 +248,14 @@ def _run_row(name: str, peers: list[str], seconds: float) -> bool:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--rows", nargs="+", default=["*"], metavar="GLOB", help="such as 'sparse*'")
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS), help="none if empty")
-    parser.add_argument("--seconds", type=float, default=0.05, help="of replays, for each contender of a row")
-    options = parser.parse_args()
-    for pattern in options.rows:
-        if not matching(ROWS, [pattern]):
-            parser.error(f"{pattern!r} matches none of {' '.join(ROWS)}")
-    if not torch.cuda.is_available():
-        parser.error("this benchmark needs a CUDA device, and torch finds none")
-    print(f"{torch.cuda.get_device_name()}; microseconds; x is the best peer's time over ours")
-    passed = [_run_row(name, options.peers, options.seconds) for name in matching(ROWS, options.rows)]
-    return int(not all(passed))
+    return run_rows(
+        parser,
+        ROWS,
+        "sparse*",
+        "the best peer's time",
+        lambda name, options: _run_row(name, options.peers, options.seconds),
+    )
 
 
 if __name__ == "__main__":

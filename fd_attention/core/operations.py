@@ -56,9 +56,9 @@ def write_and_attend(
     """
     # A step's layers mostly differ in addresses alone. Leaving that test to the native call saves a fifth
     # of the host's time.
-    if out is None and options in batch._repeats:
-        shape, dtype, repeat = batch._repeats[options]
-        result = frameworks.empty(batch._any, shape, dtype)
+    if out is None and (earlier := batch._repeats.get(options)):
+        allocate, repeat = earlier
+        result = allocate()
         if repeat(result, None, None, *operands):
             return result
     plan, layout, numbers, records = _prepare(caller, batch, operands, options, "write_attend", out)
@@ -71,7 +71,7 @@ def write_and_attend(
         plan.run(True, numbers, out, None, None, operands)
         if batch._kernels.arch and layout.tokens:  # the CPU plans again on every call
             repeat = plan.repeater(records, batch._kernels.capture_id, batch._plans[0], numbers)
-            batch._repeats[options] = (shape, layout.dtype, repeat)
+            batch._repeats[options] = (frameworks.allocator(batch._any, shape, layout.dtype), repeat)
     return out
 
 

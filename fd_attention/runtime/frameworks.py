@@ -45,8 +45,18 @@ def empty(like: Tensor, shape: Sequence[int], dtype: str) -> Tensor:
         return like.new_empty(shape, dtype=getattr(sys.modules["torch"], dtype))
     if name == "tvm_ffi":
         return sys.modules[name].get_global_func("fd_attention.static.empty")(like, shape, dtype)
-    framework, device = _framework(like)
-    return framework.empty(shape, dtype=getattr(framework, dtype), device=device)
+    return allocator(like, shape, dtype)()
+
+
+def allocator(like: Tensor, shape: Sequence[int], dtype: str) -> Callable[[], Tensor]:
+    """empty() with its arguments bound, for a result that every layer of a step allocates."""
+    name = _framework_name(like.__class__)
+    if name == "paddle":  # paddle.empty() takes three times as long to parse its arguments as to call this
+        paddle = sys.modules[name]
+        return functools.partial(paddle._C_ops.empty, list(shape), getattr(paddle, dtype), like.place)
+    if name == "torch":
+        return functools.partial(empty(like, (0,), dtype).new_empty, *shape)
+    return functools.partial(empty, like, shape, dtype)
 
 
 def zeros(like: Tensor, shape: Sequence[int], dtype: str) -> Tensor:

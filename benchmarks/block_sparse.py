@@ -58,17 +58,13 @@ class SparseStep(Step):
         scores.masked_fill_(~shown, -math.inf)
 
 
-def calls_in_graph(step: Step) -> int:
-    return 1 if step.flops > _LONG_FLOPS else CALLS
-
-
 def ours(step: Step) -> Run:
     batch, out = fda.Batch(step.cu_q, step.lens, step.table), step.new_output()
     attend = functools.partial(
         fda.paged_attention, batch=batch, out=out, block_sparse=getattr(step, "pattern", None),
         k_scale=step.stored_k.scale, v_scale=step.stored_v.scale,
     )  # fmt: skip
-    return lambda call: attend(step.q, *step.cache(call)) if call >= CALLS - calls_in_graph(step) else None
+    return lambda call: attend(step.q, *step.cache(call))
 
 
 def _flex_mask(batch: Tensor, head: Tensor, row: Tensor, key: Tensor) -> Tensor:
@@ -89,7 +85,8 @@ def flex(step: Step) -> Run:
 def contenders(workload: Workload, device: str = "cuda") -> dict[str, Contender]:
     dense = Step(workload, device)
     steps = {"dense": dense} | {name: SparseStep(dense, sharing) for name, sharing in SHARING.items()}
-    found = {f"{OURS} {name}": Contender(OURS, step, ours) for name, step in steps.items()}
+    calls = 1 if dense.flops > _LONG_FLOPS else CALLS
+    found = {f"{OURS} {name}": Contender(OURS, step, ours, calls=calls) for name, step in steps.items()}
     if workload.name == "prefill_1x8k":
         found["FlexAttention"] = Contender("flat", steps["by head"], flex)
     return found
@@ -102,17 +99,13 @@ def main() -> None:
         parser.error(f"--workloads matches none of {' '.join(WORKLOADS)}")
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}; x is our dense time over the line's")
     for workload in names:
-        row = contenders(WORKLOADS[workload])
-        results = measure(row)
+        results = measure(contenders(WORKLOADS[workload]))
         for name, result in results.items():
             dense_us = results[f"{OURS} dense"].us
             if result.failed or not (result.us and dense_us):
                 raise SystemExit(f"{workload}, {name}: {result.failed}")
-            us = result.us * CALLS / calls_in_graph(row[name].step)
-            print(
-                f"{workload:<18} {name:<21} {us:9.1f} us x{dense_us / result.us:.2f} err {result.error:.4f}"
-            )
-        del row
+            us, error = result.us, result.error
+            print(f"{workload:<18} {name:<21} {us:9.1f} us x{dense_us / us:.2f} err {error:.4f}")
         torch.cuda.empty_cache()
 
 

@@ -29,6 +29,7 @@ class Contender(NamedTuple):
     step: Step
     prepare: Callable[[Any], Run | None]  # takes `step`; None if it has no kernel for that
     eager: bool = False  # it cannot be captured
+    calls: int = CALLS  # in its graph, which are the last ones
 
 
 def peer_kind(name: str) -> str:
@@ -60,7 +61,7 @@ def measure(contenders: Mapping[str, Contender], seconds: float = 0.1) -> dict[s
     """Checks an eager call of each contender, times all their graphs together, and checks those too."""
     results = {name: Result(contender.kind) for name, contender in contenders.items()}
     runs, graphs = {}, {}
-    for name, (_, step, prepare, _) in contenders.items():
+    for name, (_, step, prepare, *_) in contenders.items():
         _ = step.reference  # before anything can write to the cache
         with _noting_failure(name, results[name]):
             if run := prepare(step):
@@ -73,7 +74,8 @@ def measure(contenders: Mapping[str, Contender], seconds: float = 0.1) -> dict[s
             if step.writes:
                 step.erase_new_tokens()
             _check(name, results[name], step, run(CALLS - 1), "an eager call")
-            graph = (Eager if contenders[name].eager else Graph)(run)
+            calls = contenders[name].calls
+            graph = Eager(run) if contenders[name].eager else Graph(run, calls, first=CALLS - calls)
             for tensor in graph.output if isinstance(graph.output, tuple) else [graph.output]:
                 tensor.fill_(math.nan)  # it may still hold the eager call's result
             graphs[name] = graph

@@ -21,7 +21,7 @@ class Graph:
 
     calls = CALLS
 
-    def __init__(self, run: Run, calls: int = CALLS) -> None:
+    def __init__(self, run: Run, calls: int = CALLS, first: int = 0) -> None:
         self._run, self.calls = run, calls  # the function owns tensors that the graph reads
         self._graph = torch.cuda.CUDAGraph()
         torch.cuda.synchronize()
@@ -30,7 +30,7 @@ class Graph:
             gc.disable()  # collecting another graph would end the capture
             self._graph.capture_begin()
             try:
-                for call in range(calls):
+                for call in range(first, first + calls):
                     self.output = run(call)
             finally:
                 gc.enable()

@@ -60,7 +60,7 @@ void check(int seed) {
       for (int i = 0; i < item.rows; ++i) {
         const int row = item.first_row + i;
         REQUIRE(slots[row / heads].seq == item.seq &&
-                item.entries.end <= (args.indices.data ? args.indices.count : item.kv_len));
+                item.entries.end <= (args.indices ? args.indices.count : item.kv_len));
         REQUIRE(item.piece_row < 0 ? reached[row] == 0
                                    : row_of_piece.emplace(item.piece_row + i, row).second);
         if (item.entries.size() <= 0) continue;
@@ -73,8 +73,7 @@ void check(int seed) {
   for (int row = 0; row < shape.tokens * heads; ++row) {
     const int seq = slots[row / heads].seq;
     const Sequence s = seq < 0 ? Sequence{} : sequences[seq];
-    const int wanted =
-        args.indices.data ? args.indices.count : s.first_position() + row / heads - s.q_start + 1;
+    const int wanted = args.indices ? args.indices.count : s.first_position() + row / heads - s.q_start + 1;
     REQUIRE(seq < 0 ? reached[row] == 0 && totals.has_padding : reached[row] >= wanted);
   }
   for (int m = 0; m < totals.merges; ++m) {

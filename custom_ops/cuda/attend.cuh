@@ -35,7 +35,7 @@ struct SmRates {
 template <class Prepare>
 Tiling make_tiling(const Launch& launch, int tile_rows, int tile_keys, SmRates rates, Prepare prepare) {
   struct Device {
-    int sms, ctas_per_sm;
+    int ctas_per_sm;
     float clocks_per_ns, bytes_per_ns;
   };
   static std::mutex mutex;
@@ -46,14 +46,13 @@ Tiling make_tiling(const Launch& launch, int tile_rows, int tile_keys, SmRates r
     const auto read = [&](cudaDeviceAttr attribute) { return device_attribute(attribute, launch.device); };
     constexpr float kAchievable = 0.93f;  // of the memory's nominal rate
     devices[launch.device] = {
-        read(cudaDevAttrMultiProcessorCount), prepare(), read(cudaDevAttrClockRate) * 1e-6f,
+        prepare(), read(cudaDevAttrClockRate) * 1e-6f,
         kAchievable * read(cudaDevAttrMemoryClockRate) * 2e-6f * read(cudaDevAttrGlobalMemoryBusWidth) / 8};
   }
   const Device& device = devices[launch.device];
-  const int sms = launch.max_sms ? std::min(launch.max_sms, device.sms) : device.sms;
   const float tile_values = tile_keys * (kQkDim + kVDim);
   const float clocks_per_ns = device.clocks_per_ns / device.ctas_per_sm;
-  return {std::min(sms * device.ctas_per_sm, kMaxShares),
+  return {std::min(sms_for(launch) * device.ctas_per_sm, kMaxShares),
           kNarrowRows,
           tile_rows,
           tile_keys,

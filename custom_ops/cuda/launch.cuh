@@ -3,6 +3,7 @@
 
 #include <cuda_runtime.h>
 
+#include <algorithm>
 #include <stdexcept>
 #include <string>
 
@@ -47,6 +48,12 @@ inline int device_attribute(cudaDeviceAttr attribute, int device) {
   int value;
   check(cudaDeviceGetAttribute(&value, attribute, device), "reading a device attribute");
   return value;
+}
+
+// How many SMs a call may use.
+inline int sms_for(const Launch& launch) {
+  const int sms = device_attribute(cudaDevAttrMultiProcessorCount, launch.device);
+  return launch.max_sms ? std::min(launch.max_sms, sms) : sms;
 }
 
 // From sm_90 on a kernel may start while the one before it still runs. Each of ours calls wait_for_earlier()

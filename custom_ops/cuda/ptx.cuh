@@ -163,4 +163,13 @@ FDA_DEVICE bool arrive_last(unsigned* counter, unsigned total) {
   return before == total - 1;
 }
 
+FDA_DEVICE uint64_t l2_policy(bool evict_first) {
+  uint64_t policy;
+  if (evict_first)
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  else
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+  return policy;
+}
+
 }  // namespace fda

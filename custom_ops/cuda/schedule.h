@@ -139,10 +139,7 @@ struct Schedule {
   // Sizes depend on capacities alone, so a graph can replay with any lengths.
   Schedule(void* plan, const Shape& shape, const BlockPattern& blocks, const Tiling& tiling) {
     plan_bytes = plan_common_bytes(shape);
-    const auto take = [&](auto*& pointer, int64_t count) {
-      pointer = reinterpret_cast<decltype(+pointer)>(reinterpret_cast<uintptr_t>(plan) + plan_bytes);
-      plan_bytes += align_up(count * sizeof *pointer, 256);
-    };
+    const Placer place = {plan, plan_bytes};
     const int wide_parts = max_wide_pieces(tiling) * (tiling.tile_rows / kWarpRows);
     // In invariant mode a narrow item runs as a wide one, and is one part of that kind.
     const int narrow_parts = max_narrow_cuts(shape, tiling) * (shape.invariant ? 1 : 2 * tiling.narrow_rows);
@@ -154,14 +151,14 @@ struct Schedule {
     const int64_t by_head = blocks.phases > 1 ? least(seqs, full_units / shape.kv_heads) : 0;
     const int64_t units = full_units + seqs * shape.kv_heads + by_head * (shape.q_heads - shape.kv_heads);
     num_counters = wide_parts + narrow_parts;
-    take(queues, 2);
-    take(counters[kWide], num_counters);
+    place(queues, 2);
+    place(counters[kWide], num_counters);
     counters[kNarrow] = counters[kWide] + wide_parts;
-    take(items, tiling.workers + max_wide_pieces(tiling) + max_narrow_cuts(shape, tiling) + units);
-    take(lists, shape.num_seqs + 1);
-    take(partials[kWide], floats(wide_parts, kWide));
-    take(partials[kNarrow], floats(narrow_parts, shape.invariant ? kWide : kNarrow));
-    take(totals, floats(shape.invariant ? tiling.workers * (tiling.tile_rows / kWarpRows) : 0, kWide));
+    place(items, tiling.workers + max_wide_pieces(tiling) + max_narrow_cuts(shape, tiling) + units);
+    place(lists, shape.num_seqs + 1);
+    place(partials[kWide], floats(wide_parts, kWide));
+    place(partials[kNarrow], floats(narrow_parts, shape.invariant ? kWide : kNarrow));
+    place(totals, floats(shape.invariant ? tiling.workers * (tiling.tile_rows / kWarpRows) : 0, kWide));
   }
 };
 

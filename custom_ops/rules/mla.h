@@ -84,6 +84,7 @@ struct Indices {
   int64_t stride;
   int count;
 
+  FDA_INLINE explicit operator bool() const { return count; }
   FDA_INLINE int* row(int token) const { return data + token * stride; }
 };
 

@@ -22,6 +22,18 @@ struct alignas(16) TokenSlot {
 FDA_INLINE constexpr int64_t align_up(int64_t n, int64_t to) { return (n + to - 1) / to * to; }
 FDA_INLINE constexpr int ceil_div(int n, int by) { return (n + by - 1) / by; }
 
+// Lays arrays out one after another from `base`, and counts them in `bytes`. A null base only measures.
+struct Placer {
+  void* base;
+  int64_t& bytes;
+
+  template <class T>
+  void operator()(T*& array, int64_t count) const {
+    array = reinterpret_cast<T*>(reinterpret_cast<uintptr_t>(base) + bytes);
+    bytes += align_up(count * sizeof(T), 256);
+  }
+};
+
 FDA_INLINE Sequence* plan_sequences(const void* plan) {
   return static_cast<Sequence*>(const_cast<void*>(plan));
 }

@@ -67,7 +67,7 @@ class Worker {
     const int token = sequence.q_start + task.first_row / args.shape.q_heads;
     int count = 0;
     for (int entry = task.entries.begin; entry < task.entries.end; ++entry) {
-      const int key = args.indices.data ? args.indices.row(token)[entry] : entry;
+      const int key = args.indices ? args.indices.row(token)[entry] : entry;
       if (key >= 0) tokens_[count++] = latent_of(args, task.seq, key);
     }
     return count;
@@ -84,7 +84,7 @@ class Worker {
       float query[kMlaDim];
       load_row(args, args.q, sequence.q_start + row / heads, row % heads, kMlaDim, query);
       for (int c = 0; c < kMlaDim; ++c) panel.query[c][v][lane] = query[c] * factor;
-      panel.end[v][lane] = args.indices.data ? INT32_MAX : sequence.first_position() + row / heads + 1;
+      panel.end[v][lane] = args.indices ? INT32_MAX : sequence.first_position() + row / heads + 1;
     }
     std::memset(panel.out, 0, sizeof panel.out);
     std::fill_n(panel.max, kPanelVecs, splat(-INFINITY));
@@ -128,8 +128,8 @@ class Attention {
  public:
   explicit Attention(const MlaArgs& args)
       : args_(args),
-        height_(args.indices.data ? args.shape.q_heads
-                                  : std::min<int64_t>(kTileRows, args.shape.tokens * args.shape.q_heads)),
+        height_(args.indices ? args.shape.q_heads
+                             : std::min<int64_t>(kTileRows, args.shape.tokens * args.shape.q_heads)),
         capacity_(kTasksPerThread * args.launch.threads),
         workers_(new Worker[args.launch.threads]),
         partials_(new Partial[(capacity_ + 1) * height_]) {
@@ -147,8 +147,8 @@ class Attention {
       const Sequence sequence = plan_sequences(args_.plan)[seq];
       for (int row = 0; row < sequence.q_len * heads; row += height_) {
         const int rows = std::min(height_, sequence.q_len * heads - row);
-        const int end = args_.indices.data ? args_.indices.count
-                                           : sequence.first_position() + ceil_div(row + rows, heads);
+        const int end =
+            args_.indices ? args_.indices.count : sequence.first_position() + ceil_div(row + rows, heads);
         for (int begin = 0; begin < end; begin += kSegment) {
           tasks_.push_back(
               {seq, row, rows, {begin, std::min(end, begin + kSegment)}, end - begin <= kSegment});
@@ -197,7 +197,7 @@ class Attention {
 
 // Reports the first sequence that has an index outside its keys.
 bool indices_are_sound(const MlaArgs& args) {
-  for (int token = 0; args.indices.data && token < args.shape.tokens; ++token) {
+  for (int token = 0; args.indices && token < args.shape.tokens; ++token) {
     const int seq = plan_slots(args.plan, args.shape)[token].seq;
     if (seq < 0) continue;
     const int *row = args.indices.row(token), kv_len = plan_sequences(args.plan)[seq].kv_len;

@@ -21,11 +21,6 @@ __global__ void __launch_bounds__(512, 1) schedule_kernel(const __grid_constant_
   Scheduler<Team>(team, memory, p, p.schedule).run();
 }
 
-inline int sms_for(const Launch& launch) {
-  const int sms = device_attribute(cudaDevAttrMultiProcessorCount, launch.device);
-  return launch.max_sms ? least(launch.max_sms, sms) : sms;
-}
-
 FDA_EXPORT const char* fda_mla_scratch_bytes(const MlaArgs* args, int64_t* bytes) {
   return guarded([&] { *bytes = Schedule(*args, sms_for(args->launch) * workers_per_sm(*args)).bytes; });
 }

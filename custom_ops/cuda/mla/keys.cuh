@@ -12,7 +12,7 @@ FDA_DEVICE const uint8_t* token_of_lane(const uint8_t* own, int lane) {
 
 // A sequence with fewer keys than indices ends its rows with -1, and those tiles need no visit.
 FDA_DEVICE void trim_entries(const Params& p, Item& item) {
-  if (!p.indices.data || uniform(item.first_token + item.shift + 1 >= item.entries.end)) return;
+  if (!p.indices || uniform(item.first_token + item.shift + 1 >= item.entries.end)) return;
   int end = 0;
 #pragma unroll 4
   for (int entry = item.entries.begin + lane_id(); entry < item.entries.end; entry += 32)
@@ -32,7 +32,7 @@ class KeyFinder {
     const int first_key = read_index(p);
     next_key_ = read_index(p);
     const int line = item.entries.begin + (warp * 32 + lane_id()) * 32;
-    if (p.indices.count && line < end_) prefetch_l2(indices_ + line);
+    if (p.indices && line < end_) prefetch_l2(indices_ + line);
     read_page(p, item, first_key);
   }
   // In this order, or the new index would be copied between registers, which waits for it.
@@ -63,7 +63,7 @@ class KeyFinder {
   FDA_DEVICE int read_index(const Params& p) {
     const int entry = entry_ + lane_id() % kKeys;
     entry_ += kStep;
-    return load_if(entry < end_ && p.indices.count, indices_ + entry, entry < end_ ? entry : -1);
+    return load_if(entry < end_ && p.indices, indices_ + entry, entry < end_ ? entry : -1);
   }
   FDA_DEVICE void read_page(const Params& p, const Item& item, int key) {
     if (__any_sync(~0u, key + 1u > kv_len_)) report(p.fault, Fault::kIndex, item.seq);

@@ -9,7 +9,7 @@ namespace fda::mla {
 
 // Entries below this are hidden from none of the item's rows.
 FDA_DEVICE int causal_start(const Params& p, const Item& item) {
-  return p.indices.data ? INT_MAX : item.first_token + item.shift + 1;
+  return p.indices ? INT_MAX : item.first_token + item.shift + 1;
 }
 
 // `live` has a bit for each of the tile's entries that names a key. `first_row` is the warp's.
@@ -20,7 +20,7 @@ FDA_DEVICE void mask_scores(const Params& p, const Item& item, int first_row, in
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
     const int token = unsigned(item.first_row + first_row + lane / 4 + 8 * r) / p.shape.q_heads;
-    const int count = p.indices.data ? kTileKeys : max(token + item.shift + 1 - first_entry, 0);
+    const int count = p.indices ? kTileKeys : max(token + item.shift + 1 - first_entry, 0);
     const uint64_t seen = (count < kTileKeys ? live & ~(~0ull << count) : live) >> lane % 4 * 2;
 #pragma unroll
     for (int column = 0; column < kScores / 2; ++column) {

@@ -69,10 +69,7 @@ struct Schedule {
 
   Schedule(const MlaArgs& args, int most_workers)
       : workers(most(least(most_workers, kMostWorkers), ceil_div(args.shape.q_heads, kTileRows))) {
-    const auto place = [&](auto*& array, int64_t count) {
-      array = reinterpret_cast<decltype(+array)>(reinterpret_cast<uintptr_t>(args.scratch) + bytes);
-      bytes += align_up(count * sizeof *array, 256);
-    };
+    const Placer place = {args.scratch, bytes};
     const int piece_rows = args.shape.invariant ? 0 : 2 * workers * kTileRows;
     place(totals, 1), place(shares, workers), place(merges, workers), place(units, args.shape.tokens + 1);
     place(piece_notes, piece_rows * kParts), place(piece_values, piece_rows * kLatentDim);
@@ -97,8 +94,7 @@ FDA_INLINE Item next_item(const MlaArgs& args, const Schedule& schedule, const S
     const bool ends_early = unit++ == share.end.unit;
     const int first_row = u.first_row + share.first_row, rows = least(u.rows - share.first_row, kTileRows);
     if (rows <= 0) continue;
-    int end =
-        args.indices.data ? args.indices.count : (first_row + rows - 1) / args.shape.q_heads + u.shift + 1;
+    int end = args.indices ? args.indices.count : (first_row + rows - 1) / args.shape.q_heads + u.shift + 1;
     if (ends_early) end = least(end, share.end.tile * kTileKeys);
     const int piece_row = begin > 0    ? share.piece_rows
                           : ends_early ? share.piece_rows + share.gang * kTileRows
@@ -163,7 +159,7 @@ class Scheduler {
   // a token's heads, so that no token starts two units.
   FDA_INLINE int choose_gang() {
     const int heads = args_.shape.q_heads, smallest = ceil_div(heads, kTileRows);
-    if (args_.indices.data) return smallest;
+    if (args_.indices) return smallest;
     const auto costs_of = [&](int seq) {
       const Sequence s = plan_sequences(args_.plan)[seq];
       GangCosts costs;
@@ -188,11 +184,11 @@ class Scheduler {
     const int seq = plan_slots(args_.plan, args_.shape)[token].seq, heads = args_.shape.q_heads;
     if (seq < 0) return {};
     const Sequence s = plan_sequences(args_.plan)[seq];
-    const int height = args_.indices.data ? heads : gang_ * kTileRows, own_row = (token - s.q_start) * heads;
+    const int height = args_.indices ? heads : gang_ * kTileRows, own_row = (token - s.q_start) * heads;
     const int row = ceil_div(own_row, height) * height, rows = least(height, s.q_len * heads - row);
     if (row >= own_row + heads) return {};
     const int keys = s.first_position() + ceil_div(row + rows, heads);
-    const int tiles = ceil_div(args_.indices.data ? least(keys, args_.indices.count) : keys, kTileKeys);
+    const int tiles = ceil_div(args_.indices ? least(keys, args_.indices.count) : keys, kTileKeys);
     return {0, seq, s.q_start * heads + row, rows, tiles, s.kv_len, s.first_position() - s.q_start};
   }
 

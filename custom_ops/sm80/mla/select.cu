@@ -6,7 +6,7 @@ namespace fda::indexer {
 namespace {
 
 // Of each 16 channels a lane has four in a row, where mma expects two and two. Queries are stored to match.
-class Mma {
+class Cores {
  public:
   static constexpr int kColumns = 128, kBlock = 32, kCtasPerSm = 2;
 
@@ -24,7 +24,7 @@ class Mma {
     FDA_DEVICE void publish() {}
   };
 
-  FDA_DEVICE Mma(uint32_t queries, int columns, const uint32_t (&codes)[4][4])
+  FDA_DEVICE Cores(uint32_t queries, int columns, const uint32_t (&codes)[4][4])
       : queries_(queries), columns_(columns) {
 #pragma unroll
     for (int step = 0; step < 8; ++step) {
@@ -63,12 +63,4 @@ class Mma {
 }  // namespace
 }  // namespace fda::indexer
 
-using namespace fda;
-
-FDA_EXPORT const char* fda_mla_scratch_bytes(const MlaArgs* args, int64_t* bytes) {
-  return guarded([&] { *bytes = indexer::schedule_for<indexer::Mma>(*args).bytes; });
-}
-
-FDA_EXPORT const char* fda_mla_select(const MlaArgs* args) {
-  return guarded([&] { indexer::select<indexer::Mma>(*args); });
-}
+#include "cuda/mla/indexer/entry.cuh"

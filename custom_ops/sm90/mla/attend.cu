@@ -50,7 +50,7 @@ CUtensorMap map_cache(const Params& p) {
 // kernel.
 bool is_narrow(const MlaArgs& args) {
   const Shape& shape = args.shape;
-  if (!kQuantised || args.indices.count) return kQuantised && shape.q_heads <= kWarpRows;
+  if (!kQuantised || args.indices) return kQuantised && shape.q_heads <= kWarpRows;
   return !shape.invariant && shape.tokens * shape.q_heads <= kWarpRows * shape.num_seqs;
 }
 

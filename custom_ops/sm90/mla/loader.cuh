@@ -69,7 +69,7 @@ class Loader {
   // Whatever goes through the load-store unit waits behind cp.async, so that comes last.
   FDA_DEVICE void copy_tile(Note& note, uint32_t group, Barrier& landed) {
     const uint32_t live = note.live[group_] = finder_.live_bits();
-    if (!kQuantised && !p_.indices.count && live == 0xff) {
+    if (!kQuantised && !p_.indices && live == 0xff) {
       const Box box = {0, uniform(finder_.offset(p_)), 0, uniform(finder_.page())};
       landed.warp_expect(kGroupBytes);
       if (elect_one()) load_box(group, map_, box, landed, l2_policy(alone_));

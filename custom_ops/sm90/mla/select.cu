@@ -23,7 +23,7 @@ FDA_DEVICE void wgmma_fp8(float* d, const uint32_t* a, uint64_t b, bool accumula
 }
 // clang-format on
 
-class Wgmma {
+class Cores {
  public:
   static constexpr int kColumns = 256, kBlock = 128, kCtasPerSm = 3;
 
@@ -36,7 +36,7 @@ class Wgmma {
     FDA_DEVICE void publish() { fence_async(); }
   };
 
-  FDA_DEVICE Wgmma(uint32_t queries, int, uint32_t (&keys)[4][4]) : queries_(queries), keys_(keys) {}
+  FDA_DEVICE Cores(uint32_t queries, int, uint32_t (&keys)[4][4]) : queries_(queries), keys_(keys) {}
 
   template <int kN>
   FDA_DEVICE void start(float (&d)[kN / 2], int column) {
@@ -60,12 +60,4 @@ class Wgmma {
 }  // namespace
 }  // namespace fda::indexer
 
-using namespace fda;
-
-FDA_EXPORT const char* fda_mla_scratch_bytes(const MlaArgs* args, int64_t* bytes) {
-  return guarded([&] { *bytes = indexer::schedule_for<indexer::Wgmma>(*args).bytes; });
-}
-
-FDA_EXPORT const char* fda_mla_select(const MlaArgs* args) {
-  return guarded([&] { indexer::select<indexer::Wgmma>(*args); });
-}
+#include "cuda/mla/indexer/entry.cuh"

@@ -59,10 +59,7 @@ struct Schedule {
     group_tokens = least<int64_t>(most<int64_t>(kBufferScores / 2 / longest, 1), most_group_tokens);
     buffer = most(kBufferScores, 2 * longest), wave_space = buffer - group_tokens * longest;
     capacity = span > args.chosen.count ? least(tokens * longest, kBuffers * buffer) : 0;
-    const auto place = [&](auto*& array, int64_t count) {
-      array = reinterpret_cast<std::decay_t<decltype(array)>>(uintptr_t(args.scratch) + bytes);
-      bytes += align_up(count * sizeof *array, 256);
-    };
+    const Placer place = {args.scratch, bytes};
     place(totals, 1), place(waves, tokens * longest / wave_space + 2), place(groups, tokens);
     place(rows, tokens), place(scores, capacity);
   }

@@ -42,11 +42,11 @@ FDA_DEVICE void copy_if(bool live, uint32_t to, const void* from) {
                "l"(from), "r"(int(live))
                : "memory");
 }
-FDA_DEVICE void copy_if(bool live, uint32_t to, const void* from, uint64_t l2_policy) {
+FDA_DEVICE void copy_if(bool live, uint32_t to, const void* from, uint64_t policy) {
   asm volatile(
       "{.reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, "
       "%3;}" ::"r"(to),
-      "l"(from), "r"(int(live)), "l"(l2_policy)
+      "l"(from), "r"(int(live)), "l"(policy)
       : "memory");
 }
 
@@ -64,10 +64,7 @@ class KeyStream {
     cache_ = held(args.index_cache.data + lane_ * 16);
     key_ = tiles.begin * kTileKeys + warp * kWarpKeys;
     end_ = least(tiles.end * kTileKeys, group.last_key() + 1);
-    uint64_t first, normal;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
-    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
-    policy_ = group.alone ? first : normal;  // keys that are read once must not push their scores out of L2
+    policy_ = l2_policy(group.alone);  // keys that are read once must not push their scores out of L2
     load_pages();
 #pragma unroll 1
     for (int i = 0; i < kStages; ++i) refill(i);

@@ -1,8 +1,7 @@
-// The lightning indexer's two kernels, for either family's Cores (scores.cuh). docs/indexer.md has the
-// design. Scores: persistent CTAs of one warpgroup, a few to an SM, so that one's sums overlap another's
-// products. Choice: a CTA for each token. With more than kLag waves, the scoring kernel chooses for the
-// earlier ones. Sync:   a share of wave w waits for all shares of wave w - kLag, which have scored the rows
-// that it chooses
+// The lightning indexer's two kernels, for either family's Cores (scores.cuh). See docs/indexer.md.
+// Scores: persistent CTAs of one warpgroup, a few to an SM, so that one's sums overlap another's products.
+// Choice: a CTA for each token. With more than kLag waves, the scoring kernel chooses for the earlier ones.
+// Sync:   a share of wave w waits for all shares of wave w - kLag, which have scored the rows that it chooses
 //         from, and have chosen from the buffer that it fills. Shares are then drawn in order, so each waits
 //         only for CTAs that are running. The second kernel zeroes the counters for the next call.
 #pragma once
@@ -121,14 +120,14 @@ Schedule schedule_for(const MlaArgs& args) {
 // How many CTAs of a kernel the call's device holds at once.
 template <auto kKernel, int kThreads, int kBytes>
 static int resident_ctas(const Launch& launch) {
-  thread_local int device = -1, sms, ctas_per_sm;
+  thread_local int device = -1, ctas_per_sm;
   if (device != launch.device) {
     allow_shared_bytes(kKernel, kBytes);
     check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&ctas_per_sm, kKernel, kThreads, kBytes),
           "counting an SM's CTAs");
-    sms = device_attribute(cudaDevAttrMultiProcessorCount, launch.device), device = launch.device;
+    device = launch.device;
   }
-  return (launch.max_sms ? least(launch.max_sms, sms) : sms) * ctas_per_sm;
+  return sms_for(launch) * ctas_per_sm;
 }
 
 template <class Cores, int kHeads>

@@ -16,11 +16,20 @@ FDA_DEVICE float after_adjusting(const ScoreFactors& factors, int row) {
 // Scales scores to exponents and caps them. A lane's two rows alternate in runs of kRun.
 template <int kRun, int kScores>
 FDA_DEVICE void scale_and_cap(const Params& p, const ScoreFactors& factors, float (&scores)[kScores]) {
+  const float cap = p.soft_cap * kLog2E;
+  if (p.soft_cap > 0 && p.soft_cap <= kSmallCap) {
+    const float to_power = __fmul_rn(2 * kLog2E, fast_reciprocal(cap));
+    const float of[2] = {__fmul_rn(factors.of[0], to_power), __fmul_rn(factors.of[1], to_power)};
+#pragma unroll
+    for (int i = 0; i < kScores; ++i)
+      scores[i] = capped_by_power(__fmul_rn(scores[i], of[i / kRun % 2]), cap);
+    return;
+  }
 #pragma unroll
   for (int i = 0; i < kScores; ++i) scores[i] = __fmul_rn(scores[i], factors.of[i / kRun % 2]);
   if (p.soft_cap == 0) return;
 #pragma unroll
-  for (int i = 0; i < kScores; ++i) scores[i] = soft_capped(scores[i], p.soft_cap * kLog2E);
+  for (int i = 0; i < kScores; ++i) scores[i] = soft_capped(scores[i], cap);
 }
 
 // The entry, in an array of TokenScales, for a lane's value i.

@@ -19,19 +19,28 @@ FDA_INLINE float fast_exp2(float x) {
 }
 FDA_INLINE float fast_log2(float x) { return __log2f(x); }
 FDA_INLINE float fast_divide(float a, float b) { return __fdividef(a, b); }
+FDA_INLINE float fast_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
 #else
 FDA_INLINE float fast_exp2(float x) { return exp2f(x); }
 FDA_INLINE float fast_log2(float x) { return log2f(x); }
 FDA_INLINE float fast_divide(float a, float b) { return a / b; }
+FDA_INLINE float fast_reciprocal(float x) { return 1 / x; }
 #endif
+
+// cap * tanh(x), from power = 2 * x * log2(e). It is within 4e-7 * cap, which is enough up to kSmallCap.
+FDA_INLINE float capped_by_power(float power, float cap) {
+  return fmaf(fast_reciprocal(1 + fast_exp2(power)), -2 * cap, cap);
+}
+constexpr float kSmallCap = 64;
 
 // A score on its way to an exponent: z = scale * (q . k), then z = cap * tanh(z / cap), then ALiBi's
 // slope * (key - position) is added. This is the second step, for z and cap in any one unit.
 FDA_INLINE float soft_capped(float z, float cap) {
-  const float x = z * fast_divide(1, cap), square = x * x;
-  const float far = cap - fast_divide(2 * cap, 1 + fast_exp2(fminf(x * (2 * kLog2E), 100)));
-  return square < 1.f / 64 ? z * (1 + square * (square * (2.f / 15) - 1.f / 3))
-                           : far;  // `far` cancels near 0
+  const float x = z * fast_divide(1, cap), square = x * x, far = capped_by_power(x * (2 * kLog2E), cap);
+  return square < 1.f / 64 ? z * (1 + square * (square * (2.f / 15) - 1.f / 3)) : far;
 }
 
 // {-inf, 0} for a row that has seen no key.

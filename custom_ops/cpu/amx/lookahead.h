@@ -3,7 +3,6 @@
 #pragma once
 
 #include "cpu/amx/pack.h"
-#include "cpu/prefetch.h"
 
 namespace fda::cpu::amx {
 
@@ -37,26 +36,29 @@ class Lookahead {
  private:
   // A slice is one row of K or of V from each group, which makes four streams for the hardware to follow.
   static constexpr int kSlices = 2 * kTileRows;  // in a block
-  static constexpr int kLead = 12;               // in slices, which wait in the L1 cache
+  static constexpr int kLead = 20;               // in slices; 16 to 32 do equally well on Emerald Rapids
 
   FDA_HOT void fetch() {
     if (slice_ % kTileRows == 0) aim();
-    const int row = slice_++ % kTileRows, bytes = dim_ * sizeof(BFloat16);
-    FDA_UNROLL for (const Group& group : groups_) prefetch(uintptr_t(group.rows) + row * group.stride, bytes);
+    const int row = slice_++ % kTileRows, dim = dim_;
+    const char* rows[kGroups];
+    FDA_UNROLL for (int g = 0; g < kGroups; ++g) {
+      rows[g] = reinterpret_cast<const char*>(groups_[g].rows) + row * groups_[g].stride;
+    }
+    for (int c = 0; c < dim; c += kSpan) {
+      FDA_UNROLL for (const char* from : rows) prefetch_to_l2(from + c * sizeof(BFloat16));
+    }
   }
 
   void aim() {
     const AttendArgs& args = *tile_->args;
     const bool values = slice_ == kTileRows;
     dim_ = unfetched_.size() <= 0 ? 0 : values ? args.shape.v_dim : args.shape.qk_dim;
-    const auto group_at = [&](int first) {
-      return first < unfetched_.end ? Group::at(*tile_, values ? args.value_cache : args.key_cache, first)
-                                    : Group{kZeroRow, 0};
-    };
     for (int g = 0; g < kGroups; ++g) {
       const int first = unfetched_.begin + g * kTileRows;
-      groups_[g] = group_at(first);
-      prefetch(uintptr_t(group_at(first + kDecodeBlock).rows), 2 * kLineBytes);  // to have it in the TLB
+      groups_[g] = first < unfetched_.end
+                       ? Group::at(*tile_, values ? args.value_cache : args.key_cache, first)
+                       : Group{kZeroRow, 0};
     }
     if (values) {
       unfetched_.begin += kDecodeBlock;

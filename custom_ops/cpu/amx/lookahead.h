@@ -18,14 +18,17 @@ struct Group {
   }
 };
 
+// A core reads memory quickest from many places at once, and each new place starts slowly. So kStreams groups
+// are on their way at any time, and they start one after the other.
 class Lookahead {
  public:
   // `keys` begin with a whole group.
   void start(const Tile& tile, Range keys, int steps_per_block) {
     tile_ = &tile;
-    unfetched_ = keys;
+    keys_ = keys;
     steps_per_block_ = steps_per_block;
     slice_ = credit_ = 0;
+    std::fill_n(streams_, kStreams, Stream{});
     for (int i = 0; i < kLead; ++i) fetch();
   }
 
@@ -34,44 +37,50 @@ class Lookahead {
   }
 
  private:
-  // A slice is one row of K or of V from each group, which makes four streams for the hardware to follow.
-  static constexpr int kSlices = 2 * kTileRows;  // in a block
-  static constexpr int kLead = 20;               // in slices; 16 to 32 do equally well on Emerald Rapids
+  struct Stream {
+    const char* row;
+    int64_t stride;
+    int bytes;  // of a row; 0 past the last key
+  };
 
-  FDA_HOT void fetch() {
-    if (slice_ % kTileRows == 0) aim();
-    const int row = slice_++ % kTileRows, dim = dim_;
-    const char* rows[kGroups];
-    FDA_UNROLL for (int g = 0; g < kGroups; ++g) {
-      rows[g] = reinterpret_cast<const char*>(groups_[g].rows) + row * groups_[g].stride;
+  static constexpr int kStreams = 16;   // 12 to 24 do about equally well on Sapphire Rapids
+  static constexpr int kSliceRows = 4;  // each from another stream
+  static constexpr int kGroupSlices = kTileRows / kSliceRows;
+  static constexpr int kSlices = 2 * kGroups * kGroupSlices;         // in a block
+  static constexpr int kLead = (kStreams + kGroups) * kGroupSlices;  // so that a product finds all its groups
+  static constexpr int kTouchLead = 4;                               // in groups
+
+  void fetch() {
+    if (slice_ % kGroupSlices == 0) {
+      const unsigned index = slice_ / kGroupSlices;
+      streams_[index % kStreams] = stream_of(index);
+      const Stream later = stream_of(index + kTouchLead);
+      if (later.bytes) prefetch_to_l2(later.row);  // to have it in the TLB
     }
-    for (int c = 0; c < dim; c += kSpan) {
-      FDA_UNROLL for (const char* from : rows) prefetch_to_l2(from + c * sizeof(BFloat16));
+    Stream* streams = streams_ + slice_++ * kSliceRows % kStreams;
+    FDA_UNROLL for (int i = 0; i < kSliceRows; ++i) {
+      Stream& stream = streams[i];
+      for (int at = 0; at < stream.bytes; at += sizeof(Vec)) prefetch_to_l2(stream.row + at);
+      stream.row += stream.stride;
     }
   }
 
-  void aim() {
+  // Groups are numbered in the order of their use.
+  Stream stream_of(unsigned index) const {
     const AttendArgs& args = *tile_->args;
-    const bool values = slice_ == kTileRows;
-    dim_ = unfetched_.size() <= 0 ? 0 : values ? args.shape.v_dim : args.shape.qk_dim;
-    for (int g = 0; g < kGroups; ++g) {
-      const int first = unfetched_.begin + g * kTileRows;
-      groups_[g] = first < unfetched_.end
-                       ? Group::at(*tile_, values ? args.value_cache : args.key_cache, first)
-                       : Group{kZeroRow, 0};
-    }
-    if (values) {
-      unfetched_.begin += kDecodeBlock;
-    } else {
-      slice_ = 0;
-    }
+    const bool values = index / kGroups % 2;
+    const int first = keys_.begin + index / (2 * kGroups) * kDecodeBlock + index % kGroups * kTileRows;
+    if (first >= keys_.end) return {};
+    const Group group = Group::at(*tile_, values ? args.value_cache : args.key_cache, first);
+    const int dim = values ? args.shape.v_dim : args.shape.qk_dim;
+    return {reinterpret_cast<const char*>(group.rows), group.stride, dim * int(sizeof(BFloat16))};
   }
 
   const Tile* tile_;
-  Range unfetched_;
-  Group groups_[kGroups];
+  Range keys_;
+  Stream streams_[kStreams];
   unsigned slice_;
-  int dim_, credit_, steps_per_block_;
+  int credit_, steps_per_block_;
 };
 
 }  // namespace fda::cpu::amx

@@ -5,6 +5,7 @@ import functools
 import gc
 import importlib
 import importlib.util
+import os
 from pathlib import Path
 
 import ml_dtypes
@@ -91,6 +92,8 @@ class TorchDevice(Device):
         return tensor.fill_(value)
 
     def _capture(self, function):
+        if os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING"):  # as under memcheck
+            pytest.skip("only torch's caching allocator can allocate in a capture")
         cuda = self.framework.cuda
         graph, stream = cuda.CUDAGraph(), cuda.Stream()
         cuda.synchronize()

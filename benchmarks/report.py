@@ -19,6 +19,7 @@ TITLES = {
     "heads": "Other head sizes",
     "sm80": "The sm_80 kernels against FlashInfer's mma.sync kernels",
     "sweep": "Shapes off the grid",
+    "context": "Long contexts",
     "formats": "Quantised caches against our bf16",
     "invariant": "Invariant mode against the default",
     "options": "A soft cap, ALiBi, mask offsets and trees against the plain kernel",

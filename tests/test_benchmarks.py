@@ -10,8 +10,8 @@ import pytest
 pytest.importorskip("torch")
 
 import fd_attention as fda
-from benchmarks import attention, block_sparse, mla, previous, workloads
-from benchmarks.results import OURS, Result, Row, comparisons, summary
+from benchmarks import attention, block_sparse, mla, previous, report, workloads
+from benchmarks.results import OURS, Record, Result, Row, comparisons, summary
 from benchmarks.runner import OUR_ERROR_LIMIT
 from benchmarks.step import CALLS, Step
 from benchmarks.workloads import Workload
@@ -75,3 +75,15 @@ def test_a_baseline_of_our_own_is_no_peer():
     rows = [row("a", 5), row("b", 80)]
     assert [rows[0].ratio(kinds) for kinds in comparisons(rows).values()] == [2, 0.5]
     assert "staged route: geometric mean 2.000 over 2 of 2 bf16 rows; lowest 0.500 on a" in summary(rows)[1]
+
+
+def test_the_report_has_a_table_for_every_suite_and_a_chart(tmp_path, monkeypatch, capsys):
+    suites, record, chart = [*attention.SUITES, "layer"], tmp_path / "record.json", tmp_path / "chart.svg"
+    results = {OURS: Result(OURS, 10), "peer": Result("paged", 25)}
+    rows = [Row(suite, f"row_of_{suite}", "bf16", 1, results) for suite in suites]
+    Record({"device": "H100"}, rows).save(record)
+    monkeypatch.setattr(sys, "argv", ["report", str(record), "--chart", str(chart)])
+    report.main()
+    lines = [line.replace("|", "").split() for line in capsys.readouterr().out.splitlines() if "row_" in line]
+    assert [(line[0], line[-1]) for line in lines] == [(row.workload, "2.50") for row in rows]
+    assert "row_of_main" in chart.read_text()

@@ -126,7 +126,8 @@ struct PlanHeader {
 
 template <class Function, class... Args>
 void call(int64_t address, Args... args) {
-  if (const char* error = reinterpret_cast<Function*>(address)(args...)) TVM_FFI_THROW(RuntimeError) << error;
+  if (const char* error = reinterpret_cast<Function*>(address)(args...))
+    TVM_FFI_THROW(RuntimeError) << "fd_attention: " << error;
 }
 
 inline Launch launch_on(DLDevice device, int workers) {

@@ -45,9 +45,11 @@ Tiling make_tiling(const Launch& launch, int tile_rows, int tile_keys, SmRates r
     DeviceGuard guard(launch.device);
     const auto read = [&](cudaDeviceAttr attribute) { return device_attribute(attribute, launch.device); };
     constexpr float kAchievable = 0.93f;  // of the memory's nominal rate
-    devices[launch.device] = {
+    // These calls can fail, as when memory is full, and must then leave no entry.
+    const Device found = {
         prepare(), read(cudaDevAttrClockRate) * 1e-6f,
         kAchievable * read(cudaDevAttrMemoryClockRate) * 2e-6f * read(cudaDevAttrGlobalMemoryBusWidth) / 8};
+    devices.emplace(launch.device, found);
   }
   const Device& device = devices[launch.device];
   const float tile_values = tile_keys * (kQkDim + kVDim);

@@ -23,7 +23,7 @@ const char* guarded(Body body) {
     body();
     return nullptr;
   } catch (const std::exception& error) {
-    message = std::string("fd_attention: ") + error.what();
+    message = error.what();
     return message.c_str();
   }
 }

@@ -36,7 +36,7 @@ class Side:
         """On the current stream of the framework that `like` is from."""
         stream = native.binding().context(like, self._ignore_capture) if self._kernels else 0
         if error := getattr(self.library, function)(self.device.number, stream, *arguments):
-            raise RuntimeError(error.decode())
+            raise RuntimeError(f"fd_attention: {error.decode()}")
 
 
 _side = functools.cache(Side)

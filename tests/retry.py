@@ -1,0 +1,53 @@
+"""Repeats each call until it passes, on libraries built with fail_once.h, and checks what it then gives.
+
+test_gpu_failures.py starts it as `retry.py DEVICE`, with a test id such as torch-sm90.
+"""
+
+import re
+import sys
+
+import numpy as np
+from cases import MIXED, Case, batch_of
+from devices import available_devices
+from latents import IndexCase, LatentCase, batch_for
+
+import fd_attention as fda
+
+failures = []
+
+
+def retried(function, *args, **options):
+    for _ in range(20):
+        try:
+            return function(*args, **options)
+        except RuntimeError as error:
+            assert re.fullmatch(r"fd_attention: [^:]+: out of memory", str(error)), error
+            failures.append(str(error))
+    raise AssertionError(f"it kept failing: {failures}")
+
+
+def attention(gpu):
+    case = Case([*MIXED, (9000, 1)])
+    t = case.upload(gpu)
+    case.verify(gpu, t, retried(case.launch, t, retried(batch_of, t)))
+
+
+def mla(gpu):
+    for heads in (16, 128):
+        case = LatentCase([(3000, 1), (0, 9)], heads)
+        t = case.upload(gpu)
+        case.verify(gpu, *map(gpu.numpy, retried(case.launch, t, batch_of(t))))
+
+
+def indexer(gpu):
+    case = IndexCase([(3000, 1), (100, 9)])
+    tensors = map(gpu.tensor, (case.q, case.weights, case.cache))
+    chosen = retried(fda.select_top_k, *tensors, batch_for(gpu, case.step), top_k=64)
+    assert np.array_equal(gpu.numpy(chosen), case.run(gpu, 64))
+
+
+if __name__ == "__main__":
+    for trial in (attention, mla, indexer):
+        failures.clear()
+        trial(available_devices()[sys.argv[1]]())
+        assert failures, f"no call of {trial.__name__} failed"

@@ -7,9 +7,11 @@ import re
 import sys
 
 import numpy as np
-from cases import MIXED, Case, batch_of
+import pytest
+from cases import MIXED, Case, Step, batch_of
 from devices import available_devices
 from latents import IndexCase, LatentCase, batch_for
+from signalling import LAYERS, Instance, prefills
 
 import fd_attention as fda
 
@@ -46,8 +48,21 @@ def indexer(gpu):
     assert np.array_equal(gpu.numpy(chosen), case.run(gpu, 64))
 
 
+def signals(gpu):
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        instance, step = Instance(monkeypatch), Step(MIXED)
+        try:
+            runner = instance.runner(gpu, step, "per_chunk", dim=128)
+            retried(runner.backend.init_attention_metadata, runner.meta)
+            runner.verify(retried(runner.forward))
+            assert instance.messages(gpu) == [(layer, prefills(step)) for layer in range(LAYERS)]
+        finally:
+            instance.remove()
+    assert sum("signalling" in failure for failure in failures) == 2, failures
+
+
 if __name__ == "__main__":
-    for trial in (attention, mla, indexer):
+    for trial in (attention, mla, indexer, signals):
         failures.clear()
         trial(available_devices()[sys.argv[1]]())
         assert failures, f"no call of {trial.__name__} failed"

@@ -22,7 +22,8 @@ from paddleformers.transformers import AutoModelForCausalLM
 import fd_attention as fda
 from fd_attention.runtime import settings
 
-MODEL, PREFILL_CHUNK = "HuggingFaceTB/SmolLM2-135M-Instruct", 250
+MODEL, REVISION = "HuggingFaceTB/SmolLM2-135M-Instruct", "12fd25f77366fa6b3b4b768ec3050bf629380bac"
+PREFILL_CHUNK = 250
 
 
 def load(folder: str) -> Any:
@@ -69,7 +70,7 @@ def main() -> None:
     paddle.set_grad_enabled(False)
     paddle.seed(0)
 
-    folder = snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors"])
+    folder = snapshot_download(MODEL, revision=REVISION, allow_patterns=["*.json", "*.safetensors"])
     stock, paged = load(folder), fda.use_paged_attention(load(folder))
     ids = paddle.randint(0, stock.config.vocab_size, [args.batch, args.context])
     ids[:, :-1] = ids[0, :-1]

@@ -10,13 +10,16 @@ from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULT_REVISION = "12fd25f77366fa6b3b4b768ec3050bf629380bac"  # the tests expect its tokens
 
 
 def model_folder(name: str) -> Path:
     """A local folder as it is; otherwise that model from the Hugging Face Hub, downloaded once."""
     if Path(name).is_dir():
         return Path(name)
-    return Path(snapshot_download(name, allow_patterns=["*.json", "*.jinja", "*.safetensors"]))
+    revision = DEFAULT_REVISION if name == DEFAULT_MODEL else None
+    patterns = ["*.json", "*.jinja", "*.safetensors"]
+    return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
 
 
 class Chat:

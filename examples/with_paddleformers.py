@@ -5,7 +5,8 @@ from paddleformers.transformers import AutoModelForCausalLM, AutoTokenizer
 
 import fd_attention as fda
 
-folder = snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "*.safetensors"])
+name, revision = "HuggingFaceTB/SmolLM2-135M-Instruct", "12fd25f77366fa6b3b4b768ec3050bf629380bac"
+folder = snapshot_download(name, revision=revision, allow_patterns=["*.json", "*.safetensors"])
 tokenizer = AutoTokenizer.from_pretrained(folder, padding_side="left")
 model = AutoModelForCausalLM.from_pretrained(folder, dtype="float32", convert_from_hf=True)
 model.config.fuse_rms_norm = False  # Paddle has that kernel only for GPUs

@@ -107,7 +107,7 @@ Prologue prologue_of(const Operands& t, const Numbers& n) {
   return prologue;
 }
 
-// A q of two axes is the fused [tokens, (q_heads + 2 * kv_heads) * dim], and holds k and v too.
+// A q of two axes is fused, and holds k and v too.
 WriteArgs write_args(const Planned& p, const Operands& t, const Numbers& n) {
   const Shape& s = p.shape;
   // Python's checks are remembered by shape, and so see no address.
@@ -115,33 +115,36 @@ WriteArgs write_args(const Planned& p, const Operands& t, const Numbers& n) {
       (by_token(s.format) && t.k_scale.data() == t.v_scale.data()))
     TVM_FFI_THROW(ValueError) << "cache write: K and V are given the same memory, for their caches or scales";
   const bool fused = t.q.ndim() == 2;
-  WriteArgs args = {p.launch, s, t.q.rows(s.qk_dim), (fused ? t.q : t.k).rows(s.qk_dim, s.q_heads),
-                    (fused ? t.q : t.v).rows(s.v_dim, s.q_heads + s.kv_heads)};
+  WriteArgs args = {p.launch, s, t.q.rows(s.qk_dim),
+                    (fused ? t.q : t.k).rows(s.qk_dim, s.fused_column(s.q_heads)),
+                    (fused ? t.q : t.v).rows(s.v_dim, s.fused_column(s.q_heads + s.kv_heads))};
   args.key_cache = p.key_cache(t, n), args.value_cache = p.value_cache(t, n);
   args.prologue = prologue_of(t, n), args.plan = p.plan;
   return args;
 }
 
 // A layer's work, in one call to spare the host's time: the write if asked for, attention if there is an
-// `out`, and then the quantised copy of that if there is one. After a write, q is in `out`.
+// `out`, and then the quantised copy of that if there is one. The write leaves q in `spare`, or else in
+// `out`.
 void run(ffi::PackedArgs arguments, ffi::Any*) {
   Reader r(arguments);
   const Planned p = {r};
   const bool plan_settled = r.next<bool>(), writes = r.next<bool>();
   const auto n = r.unpack<Numbers>();
-  const Argument out = r, lse = r, quantised = r;
+  const Argument out = r, lse = r, quantised = r, spare = r;
+  const Argument& finished_q = spare ? spare : out;
   const Operands t = {r};
   const Shape& s = p.shape;
   if (writes) {
     WriteArgs args = write_args(p, t, n);
-    args.q_out = out.rows(s.qk_dim);
+    args.q_out = finished_q.rows(s.qk_dim);
     call<WriteFunction>(p.header.write, &args);
   }
   if (out) {
     const AttendArgs args = {p.launch,
                              s,
                              p.mask(),
-                             (writes ? out : t.q).rows(s.qk_dim),
+                             (writes ? finished_q : t.q).rows(s.qk_dim),
                              out.rows(s.v_dim),
                              p.key_cache(t, n),
                              p.value_cache(t, n),
@@ -196,8 +199,8 @@ void write_and_gather(ffi::PackedArgs arguments, ffi::Any*) {
   const Shape& s = p.shape;
   WriteArgs write = write_args(p, t, n);
   write.q_out = finished.rows(s.qk_dim);
-  write.k_out = finished.rows(s.qk_dim, s.q_heads);
-  write.v_out = finished.rows(s.v_dim, s.q_heads + s.kv_heads);
+  write.k_out = finished.rows(s.qk_dim, s.fused_column(s.q_heads));
+  write.v_out = finished.rows(s.v_dim, s.fused_column(s.q_heads + s.kv_heads));
   call<WriteFunction>(p.header.write, &write);
   const GatherArgs gather = {p.launch,    s,           write.key_cache,  write.value_cache, p.table(),
                              write.k_out, write.v_out, k.rows(s.qk_dim), v.rows(s.v_dim),   int(k.size(0)),

@@ -7,7 +7,7 @@ import reference
 from cases import Step, assert_output, assert_same_bits
 from devices import BF16
 from latents import SCALE, LatentCase, decode_latents, encode_latents, random_indices
-from runner import ForwardMeta, make_config
+from runner import ForwardMeta, ForwardMode, make_config
 
 import fd_attention as fda
 
@@ -16,22 +16,27 @@ LAYERS, TOP_K = 2, 24
 MIXED = [(0, 37), (200, 1), (0, 75), (0, 0), (129, 4), (63, 1), (0, 1), (62, 3)]
 
 
+def make_latent_config(page_size=64, dtype="bfloat16", **settings):
+    """Settings are named section__field."""
+    config = make_config(56, page_size, dtype=dtype)
+    vars(config.model_config).update(
+        kv_lora_rank=512, qk_rope_head_dim=64, qk_nope_head_dim=128, v_head_dim=128, index_head_dim=128,
+        index_topk=TOP_K, num_hidden_layers=LAYERS,
+        rope_scaling={"type": "yarn", "factor": 40, "mscale": 1.0, "mscale_all_dim": 1.0},
+    )  # fmt: skip
+    for path, value in settings.items():
+        section, name = path.split("__")
+        setattr(vars(config).setdefault(section, SimpleNamespace()), name, value)
+    return config
+
+
 class _Runner:
     """Each layer is a LatentCase, whose cache holds what the step should leave in it."""
 
     def __init__(self, device, step, heads=8, dtype=BF16, **settings):
-        """Settings are named section__field."""
         self.step = step = step if isinstance(step, Step) else Step(step)
         self.device, self.heads, self.dtype = device, heads, dtype
-        self.config = make_config(56, step.page_size, dtype=dtype.name)
-        vars(self.config.model_config).update(
-            kv_lora_rank=512, qk_rope_head_dim=64, qk_nope_head_dim=128, v_head_dim=128, index_head_dim=128,
-            index_topk=TOP_K, num_hidden_layers=LAYERS,
-            rope_scaling={"type": "yarn", "factor": 40, "mscale": 1.0, "mscale_all_dim": 1.0},
-        )  # fmt: skip
-        for path, value in settings.items():
-            section, name = path.split("__")
-            setattr(vars(self.config).setdefault(section, SimpleNamespace()), name, value)
+        self.config = make_latent_config(step.page_size, dtype.name, **settings)
         self.backend = self.kind(self.config, kv_num_heads=heads, num_heads=heads, head_dim=56)
         self.layers = [SimpleNamespace(layer_id=i, sliding_window=0, out_scale=-1) for i in range(LAYERS)]
         self.cases, self.before, caches = [], [], []
@@ -53,7 +58,8 @@ class _Runner:
             "cu_seqlens_k": np.cumsum([0, *step.kv_lens], dtype="i4"),
         }
         self.meta = ForwardMeta(
-            **{name: device.tensor(array) for name, array in lengths.items()}, caches=caches, forward_mode=3,
+            **{name: device.tensor(array) for name, array in lengths.items()}, caches=caches,
+            forward_mode=ForwardMode.MIXED,
             max_len_tensor_cpu=device.tensor(np.zeros(9, np.int32), host=True),
         )  # fmt: skip
 
@@ -86,9 +92,12 @@ class _Runner:
 
 
 class DenseRunner(_Runner):
-    """With `expands_prefix` it is the later model, whose k and v begin with each slot's cached tokens."""
+    """With `expands_prefix` it is the later model, whose k and v begin with each slot's cached tokens.
 
-    kind, format, expands_prefix = fda.MLAAttentionBackend, "plain", False
+    With `by_slot` its decode call has a row for each slot.
+    """
+
+    kind, format, expands_prefix, by_slot = fda.MLAAttentionBackend, "plain", False, False
 
     def prefill_inputs(self, i):
         """q, k and v, and the result."""
@@ -117,17 +126,29 @@ class DenseRunner(_Runner):
         return self.cases[i].q.reshape(self.step.tokens, -1), None, None
 
     def decode(self, i):
-        return self.call(i, *self.decode_inputs(i))
+        if not self.by_slot:
+            return self.call(i, *self.decode_inputs(i))
+        step, (q, *_) = self.step, self.decode_inputs(i)
+        live = np.flatnonzero(step.cached * step.new)
+        rows = np.full((len(step.new), q.shape[1]), np.nan, q.dtype)
+        rows[live] = q[step.cu_seqlens_q[live]]
+        self.meta.cache_seqlens = self.device.tensor(
+            np.where(step.cached > 0, step.cached + 1, 0).astype("i4")
+        )
+        result = self.call(i, rows, None, None)
+        out = np.zeros((step.tokens, result.shape[1]), result.dtype)
+        out[step.cu_seqlens_q[live]] = result[live]
+        return out
 
     def check_layer(self, i):
-        """Each call must leave the other's rows 0, since some models add the two results."""
+        """Where both calls are made, each must leave the other's rows 0, since some models add them."""
         step, maxima = self.step, self.device.numpy(self.meta.max_len_tensor_cpu)
         if maxima[1]:
             *inputs, want = self.prefill_inputs(i)
             assert_output(self.call(i, *inputs), want, step)
         if maxima[2]:
             out, want = self.decode(i), self.cases[i].expected()
-            for seq in np.flatnonzero(step.prompt):
+            for seq in np.flatnonzero(step.prompt) if maxima[1] else ():
                 want.out[step.rows(seq)], want.lse[step.rows(seq)] = 0, -np.inf
             assert out.shape == (step.tokens, self.heads * 512)
             assert_output(out.reshape(want.out.shape), want, step)

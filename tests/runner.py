@@ -1,5 +1,7 @@
 """Drives FlashAttentionBackend as FastDeploy's model runner does, from buffers that outlive the steps."""
 
+import enum
+import functools
 import os
 from types import SimpleNamespace
 from unittest import mock
@@ -34,6 +36,9 @@ FORMATS = {
 }
 _SCALES = {"write": "scale", "scale": "out_scale", "zero": "zp"}  # a Cache's fields as a layer's attributes
 _ROLES = ("key", "value", "key_scale", "value_scale")
+
+
+ForwardMode = enum.IntEnum("ForwardMode", "EXTEND DECODE MIXED NATIVE")  # as FastDeploy's
 
 
 class ForwardMeta(SimpleNamespace):
@@ -118,18 +123,27 @@ class Runner:
 
     `rope` is a table or None. By default it turns whole heads and ends at the step's last position. One of
     six axes turns rope_3d on. `tree` is [slots, drafts, drafts], and `offsets` has a pair for each token.
-    Which slots are prompts comes from step.prompt.
+    Which slots are prompts comes from step.prompt. `model` has more fields of the model's config, and a test
+    that sets its windows says in `windows`, `sink_keys` and `full_heads` what they should be.
     """
 
     def __init__(
         self, device, step, layers=({},), heads=(8, 2), dim=128, dtype=BF16, causal=True, rope=..., *,
-        tree=None, offsets=None, invariant=False, route=None, model_type="main",
+        tree=None, offsets=None, invariant=False, route=None, model_type="main", model=None,
     ):  # fmt: skip
         step = step if isinstance(step, Step) else Step(step)
         self.device, self.heads, self.dim, self.dtype, self.causal = device, heads, dim, dtype, causal
         self.rope = rope_table(step.kv_lens.max(initial=1), dim // 2) if rope is ... else rope
         self.rotary_embs = self._tensor(self.rope)
         self.config = make_config(dim, step.page_size, causal, dtype.name, model_type)
+        vars(self.config.model_config).update(model or {})
+        self.v_dim, self.windows, self.sink_keys, self.full_heads = (
+            (model or {}).get("v_head_dim", dim),
+            {},
+            0,
+            0,
+        )
+        self.norm_first, self._may_expire = False, not model
         self.config.enable_rope_3d_runtime = np.ndim(self.rope) == 6
         with mock.patch.dict(os.environ, {"FD_DETERMINISTIC_MODE": "1"} if invariant else {}):
             self.backend = fda.FlashAttentionBackend(
@@ -157,7 +171,7 @@ class Runner:
         return self.device.tensor(value) if isinstance(value, np.ndarray) else value
 
     def _window(self, i):
-        return max(self.options[i]["sliding_window"] or 0, 0)
+        return self.windows.get(i, max(self.options[i]["sliding_window"] or 0, 0))
 
     def _blank_cache(self, i, side, step):
         """Layer i's keys (side 0) or values, with the layer's scales."""
@@ -165,7 +179,7 @@ class Runner:
         format = FORMATS[options.get("cache_quant_type_str", "none")]
         if format == "int8" and options["cache_k_scale"].size != self.heads[1]:
             format = "int8_by_channel"
-        shape = (step.num_pages, self.heads[1], step.page_size, self.dim)
+        shape = (step.num_pages, self.heads[1], step.page_size, self.v_dim if side else self.dim)
         cache = blank_cache(format, shape, self.dtype, stock=True)
         if format not in ("plain", "fp8_by_token"):
             for field, name in _SCALES.items():
@@ -176,7 +190,7 @@ class Runner:
         rng = np.random.default_rng(step.seed)
         metadata = (step.prompt, step.cached, step.new, step.cu_seqlens_q, step.block_tables)
         arrays = dict(zip(_META_TENSORS, metadata, strict=True)) | self.masks
-        width = (self.heads[0] + 2 * self.heads[1]) * self.dim
+        width = sum(self.heads) * self.dim + self.heads[1] * self.v_dim
         for i, options in enumerate(self.options):
             if (scale := options.get("qkv_scale")) is None:
                 arrays[f"qkv{i}"] = step.random_rows(rng, (width,), self.dtype)
@@ -184,7 +198,9 @@ class Runner:
                 arrays[f"qkv{i}"] = np.rint(step.random_rows(rng, (width,), FP32, 1e4) / scale).astype(
                     np.int32
                 )
-            window = None if self.masks else self._window(i)  # such masks need finite hidden keys
+            window = (
+                self._window(i) if self._may_expire and not self.masks else None
+            )  # such masks need finite hidden keys
             for side, role in enumerate(_ROLES[:2]):
                 cache = step.fill_history(rng, self._blank_cache(i, side, step), self.dtype, window)
                 arrays[f"{role}{i}"] = cache.data
@@ -199,7 +215,7 @@ class Runner:
 
     def new_meta(self, **fields):
         tensors = {name: self.tensors[name] for name in (*_META_TENSORS, *self.masks)}
-        common = {"caches": self.caches(), "rotary_embs": self.rotary_embs, "forward_mode": 3}
+        common = {"caches": self.caches(), "rotary_embs": self.rotary_embs, "forward_mode": ForwardMode.MIXED}
         return ForwardMeta(**tensors | common | fields)
 
     def load(self, step, **overrides):
@@ -242,14 +258,17 @@ class Runner:
             qkv *= options["qkv_scale"]
         if options["qkv_bias"] is not None:
             qkv += options["qkv_bias"].astype(np.float64)
-        qkv = qkv.reshape(len(rows), q_heads + 2 * kv_heads, self.dim)
-        q, k, v = np.split(qkv, [q_heads, q_heads + kv_heads], axis=1)
+        q, k, v = np.split(qkv, [q_heads * self.dim, (q_heads + kv_heads) * self.dim], axis=1)
+        q, k = q.reshape(len(rows), q_heads, self.dim), k.reshape(len(rows), kv_heads, self.dim)
+        v = v.reshape(len(rows), kv_heads, self.v_dim)
         table = None if self.meta.rope_already_applied else self.rope
         if np.ndim(table) == 6:  # as one table with a position for each row
             slots = np.searchsorted(self.step.cu_seqlens_q, rows, "right") - 1
             table, positions = np.moveaxis(table[slots, :, :, positions], 0, 2), np.arange(len(rows))
 
         def finish(x, weight):
+            if self.norm_first:
+                x, weight = reference.rms_norm(x, weight, options["rms_norm_eps"]), None
             if table is not None:
                 x = reference.rope(x, positions, table, options["use_neox_rotary_style"])
             if weight is not None and not options.get("qk_norm_before_rope"):
@@ -289,7 +308,7 @@ class Runner:
     def _verify_layer(self, i, out):
         __tracebackhide__ = True
         step, options, output = self.step, self.options[i], self._output(i)
-        assert out.shape == (step.tokens, self.heads[0] * self.dim)
+        assert out.shape == (step.tokens, self.heads[0] * self.v_dim)
         assert out.dtype == (output.dtype if output else self.dtype)
         assert_same_bits(self.device.numpy(self.tensors[f"qkv{i}"]), self.arrays[f"qkv{i}"], "qkv")
         rows, positions, *_ = step.new_tokens()
@@ -298,12 +317,12 @@ class Runner:
 
         q = np.zeros((step.tokens, self.heads[0], self.dim), self.dtype)
         q[rows] = exact_q.astype(self.dtype)
-        want = reference.attention(
+        attend = functools.partial(
+            reference.attention,
             q,
             *(cache.values() for cache in caches),
             step,
             causal=self.causal,
-            window=self._window(i),
             tree=self.arrays.get("attn_mask"),
             offsets=self.arrays.get("attn_mask_offsets"),
             sinks=options.get("sinks"),
@@ -311,8 +330,11 @@ class Runner:
             soft_cap=options.get("logits_soft_cap"),
             key_rounding=key_rounding(self.device, caches[0].format, self.dtype),
         )
+        want = attend(window=self._window(i), sink_keys=self.sink_keys)
+        for part, full in zip(want, attend() if self.full_heads else want, strict=True):
+            part[:, : self.full_heads] = full[:, : self.full_heads]
         if output:  # the second rounding is for such ties in q
             assert_quantised_output(out, output, want, step, self.dtype, roundings=2)
         else:
-            assert_output(out.reshape(q.shape), want, step, roundings=2)
+            assert_output(out.reshape(want.out.shape), want, step, roundings=2)
         return out

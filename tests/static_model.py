@@ -32,6 +32,7 @@ class Meta:
     block_tables: object
     caches: object
     rotary_embs: object = None
+    forward_mode: object = None
 
 
 def new_backend(**keywords):

@@ -7,10 +7,12 @@ import pytest
 from cases import DECODES, Step, assert_output, assert_same_bits
 from deepseek import pretend_to_capture, record_kernels
 from devices import BF16, FP16, FP32
-from latent_runner import LAYERS, MIXED, TOP_K, DenseRunner, SparseRunner
+from latent_runner import LAYERS, MIXED, TOP_K, DenseRunner, SparseRunner, make_latent_config
 from runner import ForwardMeta
 from signalling import MODES, instance_fixture, prefills  # noqa: F401
 
+import fd_attention as fda
+from fd_attention.core.mla.operations import positions_of
 from fd_attention.fastdeploy import latent_step
 from fd_attention.runtime.libraries import Variant
 
@@ -18,6 +20,8 @@ runners = pytest.mark.parametrize("kind", [DenseRunner, SparseRunner])
 LENGTHS = ("seq_lens_encoder", "seq_lens_decoder", "seq_lens_this_time", "block_tables")
 SMALL = [(0, 9), (20, 1), (0, 5), (17, 2)]
 PREFIXES = [(64, 86), (70, 1), (0, 0), (37, 100), (0, 5), (30, 3), (137, 13)]
+DEFAULT_FLAGS = {"cache_config__enable_prefix_caching": True, "cache_config__enable_chunked_prefill": True}
+REMEDY = "--no-enable-prefix-caching and FD_DISABLE_CHUNKED_PREFILL=1"
 
 
 @runners
@@ -112,7 +116,7 @@ def test_a_model_that_runs_again_sees_the_new_lengths(cpu_or_gpu, kind):
 
 
 @pytest.mark.parametrize("cu_seqlens_k", ["cu_seqlens_q", "absent"])
-def test_older_runners_have_other_sums_of_keys(best_cpu, cu_seqlens_k):
+def test_runners_up_to_2_6_have_other_sums_of_keys(best_cpu, cu_seqlens_k):
     runner = DenseRunner(best_cpu, SMALL)
     runner.meta.cu_seqlens_k = getattr(runner.meta, cu_seqlens_k)
     runner.check()
@@ -125,8 +129,84 @@ def test_a_prompt_sees_the_prefix_that_the_model_has_expanded(cpu_or_gpu, length
     runner.check()
 
 
-@pytest.mark.parametrize("cu_seqlens_k", ["cu_seqlens_k", "cu_seqlens_q", "absent"])
-@runners
+@pytest.mark.parametrize(
+    ("cu_seqlens_k", "flags"),
+    [("cu_seqlens_q", DEFAULT_FLAGS), ("absent", {}), ("cu_seqlens_k", dict.fromkeys(DEFAULT_FLAGS, False))],
+)
+def test_the_decode_call_answers_every_row_where_the_model_expands_no_prefix(cpu_or_gpu, cu_seqlens_k, flags):
+    runner = DenseRunner(cpu_or_gpu, PREFIXES, 2, **flags)
+    runner.meta.cu_seqlens_k = getattr(runner.meta, cu_seqlens_k)
+    runner.check()
+    assert cpu_or_gpu.numpy(runner.meta.max_len_tensor_cpu)[1:3].tolist() == [0, 137]
+    runner.check(init=False)  # as in a warm-up
+
+
+@pytest.mark.parametrize(("drafts", "longest_prompt"), [(4, 9), (5, 0)])
+def test_it_does_too_beside_more_drafts_than_the_model_s_merge_copies(cpu_or_gpu, drafts, longest_prompt):
+    step = Step([(0, 9), (20, drafts)])
+    step.prompt[1] = 0
+    runner = DenseRunner(cpu_or_gpu, step, speculative_config__method="mtp")
+    runner.check()
+    assert cpu_or_gpu.numpy(runner.meta.max_len_tensor_cpu)[1] == longest_prompt
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        Step([(0, 0), (70, 1), (0, 2)]),
+        Step([(200, 1), (0, 0), (0, 30), (63, 1)]),
+        Step([(5, 1), (64, 1)], tokens=4),
+    ],
+    ids=["as_many_tokens_as_slots", "mixed", "padded"],
+)
+@pytest.mark.parametrize("by_slot", [False, True])
+def test_a_decode_s_q_has_a_row_for_each_token_or_for_each_slot(cpu_or_gpu, step, by_slot):
+    runner = DenseRunner(cpu_or_gpu, step)
+    runner.by_slot = by_slot
+    runner.check()
+    runner.check()
+
+
+@pytest.mark.parametrize(
+    ("lengths", "settings", "words"),
+    [
+        ([(20, 1)], {"speculative_config__method": "mtp"}, "speculative decoding is not supported"),
+        ([(20, 1)], dict.fromkeys(DEFAULT_FLAGS, False), REMEDY),
+        ([(20, 1), (9, 2)], {}, "slot 1 has drafts"),
+        ([(20, 1), (16, 9)], {}, "the prompt in slot 1 follows 16 cached tokens"),
+    ],
+)
+def test_what_a_row_for_each_slot_cannot_carry_is_refused(cpu_or_gpu, lengths, settings, words):
+    runner = DenseRunner(cpu_or_gpu, lengths, **settings)
+    runner.by_slot, runner.meta.cu_seqlens_k = True, None
+    with pytest.raises(NotImplementedError, match=words):
+        runner.check()
+    runner.assert_untouched()
+
+
+def test_dsa_is_refused_at_start_up_unless_prompts_come_whole_and_without_drafts(monkeypatch):
+    off = dict.fromkeys(DEFAULT_FLAGS, False)
+
+    def build(**settings):
+        return fda.DSAAttentionBackend(make_latent_config(**settings), 1, 8, 56)
+
+    for flags in (DEFAULT_FLAGS, off):
+        with pytest.raises(NotImplementedError, match=REMEDY):
+            build(**flags)
+    build(**DEFAULT_FLAGS, scheduler_config__splitwise_role="decode")
+    monkeypatch.setenv("FD_DISABLE_CHUNKED_PREFILL", "1")
+    build(**off)
+    for flag in DEFAULT_FLAGS:
+        with pytest.raises(NotImplementedError, match=REMEDY):
+            build(**off | {flag: True})
+    with pytest.raises(NotImplementedError, match="speculative decoding is not supported"):
+        build(**off, speculative_config__method="mtp")
+
+
+@pytest.mark.parametrize(
+    ("kind", "cu_seqlens_k"),
+    [(DenseRunner, "cu_seqlens_k"), (SparseRunner, "cu_seqlens_k"), (SparseRunner, "cu_seqlens_q")],
+)
 def test_a_prefix_that_the_call_lacks_is_refused(cpu_or_gpu, kind, cu_seqlens_k):
     runner = kind(cpu_or_gpu, [(20, 1), (0, 6), (16, 9)])
     runner.meta.cu_seqlens_k = getattr(runner.meta, cu_seqlens_k)
@@ -215,6 +295,18 @@ def test_deterministic_mode_gives_a_token_the_same_bits_as_prompt_draft_or_decod
         assert_same_bits(runner.attend(0), want[rows])
 
 
+@pytest.mark.parametrize("top_k", [1, 3, 600, 2048, 9001])
+def test_deterministic_mode_sorts_the_selection_in_our_own_kernel(cpu_or_gpu, top_k):
+    runner = SparseRunner(cpu_or_gpu, [(0, 7), (300, 2)])
+    case, rng = runner.cases[0], np.random.default_rng(1)
+    case.indices = rng.integers(-1, [7] * 7 + [302] * 2, (top_k, 9), np.int32).T.copy()
+    q, selection = runner.upload([case.q, runner.selection(0)[:, 0]])
+    runner.backend.init_attention_metadata(runner.meta)
+    batch, cache = runner.backend.get_attention_meta().every, runner.meta.caches[0][:, 0]
+    got = cpu_or_gpu.numpy(positions_of("test", q, selection, cache, batch, invariant=True))
+    assert_same_bits(got, np.sort(case.indices.view(np.uint32)).view(np.int32))
+
+
 def test_the_dense_backend_refuses_deterministic_mode(best_cpu, monkeypatch):
     monkeypatch.setenv("FD_DETERMINISTIC_MODE", "1")
     with pytest.raises(NotImplementedError, match="FD_DETERMINISTIC_MODE is not supported"):
@@ -229,6 +321,7 @@ def test_the_dense_backend_refuses_deterministic_mode(best_cpu, monkeypatch):
         ("model_config__v_head_dim", 512, "head_dim of 512"),
         ("model_config__causal", False, "causal=False"),
         ("model_config__window_size", 128, "window_size"),
+        ("model_config__window_attn_skip_freq", [0, 1], "window_attn_skip_freq"),
         ("cache_config__block_size", 48, "page_size of 48"),
         ("quant_config__kv_cache_quant_type", "int8", "quantised as 'int8'"),
     ],
@@ -307,6 +400,27 @@ def test_each_layer_is_announced_once_its_prompts_are_written(cpu_or_gpu, instan
             assert instance.heard(cpu_or_gpu, mode) == [i]
     signalling(kind, cpu_or_gpu, [(20, 1)], mode).check()
     assert not instance.heard(cpu_or_gpu, mode)
+
+
+def test_a_layer_whose_decode_call_answers_the_prompts_is_announced_after_it(cpu_or_gpu, instance):
+    runner = signalling(DenseRunner, cpu_or_gpu, [(16, 9)], "per_chunk")
+    runner.meta.cu_seqlens_k = None
+    runner.check()
+    assert instance.messages(cpu_or_gpu) == [(i, prefills(runner.step)) for i in range(LAYERS)]
+
+
+@runners
+@pytest.mark.parametrize("mode", MODES)
+def test_a_backend_for_each_layer_signals_as_one(cpu_or_gpu, instance, kind, mode):
+    runner = signalling(kind, cpu_or_gpu, SMALL, mode)
+    backends = [runner.backend, kind.kind(runner.config, 2, 2, 56)]
+    for _ in range(2):
+        for backend in backends:
+            backend.init_attention_metadata(runner.meta)
+        assert backends[0].get_attention_meta() is backends[1].get_attention_meta()
+        for i, runner.backend in enumerate(backends):
+            runner.check_layer(i)
+            assert instance.heard(cpu_or_gpu, mode) == [i]
 
 
 @runners

@@ -276,7 +276,7 @@ def test_the_route_is_chosen_at_construction(
 def test_with_flash_mask_the_layers_that_allow_it_are_staged(
     cpu, monkeypatch, staged_layers, options, windows
 ):
-    monkeypatch.setattr(staged, "prefers_staged", lambda like: True)
+    monkeypatch.setattr(staged, "prefers_staged", lambda like, head_dim: True)
     runner = Runner(cpu, MIXED, [{"sliding_window": 30}, {}, {"sliding_window": 50}], **options)
     runner.meta.max_len_tensor_cpu = cpu.tensor(np.zeros(9, np.int32))
     runner.check()

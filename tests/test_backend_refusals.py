@@ -201,9 +201,7 @@ def build(head_dim=128, **settings):
     ("path", "value"),
     [
         ("quant_config__kv_cache_quant_type", "int8_zp"),
-        ("model_config__window_size", 128),
-        ("model_config__sink_size", 4),
-        ("model_config__head_wise_swa_ratio", 0.5),
+        ("model_config__window_attn_skip_freq", 4),
     ],
 )
 def test_the_constructor_refuses_options(path, value):

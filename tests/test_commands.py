@@ -68,6 +68,7 @@ def test_check_describes_the_machine_and_passes(check, target, capsys):
     assert passed == [
         "core",
         "backend",
+        "window",
         "block-sparse",
         "MLA",
         "sparse MLA",

@@ -214,3 +214,15 @@ def test_bad_arguments_are_named(cpu, change, message):
     given |= {name: cpu.tensor(x) if isinstance(x, np.ndarray) else x for name, x in change.items()}
     with pytest.raises((TypeError, ValueError), match=f"flash_attn_func: {message}"):
         flash_attn_func(**given)
+
+
+def test_with_bounds_and_head_counts_the_rows_may_be_flat_as_in_fastdeploy(cpu_or_gpu):
+    q, k, v, *_ = Packed([(5, 7)]).tensors(cpu_or_gpu)
+    options = {"attn_mask_q": cpu_or_gpu.tensor(np.tile(np.int32([5, 1]), (1, 1, 7, 1)))}
+    want = cpu_or_gpu.numpy(flash_attn_func(q, k, v, **options)[0])
+    options |= {"num_heads": 8, "kv_num_heads": 2}
+    for shaped in (lambda x: x.reshape([len(x), -1]), lambda x: x[None]):
+        got = flash_attn_func(*map(shaped, (q, k, v)), **options)[0]
+        np.testing.assert_array_equal(cpu_or_gpu.numpy(got), want)
+    with pytest.raises(ValueError, match=r"k has shape \[7, 256\], not \[tokens, 512\]"):
+        flash_attn_func(q, k.reshape([7, -1]), v, **options | {"kv_num_heads": 4})

@@ -10,6 +10,8 @@ from devices import BF16
 from runner import Runner
 from test_flash import Packed
 
+from fd_attention.commands import trials
+from fd_attention.commands.target import Target
 from fd_attention.fastdeploy import flash, flash_mask, staged
 from fd_attention.fastdeploy.flash import flash_attn_func, init_flash_attn_version
 from fd_attention.runtime import frameworks
@@ -43,6 +45,9 @@ def package(cpu, pretend, monkeypatch, tmp_path):
 
     def flashmask_attention(q, k, v, **keywords):
         state.calls.append((q, k, v, keywords, dict(state.flags), paddle.is_grad_enabled()))
+        # The package asserts the first, and turns to Paddle's own kernels without the others.
+        assert flash._arch(q) // 10 == 10 and max(q.shape[-1], v.shape[-1]) <= 128
+        assert keywords["startend_row_indices"].shape[-1] == 2
         if state.error:
             raise state.error
         with monkeypatch.context() as really:
@@ -75,11 +80,13 @@ def test_the_default_without_the_package(pretend, monkeypatch, arch, version):
     assert init_flash_attn_version() == version
 
 
-@pytest.mark.parametrize(("arch", "version"), [(0, None), (80, 2), (90, 3), (100, 4), (103, 4), (120, 4)])
-def test_the_default_with_the_package_which_only_blackwell_imports(cpu, package, pretend, arch, version):
+@pytest.mark.parametrize(
+    ("arch", "version"), [(0, None), (80, 2), (90, 3), (100, 4), (103, 4), (110, 2), (120, 2)]
+)
+def test_the_default_with_the_package_which_only_10_x_imports(cpu, package, pretend, arch, version):
     pretend(arch)
     assert init_flash_attn_version() == version
-    assert staged.prefers_staged(cpu.tensor(np.zeros(1, BF16))) == (version == 4)
+    assert staged.prefers_staged(cpu.tensor(np.zeros(1, BF16)), 128) == (version == 4)
     assert ("flash_mask" in sys.modules) == (version == 4)
     assert package.scopes == [{"flash_mask", "cutlass"}] * (version == 4)
 
@@ -114,7 +121,7 @@ def test_versions_name_their_kernel_families(cpu, pretend, monkeypatch, version,
         (
             90,
             4,
-            "the flash-mask package needs a GPU of compute capability 10.0 or later, and this one has 9.0",
+            "the flash-mask package needs a GPU of compute capability 10.x, and this one has 9.0",
         ),
         (0, 4, "the flash-mask package needs a GPU .* and there is none"),
         (100, 4, "the flash-mask package (does not import: .*flash_mask|takes Paddle tensors only)"),
@@ -156,6 +163,30 @@ def test_version_4_is_given_bounds_in_place_of_running_sums(cpu, package, causal
     case = Packed([(70, 130), (0, 0), (9, 4), (2, 0), (1, 65)])
     out, lse = flash_attn_func(*case.tensors(cpu), causal=causal)
     case.verify(cpu, (out, lse[0]), case.want(causal))
+    assert len(package.calls) == 1
+
+
+@pytest.mark.parametrize(("dim", "bounds", "reason"), [(192, 2, "heads of up to 128"), (128, 4, "2 bounds")])
+def test_what_the_package_does_not_take_goes_to_version_2(cpu, package, monkeypatch, dim, bounds, reason):
+    asked, make = [], flash.OpBatch
+    monkeypatch.setattr(flash, "OpBatch", lambda *given: asked.append(given[-1]) or make(*given[:-1]))
+    x = cpu.tensor(np.ones((3, 2, dim), BF16))
+    mask = cpu.tensor(np.tile(np.int32([3, 0] if bounds == 2 else [3, 3, 0, 0]), (1, 1, 3, 1)))
+    assert (cpu.numpy(flash_attn_func(x, x, x, attn_mask_q=mask)[0]) == 1).all()
+    assert (asked, package.calls) == (["sm80"], [])
+    with pytest.raises(
+        ValueError, match=f"version 4 is not available: the flash-mask package takes {reason}"
+    ):
+        flash_attn_func(x, x, x, attn_mask_q=mask, version=4)
+
+
+def test_a_backend_with_larger_heads_stays_fused(cpu, package):
+    Runner(cpu, [(0, 9), (20, 1)], dim=256).check()
+    assert not package.calls
+
+
+def test_check_tries_the_route_of_a_plain_layer(cpu, package):
+    assert trials.trials_for(Target(cpu.framework, False), True)["backend"]() <= trials.TOLERANCE
     assert len(package.calls) == 1
 
 

@@ -143,6 +143,11 @@ def test_offsets_replace_the_causal_rule(device, causal, heads):
     assert seen == [[0, 1, 2], [62, 63, 64, 65], [], [1], [0, 1], [64, 65, 66, 67], [], []]
 
 
+def test_a_window_spares_the_sink_keys_without_offsets(device):
+    assert keys_seen(device, [(70, 2)], window=3, sink_keys=2) == [[0, 1, 68, 69, 70], [0, 1, 69, 70, 71]]
+    Case(Step([(0, 300), (700, 1), (129, 4), (2, 3)]), (4, 1), window=30, sink_keys=5).check(device)
+
+
 def test_a_window_ends_at_the_offset_and_spares_the_sink_keys(device):
     offsets = np.array([[0, 70], [10, 20], [10, 14], [10, 11]], np.int32)
 

@@ -240,11 +240,7 @@ _SIGNAL = np.zeros(3, np.int32)
         ("append_attention", {"cache_quant_type": "cache_fp8"}, "cache_fp8 needs k_quant_scale"),
         ("append_attention", {"sliding_window": -2}, "window is -2"),
         ("append_attention", {"head_wise_full_hidden": 1025}, "head_wise_full_hidden is 1025"),
-        (
-            "append_attention",
-            {"sliding_window": 9, "sink_size": 4, "head_wise_full_hidden": 8},
-            "sink_size needs",
-        ),
+        ("append_attention", {"sliding_window": 9, "sink_size": -4}, "sink_size is -4"),
         ("append_attention_with_output", {"out": None}, "out must be a tensor"),
         ("append_attention_with_output", {"out": np.zeros((118, 1024), BF16)}, "out has shape"),
         ("gqa_rope_write_cache", {"cu_seqlens_k": None}, "cu_seqlens_k must be a tensor"),

@@ -1,12 +1,14 @@
 """The plugin, against a stand-in for the few parts of FastDeploy that choose a backend."""
 
 import importlib
+import importlib.metadata
 import logging
 import os
 import re
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from cases import MIXED
@@ -14,24 +16,32 @@ from latent_runner import DenseRunner, SparseRunner
 from runner import Runner, make_config
 
 import fd_attention as fda
+from fd_attention.commands import check
 from fd_attention.fastdeploy.plugin import register
 
 ROOT = Path(__file__).parents[1]
 ATTENTION = "fastdeploy.model_executor.layers.attention"
+# For each choice: FastDeploy's class, and ours.
 CHOICES = {
-    "FLASH_ATTN": ("FlashAttentionBackend", "flash_attn_backend"),
-    "MLA_ATTN": ("MLAAttentionBackend", "mla_attention_backend"),
-    "DSA_ATTN": ("DSAAttentionBackend", "dsa_attention_backend"),
+    "APPEND_ATTN": ("AppendAttentionBackend", fda.FlashAttentionBackend),
+    "FLASH_ATTN": ("FlashAttentionBackend", fda.FlashAttentionBackend),
+    "FLASH_MASK_ATTN": ("FlashMaskAttentionBackend", fda.FlashAttentionBackend),
+    "MLA_ATTN": ("MLAAttentionBackend", fda.MLAAttentionBackend),
+    "DSA_ATTN": ("DSAAttentionBackend", fda.DSAAttentionBackend),
 }
-STAND_IN = {
-    "__init__": """
-from .base_attention_backend import AttentionBackend
-from .dsa_attention_backend import DSAAttentionBackend
-from .flash_attn_backend import FlashAttentionBackend
-from .mla_attention_backend import MLAAttentionBackend
+STOCK = {choice: name for choice, (name, _) in CHOICES.items()} | {"PLAS_ATTN": "PlasAttentionBackend"}
+# As FastDeploy's, it calls only the installed entries that FD_PLUGINS names: none, if that is unset.
+LOADER = """
+import importlib.metadata, os
 
-class AppendAttentionBackend(AttentionBackend): ...
-""",
+def load_model_register_plugins():
+    for entry in importlib.metadata.entry_points(group="fastdeploy.model_register_plugins"):
+        if entry.name in os.environ.get("FD_PLUGINS", "").split(","):
+            entry.load()()
+"""
+STAND_IN = {
+    "__init__": "from .base_attention_backend import AttentionBackend\n"
+    + "".join(f"class {name}(AttentionBackend): ...\n" for name in STOCK.values()),
     "base_attention_backend": """
 import abc
 
@@ -48,17 +58,12 @@ class AttentionBackend(abc.ABC):
     def free_host_kv_cache(self, host_caches):
         self.freed = host_caches.popitem()
 """,
-    **{
-        module: f"from .base_attention_backend import AttentionBackend\nclass {name}(AttentionBackend): ..."
-        for name, module in CHOICES.values()
-    },
     "attention_selecter": f"""
 import functools, importlib, os
 
 @functools.cache
 def _get_attn_backend(name):
-    classes = dict({CHOICES}, APPEND_ATTN=["AppendAttentionBackend"])
-    return getattr(importlib.import_module("{ATTENTION}"), classes[name][0])
+    return getattr(importlib.import_module("{ATTENTION}"), {STOCK}[name])
 
 def get_attention_backend():
     return _get_attn_backend(os.environ.get("FD_ATTENTION_BACKEND", "APPEND_ATTN"))
@@ -68,9 +73,8 @@ def get_attention_backend():
 
 @pytest.fixture(autouse=True)
 def _environment(monkeypatch):
-    monkeypatch.setenv("FDA_ENABLE", "1")
-    monkeypatch.setenv("FD_ATTENTION_BACKEND", "")  # so that what the plugin sets is undone
-    monkeypatch.delenv("FD_ATTENTION_BACKEND")
+    monkeypatch.setenv("FD_PLUGINS", "fd_attention")
+    monkeypatch.delenv("FD_ATTENTION_BACKEND", raising=False)
     log = logging.getLogger("fd_attention")
     level = log.level
     yield
@@ -87,6 +91,8 @@ def select(tmp_path, monkeypatch):
         (folder / "__init__.py").touch()
     for name, source in STAND_IN.items():
         (folder / f"{name}.py").write_text(source)
+    (tmp_path / "fastdeploy" / "plugins").mkdir()
+    (tmp_path / "fastdeploy" / "plugins" / "model_register.py").write_text(LOADER)
     monkeypatch.syspath_prepend(tmp_path)
     yield importlib.import_module(f"{ATTENTION}.attention_selecter").get_attention_backend
     for name in [name for name in sys.modules if name.split(".")[0] == "fastdeploy"]:
@@ -106,53 +112,74 @@ def test_the_entry_point_names_register():
     assert getattr(importlib.import_module(module), name) is register
 
 
-@pytest.mark.parametrize("value", ["", "0"])
-def test_nothing_changes_without_the_opt_in(select, monkeypatch, value):
-    monkeypatch.setenv("FDA_ENABLE", value)
-    register()
+def load_plugins():
+    if not importlib.metadata.entry_points(group="fastdeploy.model_register_plugins"):
+        pytest.skip("needs the package to be installed")
+    importlib.import_module("fastdeploy.plugins.model_register").load_model_register_plugins()
+
+
+def test_the_readme_s_switch_is_all_that_the_loader_needs(select, monkeypatch):
+    monkeypatch.delenv("FD_PLUGINS")
+    load_plugins()
     assert select().__name__ == "AppendAttentionBackend"
-    monkeypatch.setenv("FD_ATTENTION_BACKEND", "FLASH_ATTN")
-    assert not issubclass(select(), fda.FlashAttentionBackend)
-
-
-def test_nothing_changes_without_fastdeploy(monkeypatch):
-    monkeypatch.setitem(sys.modules, "fastdeploy", None)
-    register()
-    assert "FD_ATTENTION_BACKEND" not in os.environ
-
-
-def test_an_unset_choice_becomes_this_backend(select):
-    register()
+    readme = (ROOT / "README.md").read_text()
+    monkeypatch.setenv(*re.search(r"(\w+)=(\w+) python -m fastdeploy", readme).groups())
+    load_plugins()
     assert issubclass(select(), fda.FlashAttentionBackend)
-    assert os.environ["FD_ATTENTION_BACKEND"] == "FLASH_ATTN"
+
+
+@pytest.mark.parametrize(
+    ("plugins", "choice", "passes", "words"),
+    [
+        (
+            "",
+            "APPEND_ATTN",
+            True,
+            "selects fastdeploy.AppendAttentionBackend; for this package's, set FD_PLUGINS",
+        ),
+        ("other,fd_attention", "MLA_ATTN", True, "selects fd_attention.MLAAttentionBackend\n"),
+        ("fd_attention", "PLAS_ATTN", False, "FAILED to select a backend: ValueError"),
+    ],
+)
+@pytest.mark.usefixtures("select")
+def test_check_says_which_backend_the_environment_selects(
+    monkeypatch, capsys, plugins, choice, passes, words
+):
+    monkeypatch.setenv("FD_PLUGINS", "")
+    load_plugins()
+    monkeypatch.setenv("FD_PLUGINS", plugins)
+    monkeypatch.setenv("FD_ATTENTION_BACKEND", choice)
+    monkeypatch.setattr(check, "find_targets", lambda names: [])
+    assert check.run(SimpleNamespace(framework=None, kernels=None)) == (0 if passes else 1)
+    assert words in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("choice", CHOICES)
 def test_a_memoised_choice_is_replaced_and_loading_twice_is_safe(select, monkeypatch, choice):
     monkeypatch.setenv("FD_ATTENTION_BACKEND", choice)
-    (name, module), stock = CHOICES[choice], select()
+    stock = select()
     register()
     ours = select()
     register()
 
     assert select() is ours is not stock
-    assert issubclass(ours, getattr(fda, name))
+    assert issubclass(ours, CHOICES[choice][1])
     assert issubclass(ours, sys.modules[ATTENTION].AttentionBackend)
-    assert getattr(sys.modules[f"{ATTENTION}.{module}"], name) is ours
+    assert issubclass(ours, stock)  # the runner asks, of a class that it may have imported before the plugin
     assert os.environ["FD_ATTENTION_BACKEND"] == choice  # by which the runner lays out its caches
 
 
-def test_a_conflict_is_an_error_even_if_the_loader_swallows_it(select, monkeypatch):
-    monkeypatch.setenv("FD_ATTENTION_BACKEND", "APPEND_ATTN")
+def test_a_choice_that_is_not_served_is_an_error_even_if_the_loader_swallows_it(select, monkeypatch):
+    monkeypatch.setenv("FD_ATTENTION_BACKEND", "PLAS_ATTN")
     for call in (register, select):
-        with pytest.raises(ValueError, match="FDA_ENABLE=1 conflicts with FD_ATTENTION_BACKEND=APPEND_ATTN"):
+        with pytest.raises(ValueError, match="FD_ATTENTION_BACKEND=PLAS_ATTN is not supported"):
             call()
 
 
 def test_another_plugin_s_class_is_an_error(select):
     register()
-    sys.modules[ATTENTION].FlashAttentionBackend = sys.modules[ATTENTION].AppendAttentionBackend
-    with pytest.raises(RuntimeError, match=r"FastDeploy selected .*AppendAttentionBackend"):
+    sys.modules[ATTENTION].AppendAttentionBackend = Runner
+    with pytest.raises(RuntimeError, match=r"another plugin has put .*Runner"):
         select()
 
 
@@ -183,7 +210,7 @@ def test_the_log_reaches_a_process_that_has_set_none_up(tmp_path):
     result = run_python(
         "from fd_attention.fastdeploy.plugin import register; register(); register()", tmp_path
     )
-    assert result.stderr.count("FLASH_ATTN now selects fd_attention.FlashAttentionBackend") == 1
+    assert result.stderr.count("APPEND_ATTN now selects fd_attention.FlashAttentionBackend") == 1
 
 
 @pytest.mark.usefixtures("select")

@@ -219,7 +219,7 @@ def test_scales_by_token_refuse(device, function, changes, error, message):
             ValueError,
             "k_zero is not supported",
         ),
-        ({"sink_keys": 4, "window": 8}, ValueError, "sink_keys needs both a window and mask offsets"),
+        ({"sink_keys": 4}, ValueError, "sink_keys needs a window"),
         ({"sink_keys": -1}, ValueError, "sink_keys is -1"),
         ({"output": ("int8", 1.0, -448, 448)}, ValueError, "the output's bounds.* not a range of int8"),
         ({"output": ("float8_e4m3fn", 1.0, 5, -5)}, ValueError, "the output's bounds"),

@@ -14,12 +14,13 @@ pytest.importorskip("paddle")
 import paddle
 import static_model
 from cases import Step, alibi_slopes, assert_same_bits, random_offsets, random_sinks, random_trees
-from devices import PaddleDevice
+from devices import FP32, PaddleDevice
 from latent_runner import DenseRunner
 from paddle.jit.sot.opcode_translator.executor.executor_cache import OpcodeExecutorCache
 from paddle.jit.sot.utils import min_graph_size_guard
 from paddle.static import InputSpec
 from runner import (
+    ForwardMode,
     Runner,
     make_config,
     random_bias,
@@ -127,6 +128,33 @@ def test_sot_needs_one_graph_for_steps_that_start_outside_it(meta_type, ops_run)
         forward(paddle.ones([1, 64]), meta)
     assert (len(ops_run), OpcodeExecutorCache().translate_count) == (3, 1)
     assert caches[0][2, :, :3].numpy().all()
+
+
+def test_a_layer_causes_no_graph_break_with_fastdeploy_s_int_enum_for_a_mode():
+    def layer(qkv, meta):
+        return BACKEND.forward(None, None, None, 2 * qkv, None, None, LAYER, meta) + 1
+
+    new = paddle.ones([1], "int32")
+    meta = Meta(new, 0 * new, paddle.zeros([1, 1], "int32"), new_caches(2), None, ForwardMode.MIXED)
+    assert (paddle.jit.sot.symbolic_translate(layer, training=False)(paddle.ones([1, 128]), meta) == 3).all()
+    [(generated, _)], _ = OpcodeExecutorCache().cache[layer.__code__]
+    assert not [name for name in generated.code.co_names if name.startswith("$")]  # as FastDeploy demands
+
+
+@pytest.mark.parametrize("mode", TRACED)
+def test_the_config_s_windows_and_size_of_v_hold_in_a_graph(convert, mode):
+    fields = {"window_size": 9, "sink_size": 2, "head_wise_swa_ratio": 0.5, "v_head_dim": 16}
+    runner = Runner(
+        PaddleDevice(paddle, "portable"), [(0, 30), (40, 1)], [{}], (4, 2), 32, FP32, model=fields
+    )
+    runner.windows, runner.sink_keys, runner.full_heads = {0: 9}, 2, 2
+
+    def layer(qkv, new, cached, table, keys, values, rope):
+        meta = Meta(new, cached, table, [keys, values], rope)
+        return runner.backend.forward(None, None, None, qkv, None, None, LAYER, meta)
+
+    names = ("qkv0", "seq_lens_this_time", "seq_lens_decoder", "block_tables", "key0", "value0")
+    runner.verify([convert(layer, mode, None)(*map(runner.tensors.get, names), runner.rotary_embs)])
 
 
 def test_sot_may_break_its_graph_and_run_layers_eagerly():
@@ -298,7 +326,25 @@ def test_a_saved_model_may_hold_its_caches(tmp_path):
     )
 
 
-def test_what_a_graph_cannot_hold_is_refused_while_tracing(convert):
+def test_a_decode_instance_is_not_refused_for_signalling_until_it_should_signal(convert, monkeypatch):
+    config = make_config(16, 16)
+    config.parallel_config.pd_disaggregation_mode = "per_chunk"
+    backend = fda.FlashAttentionBackend(config, 2, 4, 16)
+    new, table, caches = paddle.ones([1], "int32"), paddle.zeros([1, 1], "int32"), new_caches(2)
+
+    def layer(qkv, new, table, keys, values):
+        return backend.forward(
+            None, None, None, qkv, None, None, LAYER, Meta(new, 0 * new, table, [keys, values])
+        )
+
+    assert (convert(layer, "full_graph", None)(paddle.ones([1, 128]), new, table, *caches).numpy() == 1).all()
+    monkeypatch.setenv("FLAGS_fmt_write_cache_completed_signal", "1")
+    with pytest.raises(NotImplementedError, match="signalling in a static graph"):
+        backend.init_attention_metadata(Meta(new, new, table, caches))
+
+
+def test_what_a_graph_cannot_hold_is_refused_while_tracing(convert, monkeypatch):
+    monkeypatch.setenv("FLAGS_fmt_write_cache_completed_signal", "1")
     staged, layer = new_backend(route="staged"), LAYER
     config = make_config()
     config.parallel_config.pd_disaggregation_mode = "per_chunk"

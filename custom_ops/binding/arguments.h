@@ -65,11 +65,11 @@ class Argument {
   }
   Integers integers() const { return {data(), *this && item_bytes() == 8}; }
 
-  // From [tokens, heads, dim], or from [tokens, heads * dim] starting at a head.
-  Rows rows(int dim, int first_head = 0) const {
+  // From [tokens, heads, dim], or from [tokens, columns] starting at a column.
+  Rows rows(int dim, int first_column = 0) const {
     if (!*this) return {};
     if (ndim() == 3) return {data(), stride(0), stride(1)};
-    return {data(int64_t(first_head) * dim), stride(0), dim};
+    return {data(first_column), stride(0), dim};
   }
 
  private:
@@ -152,16 +152,12 @@ struct Planned {
 
   Mask mask() const {
     const Metadata& m = metadata;
-    return {header.layout.causal != 0,
-            header.layout.window,
-            m.offsets.data<int>(),
-            header.layout.sink_keys,
-            m.tree.data<bool>(),
-            m.tree ? int(m.tree.size(1)) : 0,
-            m.prompt.data<int>(),
-            m.key_bounds.data<int>(),
-            m.key_bounds ? int(m.key_bounds.size(3)) : 0,
-            m.offsets || m.key_bounds ? plan_reach(plan, shape) : nullptr};
+    Mask mask = {
+        header.layout.causal != 0, header.layout.window,     m.offsets.data<int>(),
+        header.layout.sink_keys,   m.tree.data<bool>(),      m.tree ? int(m.tree.size(1)) : 0,
+        m.prompt.data<int>(),      m.key_bounds.data<int>(), m.key_bounds ? int(m.key_bounds.size(3)) : 0};
+    if (mask.needs_reach()) mask.reach = plan_reach(plan, shape);
+    return mask;
   }
 
   Pages pages(const Argument& cache, int dim, const Argument& read, float number, const Argument& write,

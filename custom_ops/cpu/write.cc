@@ -101,7 +101,7 @@ class TokenWriter {
       std::memmove(to, part.rows.template at<T>(token_, head), dim * sizeof(T));
       return;
     }
-    const int64_t column = int64_t(part.first_fused_head + head) * dim;
+    const int column = args_.shape.fused_column(part.first_fused_head + head);
     float x[kMaxDim];
     if (prologue.input_scale) {
       const int32_t* from = part.rows.template at<int32_t>(token_, head);

@@ -201,10 +201,11 @@ __global__ void __launch_bounds__(kThreads, kGeneral ? 2 : 3)
         if (integers && live) {
           const int* from = reinterpret_cast<const int*>(chunk_in(0, args.q, args.k, args.v, head));
 #pragma unroll
-          for (int c = 0; c < 8; ++c) x[c] = from[c] * steps.input_scale[head * shape.qk_dim + channel + c];
+          for (int c = 0; c < 8; ++c)
+            x[c] = from[c] * steps.input_scale[shape.fused_column(head) + channel + c];
         }
         const T* bias =
-            steps.bias && live ? static_cast<const T*>(steps.bias) + head * shape.qk_dim : nullptr;
+            steps.bias && live ? static_cast<const T*>(steps.bias) + shape.fused_column(head) : nullptr;
         chunk = prologue.apply(x, bias,
                                !live || head >= first_v ? nullptr
                                : head < first_k         ? &steps.q_norm

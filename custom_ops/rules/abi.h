@@ -43,6 +43,11 @@ struct Shape {
   FDA_INLINE int group_size() const { return q_heads / kv_heads; }
   FDA_INLINE int page_size() const { return 1 << page_size_log2; }
   FDA_INLINE bool contiguous() const { return page_size_log2 == kContiguousLog2; }
+  // Where a head starts in a fused row, whose heads are q's, then k's, then v's.
+  FDA_INLINE int fused_column(int head) const {
+    const int values = head - q_heads - kv_heads;
+    return head * qk_dim + (values > 0 ? values * (v_dim - qk_dim) : 0);
+  }
 };
 
 struct Range {
@@ -64,7 +69,7 @@ struct Mask {
   int window;  // keys that a row sees, its own included; 0 for no limit. Set only with `causal`.
 
   const int* offsets;  // [tokens, 2]: the keys that each row sees, in place of the causal rule
-  int sink_keys;       // at the start of those, which the window does not hide
+  int sink_keys;       // at the start of those or of the sequence, which the window does not hide
 
   const bool* tree;  // [sequences, tree_size, tree_size]: true hides a new token from a row
   int tree_size;
@@ -73,9 +78,10 @@ struct Mask {
   const int* key_bounds;  // [keys, key_bound_count]: FlashMask's rows that do not see each key
   int key_bound_count;    // 2 or 4
 
-  const Reach* reach;  // [tokens], in the plan, with `offsets` or `key_bounds`: see rules/reach.h
+  const Reach* reach;  // [tokens], in the plan, if needs_reach(): see rules/reach.h
 
-  FDA_INLINE bool is_plain() const { return !offsets && !tree && !key_bounds; }
+  FDA_INLINE bool needs_reach() const { return offsets || sink_keys || key_bounds; }
+  FDA_INLINE bool is_plain() const { return !needs_reach() && !tree; }
 };
 
 // rules/blocks.h has the rule. All are 0 without a pattern.
@@ -152,10 +158,11 @@ struct Integers {
 };
 
 enum class LengthsForm : int {
-  kBatch,     // q: running sums, num_seqs + 1 entries. kv: lengths with the new tokens
-  kSlots,     // q: new tokens of each sequence. kv: tokens cached before this step
-  kPacked,    // q: running sums. The keys are contiguous, and key_starts has their running sums
-  kSingleton  // one sequence owns every row of q and of the contiguous keys
+  kBatch,      // q: running sums, num_seqs + 1 entries. kv: lengths with the new tokens
+  kSlots,      // q: new tokens of each sequence. kv: tokens cached before this step
+  kPacked,     // q: running sums. The keys are contiguous, and key_starts has their running sums
+  kSingleton,  // one sequence owns every row of q and of the contiguous keys
+  kRowBySlot   // as kSlots, but row i of q is slot i's only new token, or padding
 };
 enum class Select : int { kAll, kPrefill, kDecode };  // by `prompt`; the others keep their rows, as padding
 
@@ -202,7 +209,7 @@ struct Norm {
 // What happens to a token on its way to the cache, in this order and in float32. It is then rounded to the
 // model's dtype, and that value is stored or quantised.
 struct Prologue {
-  const float* input_scale;  // [(q_heads + 2 * kv_heads) * dim]; with it, q, k and v are int32
+  const float* input_scale;  // one for each column of a fused row; with it, q, k and v are int32
   const void* bias;          // the same shape in the model's dtype, or null
   Floats cos, sin;           // [sequences, positions, columns]; pair i uses column i
   int64_t rope_seq_stride, rope_stride;

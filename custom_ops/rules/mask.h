@@ -66,8 +66,9 @@ class RowMask {
 
   FDA_INLINE RowMask(const Mask& mask, int seq, const Sequence& s, int token)
       : mask_(mask), row_(s.q_start + token), first_new_(s.first_position()) {
-    if (mask.offsets) {
-      const int start = most(mask.offsets[2 * row_], 0), end = most(mask.offsets[2 * row_ + 1], 0);
+    if (mask.offsets || mask.sink_keys) {
+      const int start = mask.offsets ? most(mask.offsets[2 * row_], 0) : 0;
+      const int end = mask.offsets ? most(mask.offsets[2 * row_ + 1], 0) : first_new_ + token + 1;
       const int window_start = mask.window ? most(start, end - mask.window) : start;
       keys = {least(mask.sink_keys ? start : window_start, s.kv_len), least(end, s.kv_len)};
       if (mask.sink_keys) gap_ = {keys.begin + least(mask.sink_keys, s.kv_len - keys.begin), window_start};

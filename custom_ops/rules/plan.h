@@ -77,6 +77,7 @@ FDA_INLINE void report(FaultFlag flag, Fault fault, int seq) {
 FDA_INLINE int64_t row_term(const PlanArgs& args, int i) {
   const Lengths& lengths = args.lengths;
   if (lengths.form == LengthsForm::kSingleton) return i * args.shape.tokens;
+  if (lengths.form == LengthsForm::kRowBySlot) return i;
   return most(lengths.form != LengthsForm::kSlots ? lengths.q[i] : i > 0 ? lengths.q[i - 1] : 0, 0);
 }
 FDA_INLINE int64_t fold_rows(LengthsForm form, int64_t a, int64_t b) {
@@ -92,18 +93,21 @@ FDA_INLINE Claim claim_of(const PlanArgs& args, int seq) {
   const Lengths& l = args.lengths;
   const int64_t first_key_row = l.key_starts ? l.key_starts[seq] : 0;
   if (l.form == LengthsForm::kSingleton) return {args.shape.tokens, l.key_rows, 0};
+  if (l.form == LengthsForm::kRowBySlot) return {1, int64_t(l.kv[seq]) + 1, 0};
   if (l.form == LengthsForm::kSlots) return {l.q[seq], int64_t(l.kv[seq]) + l.q[seq], first_key_row};
   return {int64_t(l.q[seq + 1]) - l.q[seq],
           l.form == LengthsForm::kBatch ? l.kv[seq] : l.key_starts[seq + 1] - first_key_row, first_key_row};
 }
 
 FDA_INLINE bool is_selected(const Lengths& lengths, int seq) {
+  if (lengths.form == LengthsForm::kRowBySlot && lengths.q[seq] == 0) return false;
   return lengths.select == Select::kAll || (lengths.prompt[seq] > 0) == (lengths.select == Select::kPrefill);
 }
 
 // For a sequence that has rows, which end at `rows_end`.
 FDA_INLINE Fault fault_of(const PlanArgs& args, int seq, const Claim& claim, int rows_end) {
   const bool contiguous = args.shape.contiguous();
+  if (args.lengths.form == LengthsForm::kRowBySlot && args.lengths.q[seq] != 1) return Fault::kRows;
   if (claim.kv_len < (contiguous ? 0 : claim.q_len) || claim.kv_len > kMaxKvLen) return Fault::kKvLen;
   if (claim.kv_len > int64_t(args.table.width) << args.shape.page_size_log2) return Fault::kPastTable;
   if (!args.positions.data && claim.kv_len > args.max_positions) return Fault::kPastRope;
@@ -145,7 +149,7 @@ FDA_INLINE Resolved resolve(const PlanArgs& args, int seq, int64_t start) {
 // The entries of a live sequence's table row that must be pages: those that are read, or only those written.
 FDA_INLINE Range needed_entries(const PlanArgs& args, const Sequence& s) {
   if (args.shape.contiguous()) return {};
-  const int first = args.mask.offsets || args.lengths.key_starts ? 0
+  const int first = args.mask.needs_reach() || args.lengths.key_starts ? 0
                     : args.attends ? visible_keys(args.mask, s.first_position(), s.kv_len).begin
                                    : s.first_position();
   return {first >> args.shape.page_size_log2, ((s.kv_len - 1) >> args.shape.page_size_log2) + 1};

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.metadata
+import importlib.util
 import os
 import platform
 import subprocess
@@ -11,11 +12,20 @@ from collections.abc import Callable, Iterator
 from fd_attention.commands import trials
 from fd_attention.commands.target import FRAMEWORKS, Target, find_targets, variable
 from fd_attention.core.checks import UnsupportedOptionError
+from fd_attention.fastdeploy import plugin
 from fd_attention.runtime import libraries, precompile, settings, toolchain
 from fd_attention.runtime.libraries import Library
 
 _PACKAGES = "fd-attention apache-tvm-ffi numpy paddlepaddle paddlepaddle-gpu torch fastdeploy-gpu"
-_VARIABLES = ("FDA_", "FD_DETERMINISTIC_MODE", "CUDA_HOME", "CUDA_VISIBLE_DEVICES", "CXX")
+_VARIABLES = (
+    "FDA_",
+    "FD_ATTENTION_BACKEND",
+    "FD_DETERMINISTIC_MODE",
+    "FD_PLUGINS",
+    "CUDA_HOME",
+    "CUDA_VISIBLE_DEVICES",
+    "CXX",
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,6 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     for name, value in _installation():
         print(f"{name:<17}{value}", flush=True)
+    failures = int(importlib.util.find_spec("fastdeploy") is not None and not _fastdeploy_selects())
     chosen = {target: target.chosen_family() for target in find_targets(args.framework)}
     for target, family in chosen.items():
         print(f"{'device':<17}{target}: uses {family}, of {', '.join(target.families())}", flush=True)
@@ -40,7 +51,7 @@ def run(args: argparse.Namespace) -> int:
         for library in precompile.select([target.arch], trials.VARIANTS, [family], trials.LATENTS)
     ]
     precompile.build_all(needed, quiet=True)  # at once, to be quick. A trial reports what is still missing
-    failures = sum(_try_family(target, family, family == chosen[target]) for target, family in tried)
+    failures += sum(_try_family(target, family, family == chosen[target]) for target, family in tried)
     print(f"\n{failures} failed. Attach this output to a bug report." if failures else "\nAll passed.")
     return 1 if failures else 0
 
@@ -57,6 +68,19 @@ def _installation() -> Iterator[tuple[str, str]]:
     for name, value in sorted(os.environ.items()):
         if name.startswith(_VARIABLES):
             yield "variable", f"{name}={value}"
+
+
+def _fastdeploy_selects() -> bool:
+    """Says which backend, and returns whether any."""
+    try:
+        backend = plugin.selected_backend()
+    except Exception as error:
+        print(f"{'FastDeploy':<17}FAILED to select a backend: {type(error).__name__}: {error}", flush=True)
+        return False
+    package = backend.__module__.partition(".")[0]
+    advice = "" if package == "fd_attention" else "; for this package's, set FD_PLUGINS=fd_attention"
+    print(f"{'FastDeploy':<17}selects {package}.{backend.__name__}{advice}", flush=True)
+    return True
 
 
 def _compiler_version(library: Library, line: int) -> str:

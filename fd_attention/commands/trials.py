@@ -78,25 +78,25 @@ def _sparse_mla(target: Target) -> float:
 
 
 class _Layer:
-    """One layer of FlashAttentionBackend, with a window. It has run once, so nothing is left to compile."""
+    """One layer of FlashAttentionBackend. It has run once, so nothing is left to compile.
 
-    def __init__(self, target: Target) -> None:
-        self._target, self._reference = target, Reference(_HEADS, _KV_HEADS, _DIM)
+    With a window it takes the fused route. Without, it takes the one that a plain layer gets on this device.
+    """
+
+    def __init__(self, target: Target, window: int = _WINDOW) -> None:
+        self._target, self._reference, self._window = target, Reference(_HEADS, _KV_HEADS, _DIM), window
         self._backend = new_backend(_HEADS, _KV_HEADS, _DIM, PAGE_SIZE)
         r = self._reference
         qkv = np.concatenate([r.q, r.k, r.v], 1).reshape(len(r.q), -1)
         self.inputs = [target.tensor(x, _DTYPE) for x in (qkv, r.keys, r.values)]
-        self.inputs += [target.tensor(x, "int32") for x in (NEW, CACHED, r.table)]
+        self.inputs += [target.tensor(x, "int32") for x in (NEW, CACHED, r.table, NEW * (NEW > 1))]
         self._advance = target.tensor(NEW, "int32")
         self.first_error = self.error(self.forward(*self.inputs), CACHED)
 
-    def forward(
-        self, qkv: Tensor, keys: Tensor, values: Tensor, new: Tensor, cached: Tensor, table: Tensor
-    ) -> Tensor:
-        layer = SimpleNamespace(layer_id=0, sliding_window=_WINDOW)
-        meta = SimpleNamespace(
-            seq_lens_this_time=new, seq_lens_decoder=cached, block_tables=table, caches=[keys, values]
-        )
+    def forward(self, qkv: Tensor, keys: Tensor, values: Tensor, *step: Tensor) -> Tensor:
+        layer = SimpleNamespace(layer_id=0, sliding_window=self._window)
+        meta = SimpleNamespace(caches=[keys, values])
+        meta.seq_lens_this_time, meta.seq_lens_decoder, meta.block_tables, meta.seq_lens_encoder = step
         return self._backend.forward(None, None, None, qkv, None, None, layer, meta)
 
     def advance(self) -> None:
@@ -106,7 +106,7 @@ class _Layer:
     def error(self, out: Tensor, cached: Array = CACHED + NEW) -> float:
         got, r = self._target.numpy(out), self._reference
         self._backend.init_attention_metadata(SimpleNamespace())  # raises if the GPU refused a sequence
-        error = worst_error(got, r.step(cached, lambda i, j: (j <= i) & (i - j < _WINDOW)))
+        error = worst_error(got, r.step(cached, lambda i, j: (j <= i) & (i - j < (self._window or np.inf))))
         for tensor, expected in zip(self.inputs[1:3], (r.keys, r.values), strict=True):
             if not np.array_equal(self._target.numpy(tensor), expected):
                 raise AssertionError("the cache does not hold what was written")
@@ -150,7 +150,8 @@ def trials_for(target: Target, is_chosen: bool) -> dict[str, Callable[[], float]
     """A static graph is tried only with the family of kernels that a program would get."""
     trials: dict[str, Callable[[Target], float]] = {
         "core": _core,
-        "backend": lambda target: _Layer(target).first_error,
+        "backend": lambda target: _Layer(target, window=0).first_error,
+        "window": lambda target: _Layer(target).first_error,
         "block-sparse": _block_sparse,
         "MLA": _mla,
         "sparse MLA": _sparse_mla,

@@ -124,7 +124,7 @@ def check_batch(call: str, batch: Any) -> Batch:
 def _check(caller: Caller, records: bytes, form: int, select: int, key_rows: int) -> tuple[BatchKind, int]:
     fields = f"new kv key_starts slots positions {' '.join(Metadata._fields)}"
     arguments = Arguments(caller.call, records, fields, names=caller.names)
-    if form == LengthsForm.SLOTS:
+    if form in (LengthsForm.SLOTS, LengthsForm.ROW_BY_SLOT):
         num_seqs = _check_slots(arguments, bool(select) or "tree" in arguments)
     elif form == LengthsForm.BATCH:
         (num_seqs,) = arguments.expect("kv", ("sequences",), "int32").shape
@@ -147,7 +147,8 @@ def _check(caller: Caller, records: bytes, form: int, select: int, key_rows: int
         if name in arguments:
             arguments.expect_dense(name, math.prod(arguments[name].shape), *dtypes.split())
     plain = not any(name in arguments for name in ("offsets", "tree", "key_bounds"))
-    return BatchKind(arguments.device, form >= LengthsForm.PACKED, "offsets" in arguments, plain), num_seqs
+    contiguous = form in (LengthsForm.PACKED, LengthsForm.SINGLETON)
+    return BatchKind(arguments.device, contiguous, "offsets" in arguments, plain), num_seqs
 
 
 def _check_slots(arguments: Arguments, needs_prompt: bool) -> int:

@@ -10,7 +10,7 @@ from fd_attention.runtime.frameworks import Tensor
 class Operands(NamedTuple):
     """Read in this order by the binding. "Floats" have float32 or the model's dtype."""
 
-    q: Tensor = None  # [tokens, heads, dim], or q, k and v fused as [tokens, (heads + 2 * kv_heads) * dim]
+    q: Tensor = None  # [tokens, heads, dim], or fused: [tokens, the columns of q's heads, k's and v's]
     k: Tensor = None  # [tokens, kv_heads, dim]; None, like v, unless they are given apart and stored
     v: Tensor = None
     key_cache: Tensor = None  # [pages, kv_heads, page_size, dim], or contiguous: [keys, kv_heads, dim]
@@ -25,7 +25,7 @@ class Operands(NamedTuple):
     k_zero: Tensor = None
     v_zero: Tensor = None
     # The prologue of the write.
-    input_scale: Tensor = None  # float32 [(heads + 2 * kv_heads) * dim], for an int32 fused q
+    input_scale: Tensor = None  # float32 [columns], for an int32 fused q
     bias: Tensor = None  # the same shape, in the model's dtype
     rope: Tensor = None  # floats, in the shape that Options.rope_form names
     q_norm: Tensor = None  # floats [dim]
@@ -50,7 +50,9 @@ class Options(NamedTuple):
     v_scale: float | None = None
     causal: bool = True
     window: int | None = None
-    sink_keys: int = 0  # with a window and offsets: keys at each row's start that stay visible
+    sink_keys: int = (
+        0  # with a window: keys at the start of the sequence, or of the offsets, that stay visible
+    )
     blocks: BlockSparse | None = None
     max_kv_len: int | None = None  # a longer sequence is refused
     scale: float | None = None
@@ -65,6 +67,7 @@ class Options(NamedTuple):
     k_eps: float = 1e-6
     output: tuple[str, float, float, float] | None = None  # "int8" or "float8_e4m3fn", scale, lowest, highest
     stores: bool = True  # False for a q alone, of three axes, whose keys another layer stores
+    v_dim: int | None = None  # beside `sizes`, if it is not their dim
 
 
 class Caller:

@@ -28,7 +28,7 @@ def write(caller: Caller, batch: Batch, operands: Operands, options: Options) ->
         tracing.tracer.write(caller, batch, operands, options)
         return
     plan, _, numbers, _ = _prepare(caller, batch, operands, options, "write")
-    plan.run(True, numbers, None, None, None, operands)
+    plan.run(True, numbers, operands)
 
 
 def attend(
@@ -43,14 +43,14 @@ def attend(
     if out is None:
         out = frameworks.empty(operands.q, (*rows, layout.v_dim), layout.dtype)
     sums = frameworks.empty(operands.q, rows, "float32") if lse else None
-    plan.run(False, numbers, out, sums, None, operands)
+    plan.run(False, numbers, operands, out, sums)
     return out, sums
 
 
 def write_and_attend(
     caller: Caller, batch: Batch, operands: Operands, options: Options, out: Tensor = None
 ) -> Tensor:
-    """The prologue, the write and attention: [tokens, heads * dim], quantised if options.output says so.
+    """The prologue, the write and attention: [tokens, heads * v_dim], quantised if options.output says so.
 
     `out` must not overlap the inputs.
     """
@@ -59,17 +59,20 @@ def write_and_attend(
     if out is None and (earlier := batch._repeats.get(options)):
         allocate, repeat = earlier
         result = allocate()
-        if repeat(result, None, None, *operands):
+        if repeat(result, None, None, None, *operands):
             return result
     plan, layout, numbers, records = _prepare(caller, batch, operands, options, "write_attend", out)
     shape = (layout.tokens, layout.q_heads * layout.v_dim)
     if out is None:
         out = frameworks.empty(operands.q, shape, options.output[0] if options.output else layout.dtype)
+    spare = None
+    if layout.qk_dim != layout.v_dim:
+        spare = frameworks.empty(operands.q, (layout.tokens, layout.q_heads * layout.qk_dim), layout.dtype)
     if options.output:
-        plan.run(True, numbers, frameworks.empty(operands.q, shape, layout.dtype), None, out, operands)
+        plan.run(True, numbers, operands, frameworks.empty(operands.q, shape, layout.dtype), None, out, spare)
     else:
-        plan.run(True, numbers, out, None, None, operands)
-        if batch._kernels.arch and layout.tokens:  # the CPU plans again on every call
+        plan.run(True, numbers, operands, out, spare=spare)
+        if batch._kernels.arch and layout.tokens and spare is None:  # the CPU plans again on every call
             repeat = plan.repeater(records, batch._kernels.capture_id, batch._plans[0], numbers)
             batch._repeats[options] = (frameworks.allocator(batch._any, shape, layout.dtype), repeat)
     return out

@@ -17,7 +17,7 @@ from fd_attention.runtime.specs import Device
 _HEADER = struct.Struct("7q3i")  # PlanHeader in custom_ops/binding/arguments.h, up to its layout
 
 # As their namesakes in custom_ops/rules/abi.h.
-LengthsForm = enum.IntEnum("LengthsForm", "BATCH SLOTS PACKED SINGLETON", start=0)
+LengthsForm = enum.IntEnum("LengthsForm", "BATCH SLOTS PACKED SINGLETON ROW_BY_SLOT", start=0)
 Select = enum.IntEnum("Select", "ALL PREFILL DECODE", start=0)
 
 
@@ -66,15 +66,24 @@ class Plan:
         self._binding.plan(*self._opening, *lengths, flag.address, flag.tag)
 
     def run(
-        self, writes: bool, numbers: bytes, out: Tensor, lse: Tensor, quantised: Tensor, operands: Operands
+        self,
+        writes: bool,
+        numbers: bytes,
+        operands: Operands,
+        out: Tensor = None,
+        lse: Tensor = None,
+        quantised: Tensor = None,
+        spare: Tensor = None,
     ) -> None:
+        """The write leaves the finished q in `spare`, or else in `out`."""
         if self._has_tokens:
-            self._binding.run(*self._opening, self._settled, writes, numbers, out, lse, quantised, *operands)
+            results = (out, lse, quantised, spare)
+            self._binding.run(*self._opening, self._settled, writes, numbers, *results, *operands)
             self._settled = True
 
     def repeater(self, records: bytes, capture_id: int, context: int, numbers: bytes) -> Callable[..., bool]:
-        """A function of out, None, None and Operands. It writes and attends if nothing has changed but their
-        addresses, and says whether it did."""
+        """A function of out, three Nones and Operands. It writes and attends if nothing has changed but
+        their addresses, and says whether it did."""
         again = self._binding.run_again
         return functools.partial(again, records, capture_id, context, *self._opening, True, True, numbers)
 

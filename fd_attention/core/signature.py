@@ -55,7 +55,7 @@ def check_call(caller: Caller, records: bytes, batch: BatchKind, options: Option
     if batch.contiguous:
         cache = check_contiguous(arguments, dtype, qk_dim)
     else:
-        v_dim = qk_dim if work.startswith("write_") else v_dim  # the finished q lies in `out`
+        v_dim = (options.v_dim or qk_dim) if work.startswith("write_") else v_dim
         cache = check_paged(arguments, options, dtype, kv_heads, qk_dim, v_dim)
     q_heads = _check_heads(arguments, tokens, cache.kv_heads if q_heads is None else q_heads, cache)
     for name in "qkv":
@@ -74,9 +74,9 @@ def check_call(caller: Caller, records: bytes, batch: BatchKind, options: Option
     causal = options.causal or batch.has_offsets  # which replace it
     window = check_window(caller.call, options.window, causal)
     sink_keys = whole_number(caller.call, caller.name_of("sink_keys"), options.sink_keys, 0)
-    if sink_keys and not (window and batch.has_offsets):
-        raise arguments.error(f"{caller.name_of('sink_keys')} needs both a window and mask offsets")
-    adjusts = options.soft_cap is not None or "slopes" in arguments or not batch.plain_mask
+    if sink_keys and not window:
+        raise arguments.error(f"{caller.name_of('sink_keys')} needs a window")
+    adjusts = options.soft_cap is not None or "slopes" in arguments or not batch.plain_mask or sink_keys > 0
     layout = shared_layout(
         dtype, cache.format, tokens, q_heads, *cache[1:], causal, window, sink_keys,
         min(positions, options.max_kv_len or INT32_MAX), work.endswith("attend"), options.invariant, adjusts,
@@ -96,7 +96,7 @@ def _check_inputs(arguments: Arguments, options: Options, work: str) -> _Inputs:
         return _check_fused(arguments, options, *options.sizes)
     q_heads, kv_heads, dim = options.sizes or (None, None, None)
     q = arguments.expect("q", ("tokens", q_heads or "heads", dim or "head_dim"), *dtypes)
-    inputs = _Inputs(q.dtype, q.shape[0], q.shape[1], kv_heads, q.shape[2], dim)
+    inputs = _Inputs(q.dtype, q.shape[0], q.shape[1], kv_heads, q.shape[2], options.v_dim or dim)
     return _check_new_keys(arguments, inputs) if "k" in arguments or "v" in arguments else inputs
 
 
@@ -109,7 +109,8 @@ def _check_new_keys(arguments: Arguments, inputs: _Inputs) -> _Inputs:
 
 
 def _check_fused(arguments: Arguments, options: Options, q_heads: int, kv_heads: int, dim: int) -> _Inputs:
-    width, dtypes = (q_heads + 2 * kv_heads) * dim, model_dtypes(arguments.device)
+    v_dim = options.v_dim or dim
+    width, dtypes = (q_heads + kv_heads) * dim + kv_heads * v_dim, model_dtypes(arguments.device)
     qkv = arguments.expect("q", ("tokens", width), *dtypes, "int32")
     dtype = qkv.dtype
     if (dtype == "int32") != ("input_scale" in arguments):
@@ -125,7 +126,7 @@ def _check_fused(arguments: Arguments, options: Options, q_heads: int, kv_heads:
         dtype = options.compute_dtype
         arguments.expect("input_scale", (width,), "float32")
         arguments.expect_aligned("input_scale")
-    return _Inputs(dtype, qkv.shape[0], q_heads, kv_heads, dim, dim)
+    return _Inputs(dtype, qkv.shape[0], q_heads, kv_heads, dim, v_dim)
 
 
 def _check_heads(arguments: Arguments, tokens: int, q_heads: int, cache: Cache) -> int:
@@ -167,7 +168,8 @@ def _check_rope(arguments: Arguments, options: Options, dtype: str, dim: int) ->
 
 def _check_vectors(arguments: Arguments, dtype: str, q_heads: int, cache: Cache) -> None:
     if "bias" in arguments:
-        arguments.expect("bias", ((q_heads + 2 * cache.kv_heads) * cache.qk_dim,), dtype)
+        columns = (q_heads + cache.kv_heads) * cache.qk_dim + cache.kv_heads * cache.v_dim
+        arguments.expect("bias", (columns,), dtype)
         arguments.expect_aligned("bias")
     for names, size in (
         (("q_norm", "k_norm"), cache.qk_dim),

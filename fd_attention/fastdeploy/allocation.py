@@ -1,4 +1,4 @@
-"""The cache allocation of FastDeploy's base class, which older versions of it lack."""
+"""The cache allocation that FastDeploy's base class has after 2.6."""
 
 import importlib
 import math
@@ -26,6 +26,10 @@ class CacheAllocation:
         self, max_num_blocks: int, kv_cache_quant_type: str | None = None
     ) -> tuple[list[int], ...]:
         raise NotImplementedError
+
+    def _kv_heads_of(self, layer_id: int) -> int | None:
+        """If they are not those of get_kv_cache_shape()."""
+        return None
 
     def create_kv_cache(
         self,
@@ -99,4 +103,8 @@ class CacheAllocation:
         if quant_type == BY_TOKEN:
             roles |= {f"{role}_scale": shape[:3] for role, shape in roles.items()}
         layers = range(first_layer, first_layer + num_layers)
-        return {(role, layer): shape for layer in layers for role, shape in roles.items()}
+        return {
+            (role, layer): [pages, self._kv_heads_of(layer) or heads, *rest]
+            for layer in layers
+            for role, (pages, heads, *rest) in roles.items()
+        }

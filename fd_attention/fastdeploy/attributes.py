@@ -7,7 +7,8 @@ from typing import Any
 
 # Every attribute that the backend reads of a layer.
 _NAMES = """
-    layer_id use_neox_rotary_style qkv_bias qkv_scale sinks sliding_window alibi_slopes logits_soft_cap
+    layer_id kv_num_heads v_head_dim
+    use_neox_rotary_style qkv_bias qkv_scale sinks sliding_window alibi_slopes logits_soft_cap
     q_norm_weight k_norm_weight rms_norm_eps qk_norm_before_rope cache_quant_type_str
     cache_k_scale cache_v_scale cache_k_out_scale cache_v_out_scale cache_k_zp cache_v_zp
     out_scale quant_max_bound quant_min_bound linear_shift linear_smooth

@@ -1,4 +1,4 @@
-"""FastDeploy's FlashAttentionBackend. Its config, layer and ForwardMeta are duck-typed."""
+"""The backend for APPEND_ATTN and FLASH_ATTN. FastDeploy's config, layer and ForwardMeta are duck-typed."""
 
 import logging
 import os
@@ -6,26 +6,38 @@ from dataclasses import dataclass
 from typing import Any
 
 from fd_attention.core import operations
-from fd_attention.core.checks import refuse_options, whole_number
+from fd_attention.core.checks import UnsupportedOptionError, refuse_options, whole_number
+from fd_attention.core.formats import head_dim_multiple
 from fd_attention.core.layout import check_head_and_page
 from fd_attention.core.operands import Caller, Operands, Options
 from fd_attention.fastdeploy import attributes, config, staged
 from fd_attention.fastdeploy.base import Backend
+from fd_attention.fastdeploy.host import host_module
 from fd_attention.fastdeploy.layer import (
     BY_TOKEN,
     COMPUTE_DTYPES,
     CONFIG_ENCODINGS,
+    attend_with_full_heads,
     encoding_of,
     result_dtype,
+    result_width,
     translate,
 )
+from fd_attention.fastdeploy.model_layers import LayerSettings, ModelLayers
 from fd_attention.fastdeploy.step import CALL, CALLER, SlotBatch
 from fd_attention.runtime import frameworks, settings, tracing
 from fd_attention.runtime.frameworks import Tensor, dtype_name
-from fd_attention.signals.backend import BackendSignals
 
 _ROUTES = ("fused", "staged")
 _COMPUTE_TYPES = {dtype: name for name, dtype in COMPUTE_DTYPES.items()}
+# translate()'s names for a quantised cache's static scales, and the layer's.
+_SCALES = {
+    "k_quant_scale": "cache_k_scale", "v_quant_scale": "cache_v_scale",
+    "k_dequant_scale": "cache_k_out_scale", "v_dequant_scale": "cache_v_out_scale",
+    "cache_k_zp": "cache_k_zp", "cache_v_zp": "cache_v_zp",
+}  # fmt: skip
+# Where FastDeploy has this, it gives a V of another size the norm before RoPE, and always neox pairs.
+_HOST_ROPE = "fastdeploy.model_executor.ops.triton_ops.do_rope"
 _log = logging.getLogger("fd_attention")
 
 
@@ -37,6 +49,7 @@ class FlashAttentionMetadata:
     _layer_id: int = -1
     _staged: staged.StagedStep | None = None
     _has_max_lengths: bool = False
+    _begun_by: Backend | None = None
 
 
 class FlashAttentionBackend(Backend):
@@ -63,18 +76,22 @@ class FlashAttentionBackend(Backend):
         *,
         route: str | None = None,
     ) -> None:
-        super().__init__()
-        if not 0 < kv_num_heads <= num_heads or num_heads % kv_num_heads:
-            raise ValueError(
-                f"{CALL}: num_heads={num_heads} is no whole multiple of kv_num_heads={kv_num_heads}"
-            )
-        model = fd_config.model_config
+        super().__init__(fd_config)
+        model, self._layers = fd_config.model_config, ModelLayers(CALL, fd_config)
+        by_layer = map(self._layers.kv_heads, range(getattr(model, "num_hidden_layers", 0)))
+        for count in (kv_num_heads, *filter(None, by_layer)):
+            if not 0 < count <= num_heads or num_heads % count:
+                raise ValueError(
+                    f"{CALL}: num_heads={num_heads} is no whole multiple of kv_num_heads={count}"
+                )
         self.num_heads, self.kv_num_heads = num_heads, kv_num_heads
         self.head_dim: int = getattr(model, "head_dim", head_dim)  # the config wins, as in FastDeploy
+        self.v_head_dim: int = getattr(model, "v_head_dim", None) or self.head_dim
         self.block_size: int = fd_config.cache_config.block_size
         self.causal = bool(getattr(model, "causal", True))
-        check_head_and_page(f"{CALL}: fd_config", self.head_dim, self.block_size)
-        self._sizes = (num_heads, kv_num_heads, self.head_dim)
+        for dim in (self.head_dim, self.v_head_dim):
+            check_head_and_page(f"{CALL}: fd_config", dim, self.block_size)
+        self._has_host_rope = self.v_head_dim != self.head_dim and host_module(_HOST_ROPE) is not None
         self._compute_type = _COMPUTE_TYPES.get(dtype_name(model), "bf16")
         self._rope_3d = config.has_rope_3d(fd_config)
         self._invariant = settings.switch("FD_DETERMINISTIC_MODE")
@@ -85,33 +102,24 @@ class FlashAttentionBackend(Backend):
         self._exchange = None if settings.switch("FDA_ALL_INSTANCES") else config.page_exchange(fd_config)
         if isinstance(quant_type := config.setting(fd_config, "quant_config", "kv_cache_quant_type"), str):
             self._encoding(quant_type)
-        config.refuse_unimplemented(CALL, fd_config)
         refuse_options(
             CALL,
             **{"FD_DETERMINISTIC_MODE with the staged route": self._invariant and self._route == "staged"},
         )
-        self._signals = BackendSignals(CALL, fd_config)
-        self.attention_metadata: FlashAttentionMetadata | None = None
-        self._announces = settings.switch("FDA_ENABLE")  # a script that builds one needs no telling
-
-    def get_attention_meta(self) -> FlashAttentionMetadata | None:
-        """The metadata of the latest init_attention_metadata()."""
-        return self.attention_metadata
 
     def get_kv_cache_shape(
         self, max_num_blocks: int, kv_cache_quant_type: str | None = None
     ) -> tuple[list[int], list[int]]:
         """The shapes of one layer's key cache and value cache."""
         packing = 2 if self._encoding(kv_cache_quant_type) == "int4" else 1
-        shape = [max_num_blocks, self.kv_num_heads, self.block_size, self.head_dim // packing]
-        return shape, list(shape)
+        pages = [max_num_blocks, self.kv_num_heads, self.block_size]
+        return [*pages, self.head_dim // packing], [*pages, self.v_head_dim // packing]
 
-    def init_attention_metadata(self, forward_meta: Any) -> None:
-        """Starts a step. Raises ValueError, once, if the GPU has refused a sequence of an earlier one."""
-        tracing.leave_sot(recursive=True)
-        self._raise_earlier_faults()
-        self._signals.begin_step(forward_meta)
-        self.attention_metadata = forward_meta.fd_attention_metadata = FlashAttentionMetadata()
+    def _kv_heads_of(self, layer_id: int) -> int | None:
+        return self._layers.kv_heads(layer_id)
+
+    def _begin_step(self, forward_meta: Any) -> FlashAttentionMetadata:
+        return FlashAttentionMetadata()
 
     def forward_mixed(
         self,
@@ -124,9 +132,12 @@ class FlashAttentionBackend(Backend):
         layer: Any,
         forward_meta: Any,
     ) -> Tensor:
-        """From qkv [tokens, (heads + 2 * kv_heads) * dim], left unchanged, to [tokens, heads * dim]."""
+        """From qkv, the heads of q, k and v side by side, to [tokens, heads * v_dim]. qkv is not changed."""
         if compressed_kv is not None or k_pe is not None:
-            refuse_options(CALL, compressed_kv=compressed_kv, k_pe=k_pe)
+            raise UnsupportedOptionError(
+                f"{CALL}: {'k_pe' if compressed_kv is None else 'compressed_kv'} is not supported. "
+                "A model with MLA needs FD_ATTENTION_BACKEND=MLA_ATTN, or DSA_ATTN"
+            )
         if tracing.is_traced(qkv):
             return tracing.tracer.backend_layer(self, qkv, layer, forward_meta)
         layer_id = layer.layer_id
@@ -146,7 +157,7 @@ class FlashAttentionBackend(Backend):
         if not (step and step._batch and layer_id > step._layer_id and step._batch.describes(forward_meta)):
             if getattr(forward_meta, "seq_lens_this_time", None) is None and _has_no_rows(qkv):
                 # An empty micro-batch comes with no lengths or table.
-                return frameworks.empty(qkv, (0, self.num_heads * self.head_dim), result_dtype(qkv, options))
+                return frameworks.empty(qkv, (0, result_width(options)), result_dtype(qkv, options))
             step = forward_meta.fd_attention_metadata = self._start_step(forward_meta)
         step._layer_id = layer_id
         if step._staged and (self._route or not step._staged.refusal(caller, operands, options)):
@@ -154,12 +165,17 @@ class FlashAttentionBackend(Backend):
         if not step._has_max_lengths:
             step._batch.fill_max_lengths(forward_meta)
             step._has_max_lengths = True
+        if options.window and (columns := self._full_columns(options)):
+            return attend_with_full_heads(caller, step._batch, operands, options, columns)
         return operations.write_and_attend(caller, step._batch, operands, options)
+
+    def _full_columns(self, options: Options) -> int:
+        return self._layers.full_columns(self.num_heads, options.v_dim or self.head_dim)
 
     def _start_step(self, forward_meta: Any) -> FlashAttentionMetadata:
         flags = self._flags[getattr(forward_meta, "tbo_microbatch_id", None)]
         batch, route = SlotBatch(forward_meta, flags), self._route
-        if route is None and not self._invariant and staged.prefers_staged(forward_meta.seq_lens_this_time):
+        if route is None and not self._invariant and staged.prefers_staged(batch._any, self.head_dim):
             route = "staged where a layer's options allow"
         if self._announces:
             self._announces = False
@@ -184,19 +200,29 @@ class FlashAttentionBackend(Backend):
                 f"{CALL}: layer_id is {layer_id}, but forward_meta.caches has {len(caches)} tensors, "
                 f"{per_layer} for each layer"
             )
-        bias, more = get("qkv_bias", None), {}
+        model, bias = self._layers[layer_id], get("qkv_bias", None)
+        more: dict[str, Any] = {}
+        kv_heads = model.kv_heads or get("kv_num_heads", None) or self.kv_num_heads
+        neox = get("use_neox_rotary_style", False)
+        v_dim = get("v_head_dim", None)
+        if v_dim in (None, -1, self.head_dim):  # the layer's defaults
+            v_dim = self.v_head_dim
+        if v_dim != self.head_dim:
+            more.update(v_head_dim=v_dim, norm_first=self._has_host_rope)
+            neox = neox or self._has_host_rope
+        if self._layers.sink_size:
+            more["sink_size"] = self._layers.sink_size
         if quant_type is not None and quant_type != "none":
             self._check_exchange(quant_type)
             more["cache_quant_type"] = quant_type
             if quant_type == BY_TOKEN:
                 more["k_quant_scale"], more["v_quant_scale"] = caches[first + 2], caches[first + 3]
             else:
-                more.update(
-                    k_quant_scale=get("cache_k_scale", None), v_quant_scale=get("cache_v_scale", None),
-                    k_dequant_scale=get("cache_k_out_scale", None),
-                    v_dequant_scale=get("cache_v_out_scale", None),
-                    cache_k_zp=get("cache_k_zp", None), cache_v_zp=get("cache_v_zp", None),
-                )  # fmt: skip
+                for name, attribute in _SCALES.items():
+                    more[name] = scales = get(attribute, None)
+                    if self._layers.ranks > 1:
+                        dim = v_dim if attribute.startswith("cache_v") else self.head_dim
+                        more[name] = self._layers.own_scales(scales, model, kv_heads, dim)
         if (qkv_scale := get("qkv_scale", None)) is not None:
             # An int32 qkv does not show the model's dtype.
             shown = _COMPUTE_TYPES.get(dtype_name(caches[first])) or _COMPUTE_TYPES.get(dtype_name(bias))
@@ -214,24 +240,38 @@ class FlashAttentionBackend(Backend):
                 q_norm = k_norm = None
             else:
                 eps = get("rms_norm_eps", eps)
-        rotated = getattr(forward_meta, "rope_already_applied", False)
+        rope = self._rope_table(model, forward_meta)
+        rope_3d = getattr(rope, "ndim", 0) == 6 if self._rope_3d is None else self._rope_3d
         return translate(
-            CALLER, qkv, caches[first], caches[first + 1], self._sizes, self.block_size,
-            None if rotated else getattr(forward_meta, "rotary_embs", None),
-            get("use_neox_rotary_style", False), self._rope_3d, bias, get("sinks", None),
-            self.causal, get("sliding_window", None), self._invariant,
+            CALLER, qkv, caches[first], caches[first + 1], (self.num_heads, kv_heads, self.head_dim),
+            self.block_size, rope, neox, rope_3d, bias, get("sinks", None),
+            self.causal, model.window or get("sliding_window", None), self._invariant,
             get("alibi_slopes", None), get("logits_soft_cap", None), q_norm, k_norm, eps, **more,
         )  # fmt: skip
+
+    def _rope_table(self, model: LayerSettings, forward_meta: Any) -> Tensor:
+        if getattr(forward_meta, "rope_already_applied", False):
+            return None
+        if model.is_marked:
+            if (table := getattr(forward_meta, "swa_rotary_embs", None)) is not None:
+                return table
+            if self._layers.has_window_rope:
+                raise UnsupportedOptionError(
+                    f"{CALL}: model_config.swa_rope_theta needs forward_meta.swa_rotary_embs, which this "
+                    "version of FastDeploy does not make; use a later one"
+                )
+        return getattr(forward_meta, "rotary_embs", None)
 
     def _encoding(self, quant_type: str | None) -> str:
         """Of a format as the config names it, if this backend can serve it."""
         encoding = encoding_of(CALL, "kv_cache_quant_type", quant_type, CONFIG_ENCODINGS)
         if encoding != "none":
             self._check_exchange(quant_type)
-            if self.head_dim % (multiple := 32 if encoding == "int4" else 16):
-                raise ValueError(
-                    f"{CALL}: head_dim is {self.head_dim}, but {quant_type} needs a multiple of {multiple}"
-                )
+            for name, dim in (("head_dim", self.head_dim), ("v_head_dim", self.v_head_dim)):
+                if dim % (multiple := head_dim_multiple(encoding)):
+                    raise ValueError(
+                        f"{CALL}: {name} is {dim}, but {quant_type} needs a multiple of {multiple}"
+                    )
         return encoding
 
     def _check_exchange(self, quant_type: str | None) -> None:

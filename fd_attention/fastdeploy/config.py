@@ -7,6 +7,9 @@ from typing import Any
 
 from fd_attention.core.checks import UnsupportedOptionError, refuse_options
 from fd_attention.core.mla.signature import INDEX_DIM, LATENT_DIM, ROPE_DIM
+from fd_attention.runtime import settings
+
+WHOLE_PROMPTS = "Start FastDeploy with --no-enable-prefix-caching and FD_DISABLE_CHUNKED_PREFILL=1"
 
 
 def as_object(config: Any) -> Any:
@@ -18,11 +21,32 @@ def setting(fd_config: Any, section: str, name: str, default: Any = None) -> Any
     return getattr(as_object(getattr(as_object(fd_config), section, None)), name, default)
 
 
-def has_rope_3d(fd_config: Any) -> bool:
-    """A draft model never has it. Older versions keep the switch in the model's config."""
-    older = any(setting(fd_config, "model_config", name) for name in ("rope_3d", "use_3d_rope"))
-    is_main = setting(fd_config, "speculative_config", "model_type", "main") == "main"
-    return is_main and bool(getattr(fd_config, "enable_rope_3d_runtime", older))
+def is_main_model(fd_config: Any) -> bool:
+    """As opposed to the draft model, which gets a backend of its own."""
+    return bool(setting(fd_config, "speculative_config", "model_type", "main") == "main")
+
+
+def has_rope_3d(fd_config: Any) -> bool | None:
+    """A draft model never has it. None means that the table's axes tell: 2.4 has no such switch."""
+    switch = getattr(fd_config, "enable_rope_3d_runtime", None)
+    return is_main_model(fd_config) and (None if switch is None else bool(switch))
+
+
+def has_drafts(fd_config: Any) -> bool:
+    return setting(fd_config, "speculative_config", "method") not in (None, "naive")
+
+
+def continues_prompts(fd_config: Any) -> bool:
+    """Whether FastDeploy's scheduler may send a prompt that follows cached tokens.
+
+    It cuts prompts to fit a step even where enable_chunked_prefill is false, unless the variable forbids it.
+    """
+    chunks = setting(fd_config, "cache_config", "enable_chunked_prefill")
+    if setting(fd_config, "scheduler_config", "splitwise_role") == "decode":
+        return False
+    if chunks or setting(fd_config, "cache_config", "enable_prefix_caching"):
+        return True
+    return chunks is not None and not settings.switch("FD_DISABLE_CHUNKED_PREFILL")
 
 
 def page_exchange(fd_config: Any) -> str | None:
@@ -37,10 +61,12 @@ def page_exchange(fd_config: Any) -> str | None:
     return None
 
 
-def refuse_unimplemented(call: str, fd_config: Any) -> None:
-    for name in ("window_size", "sink_size", "head_wise_swa_ratio"):  # FastDeploy's default backend has them
+def refuse_windows(call: str, fd_config: Any) -> None:
+    for name in ("window_size", "sink_size", "head_wise_swa_ratio", "window_attn_skip_freq"):
         value = setting(fd_config, "model_config", name)
-        refuse_options(call, **{f"model_config.{name}": isinstance(value, numbers.Real) and float(value) > 0})
+        values = value if isinstance(value, list | tuple) else [value]
+        is_set = any(isinstance(x, numbers.Real) and float(x) > 0 for x in values)
+        refuse_options(call, **{f"model_config.{name}": is_set})
 
 
 def check_latent_sizes(call: str, model_config: Any) -> None:

@@ -11,11 +11,13 @@ from fd_attention.core.mla.signature import (
     MLA_DIM,
     TILED_BYTES,
 )
+from fd_attention.fastdeploy import config
 from fd_attention.fastdeploy.allocation import Key, framework_of
 from fd_attention.fastdeploy.latent import LatentBackend, Write
 from fd_attention.fastdeploy.latent_step import LatentStep
-from fd_attention.runtime import frameworks
 from fd_attention.runtime.frameworks import Tensor
+
+_OWN_ROWS = "the model selects a prompt's keys from the step's own rows"
 
 
 class DSAAttentionBackend(LatentBackend):
@@ -52,12 +54,26 @@ class DSAAttentionBackend(LatentBackend):
             f"{self._call}: a host cache is not supported, since prompts over a cached prefix are not"
         )
 
+    def _check_config(self, fd_config: Any) -> None:
+        if config.continues_prompts(fd_config):
+            raise UnsupportedOptionError(
+                f"{self._call}: prefix caching and chunked prefill are not supported, since {_OWN_ROWS}. "
+                f"{config.WHOLE_PROMPTS}"
+            )
+        if config.has_drafts(fd_config):
+            raise UnsupportedOptionError(
+                f"{self._call}: speculative decoding is not supported, since the model selects keys only for "
+                "a slot's first token. Turn it off"
+            )
+
     def _check_step(self, step: LatentStep) -> None:
         """Before the model runs its indexer, and on replays too."""
         if not step.is_captured:
-            step.refuse_prefixes("the model selects a prompt's keys from the step's own rows")
+            step.refuse_prefixes(_OWN_ROWS)
 
-    def _check_call(self, arguments: Arguments, tokens: int, dtype: str) -> tuple[int, ...]:
+    def _check_call(
+        self, arguments: Arguments, tokens: int, dtype: str, forward_meta: Any
+    ) -> tuple[int, ...]:
         arguments.expect("q", (tokens, self.num_heads, MLA_DIM), dtype)
         arguments.expect_aligned("q")
         if "k" in arguments:
@@ -65,11 +81,11 @@ class DSAAttentionBackend(LatentBackend):
         arguments.expect("v", (tokens, 1, "top_k"), "int32")
         return self.num_heads, LATENT_DIM
 
-    def _run(self, step: LatentStep, q: Tensor, k: Tensor, v: Tensor, write: Write) -> Tensor:
+    def _run(
+        self, step: LatentStep, q: Tensor, k: Tensor, v: Tensor, write: Write, forward_meta: Any
+    ) -> Tensor:
         batch, cache, invariant = step.every, write[2], self._invariant
-        indices = positions_of(self._call, q, v[:, 0], cache, batch)
-        if invariant:  # the model's selection comes in no fixed order
-            indices = indices.sort(-1) if frameworks.is_paddle(indices) else indices.sort(-1).values
+        indices = positions_of(self._call, q, v[:, 0], cache, batch, invariant)
         write_mla_cache(*write, batch)
         return mla_attention(
             q, cache, batch, scale=self.attn_softmax_scale, indices=indices, invariant=invariant

@@ -8,6 +8,7 @@ from fd_attention.core.checks import Arguments, UnsupportedOptionError, describe
 from fd_attention.core.layout import model_dtypes
 from fd_attention.core.operands import Caller, Operands, Options
 from fd_attention.core.plan import Lengths, LengthsForm, Metadata
+from fd_attention.core.tensors import by_head
 from fd_attention.core.untraced import between_graphs
 from fd_attention.fastdeploy import flash_mask
 from fd_attention.ops._batch import OpBatch
@@ -45,9 +46,9 @@ def init_flash_attn_version(fa_version: int | None = None) -> int | None:
     return _default_version(arch, paddle)
 
 
-def default_version(like: Tensor) -> int | None:
-    """What flash_attn_func() would use for a tensor on this device. None stands for the CPU kernel."""
-    return _default_version(_arch(like), frameworks.is_paddle(like))
+def default_version(like: Tensor, head_dim: int) -> int | None:
+    """What flash_attn_func() would use for such heads on this device. None stands for the CPU kernel."""
+    return _default_version(_arch(like), frameworks.is_paddle(like), head_dim)
 
 
 @between_graphs
@@ -69,7 +70,8 @@ def flash_attn_func(
     """Attends a ragged batch whose sequences lie one after the other in q, k and v.
 
     Args:
-        q: [tokens, heads, dim]. k and v are [keys, kv_heads, dim], and v's dim may differ.
+        q: [tokens, heads, dim]. k and v are [keys, kv_heads, dim], and v's dim may differ. With
+            attn_mask_q, num_heads and kv_num_heads, their rows may have any shape, such as [tokens, columns].
         cu_seqlens_q, cu_seqlens_k: int32 [sequences + 1], the running sums of rows and of keys.
         max_seqlen_q, max_seqlen_k: not read; the kernels go by the running sums.
         attn_mask_q: FlashMask's bounds, int32 [1, 1, keys, 2 or 4], in place of the sums and `causal`.
@@ -82,12 +84,18 @@ def flash_attn_func(
         out [tokens, heads, v's dim], and the log-sum-exp, float32 [heads, tokens] (version 4: as flash-mask
         gives it). A row that sees no key is 0, with a log-sum-exp of -inf.
     """
+    if attn_mask_q is not None and num_heads and kv_num_heads:
+        q, k, v = (
+            x if getattr(x, "ndim", 3) == 3 else by_head(_CALL, name, x, heads, head_dim)
+            for name, x, heads in (("q", q, num_heads), ("k", k, kv_num_heads), ("v", v, kv_num_heads))
+        )
     arguments = describe(_CALL, q=q, k=k, v=v)
     keys = _check_shapes(arguments, num_heads, kv_num_heads, head_dim)
     arch, paddle = _arch(q), frameworks.is_paddle(q)
-    chosen = _default_version(arch, paddle) if version is None else version
+    sizes = max(q.shape[2], v.shape[2]), 4 if tuple(getattr(attn_mask_q, "shape", ()))[-1:] == (4,) else 2
+    chosen = _default_version(arch, paddle, *sizes) if version is None else version
     if chosen is not None and (arch or chosen not in _FAMILIES):
-        _require(_CALL, "version", chosen, arch, paddle)
+        _require(_CALL, "version", chosen, arch, paddle, *sizes)
     invariant = settings.switch("FD_DETERMINISTIC_MODE")
     if invariant and (attn_mask_q is not None or chosen == 4):
         cause = (
@@ -134,18 +142,19 @@ def _arch(like: Tensor) -> int:
     return frameworks.gpu_arch(like, device.number) if device.kind == "cuda" else 0
 
 
-def _default_version(arch: int, paddle: bool) -> int | None:
+def _default_version(arch: int, paddle: bool, *sizes: int) -> int | None:
+    """`sizes` are the last arguments of flash_mask.why_unavailable()."""
     if not arch:
         return None
     named = [version for version, family in _FAMILIES.items() if family in settings.forced_kernels()]
     if _forced or named:
         return _forced or named[0]
-    return 3 if arch == 90 else 2 if flash_mask.why_unavailable(arch, paddle) else 4
+    return 3 if arch == 90 else 2 if flash_mask.why_unavailable(arch, paddle, *sizes) else 4
 
 
-def _require(call: str, name: str, version: int, arch: int, paddle: bool) -> None:
+def _require(call: str, name: str, version: int, arch: int, paddle: bool, *sizes: int) -> None:
     if whole_number(call, name, version, 2, 4) == 4:
-        reason = flash_mask.why_unavailable(arch, paddle)
+        reason = flash_mask.why_unavailable(arch, paddle, *sizes)
     elif arch == 90 or (arch >= 80 and version == 2):
         reason = None
     else:

@@ -11,6 +11,7 @@ from typing import Any
 from fd_attention.runtime.frameworks import Tensor
 
 _FLAG = "FLAGS_flash_attn_version"
+MAX_HEAD_DIM = 128  # above it, as with four bounds for a key, the package turns to Paddle's own kernels
 _flag_lock = threading.Lock()  # or one thread would restore the value that another had set
 
 
@@ -29,12 +30,17 @@ def _load() -> Callable[..., Any] | str:
     return function
 
 
-def why_unavailable(arch: int, paddle: bool) -> str | None:
-    if arch < 100:
+def why_unavailable(arch: int, paddle: bool, head_dim: int = MAX_HEAD_DIM, bounds: int = 2) -> str | None:
+    """`head_dim` is the larger of q's and v's, and `bounds` the mask's for each key."""
+    if arch // 10 != 10:
         have = f"this one has {arch / 10}" if arch else "there is none"
-        return f"the flash-mask package needs a GPU of compute capability 10.0 or later, and {have}"
+        return f"the flash-mask package needs a GPU of compute capability 10.x, and {have}"
     if not paddle:
         return "the flash-mask package takes Paddle tensors only"
+    if head_dim > MAX_HEAD_DIM:
+        return f"the flash-mask package takes heads of up to {MAX_HEAD_DIM}, not {head_dim}"
+    if bounds != 2:
+        return f"the flash-mask package takes 2 bounds for each key, not {bounds}"
     loaded = _load()
     return loaded if isinstance(loaded, str) else None
 

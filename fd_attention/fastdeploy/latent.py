@@ -20,9 +20,8 @@ from fd_attention.fastdeploy.latent_step import LatentStep
 from fd_attention.fastdeploy.step import CALLER
 from fd_attention.ops._host import host_view
 from fd_attention.ops._tiles import max_lengths
-from fd_attention.runtime import frameworks, settings, tracing
+from fd_attention.runtime import frameworks, settings
 from fd_attention.runtime.frameworks import Tensor
-from fd_attention.signals.backend import BackendSignals
 
 _NAMES = CALLER.names | {"q": "q", "key_cache": "k", "value_cache": "v", "key_starts": "cu_seqlens_k"}
 # What a layer may ask of other backends.
@@ -47,7 +46,7 @@ class LatentBackend(Backend):
         decoder_block_shape_q: int = -1,
     ) -> None:
         """`num_heads` is this rank's. As in FastDeploy, the other numbers do not apply to MLA."""
-        super().__init__()
+        super().__init__(fd_config)
         call, model = self._call, fd_config.model_config
         self._caller = Caller(call, **_NAMES)
         self.num_heads = whole_number(call, "num_heads", num_heads, 1, MAX_MLA_HEADS)
@@ -59,32 +58,24 @@ class LatentBackend(Backend):
             check_head_and_page(f"{call}: fd_config", dim, self.block_size)
         self.attn_softmax_scale = score_scale(nope_dim, getattr(model, "rope_scaling", None) or {})
         config.check_latent_sizes(call, model)
-        config.refuse_unimplemented(call, fd_config)
+        config.refuse_windows(call, fd_config)
         refuse_options(call, **{"causal=False": not getattr(model, "causal", True)})
         if isinstance(quant_type := config.setting(fd_config, "quant_config", "kv_cache_quant_type"), str):
             self._check_format(quant_type)
         self._invariant = settings.switch("FD_DETERMINISTIC_MODE")
-        self._check_mode()
-        self._signals = BackendSignals(call, fd_config)
-        self._announces = settings.switch("FDA_ENABLE")
-        self.attention_metadata: LatentStep | None = None
+        self._check_config(fd_config)
 
-    def get_attention_meta(self) -> LatentStep | None:
-        """The metadata of the latest init_attention_metadata()."""
-        return self.attention_metadata
-
-    def init_attention_metadata(self, forward_meta: Any) -> None:
-        """Starts a step, and fills the max_len_tensor_cpu on which the model branches.
-
-        That waits for the device. Raises ValueError, once, if it has refused a sequence of an earlier step.
-        """
-        tracing.leave_sot(recursive=True)
-        self._raise_earlier_faults()
-        step = self.attention_metadata = self._start_step(forward_meta)
+    def _begin_step(self, forward_meta: Any) -> LatentStep:
+        """Fills the max_len_tensor_cpu on which the model branches. That waits for the device."""
+        step = self._start_step(forward_meta)
         target = getattr(forward_meta, "max_len_tensor_cpu", None)
         if target is not None and not step.is_captured:
-            host_view(self._call, "max_len_tensor_cpu", target, 6)[:] = max_lengths(*step.host)
-        self._signals.begin_step(forward_meta)
+            maxima = host_view(self._call, "max_len_tensor_cpu", target, 6)
+            maxima[:] = max_lengths(*step.host)
+            step.absorbs_prompts = self._absorbs_prompts(step)
+            if step.absorbs_prompts:
+                maxima[1] = 0  # so that the model makes no call for prompts
+        return step
 
     @between_graphs
     def forward_mixed(
@@ -108,40 +99,50 @@ class LatentBackend(Backend):
         arguments.expect("k_pe", (latent.shape[0], 1, ROPE_DIM), latent.dtype)
         shape = ("pages", 1, self.block_size, self._cache_width)
         arguments.expect("cache", shape, "uint8" if self._cache_width == TILED_BYTES else latent.dtype)
-        result = self._check_call(arguments, latent.shape[0], latent.dtype)
-        for_decodes = self._is_for_decodes(k)
+        result = self._check_call(arguments, latent.shape[0], latent.dtype, forward_meta)
+        has_prompts = not self._is_for_decodes(k)
         if latent.shape[0]:
-            step = self._step(forward_meta, (layer_id, for_decodes))
-            out = self._run(step, q, k, v, (compressed_kv, k_pe[:, 0], cache[:, 0]))
+            step = self._step(forward_meta, (layer_id, not has_prompts))
+            step.absorbs_prompts &= not has_prompts  # a model that makes both calls all the same
+            has_prompts |= step.absorbs_prompts
+            out = self._run(step, q, k, v, (compressed_kv, k_pe[:, 0], cache[:, 0]), forward_meta)
         else:  # an empty micro-batch comes with no lengths or table
             out = frameworks.empty(q, (0, *result), latent.dtype)
-        if not for_decodes:
+        if has_prompts:
             self._signals.announce(layer_id, forward_meta)
         return out
 
     forward_decode = forward_extend = forward_mixed
 
-    def _check_mode(self) -> None:
-        pass
+    def _check_config(self, fd_config: Any) -> None:
+        raise NotImplementedError
+
+    def _absorbs_prompts(self, step: LatentStep) -> bool:
+        return False
 
     def _is_for_decodes(self, k: Tensor) -> bool:
         return False
 
-    def _check_call(self, arguments: Arguments, tokens: int, dtype: str) -> tuple[int, ...]:
+    def _check_call(
+        self, arguments: Arguments, tokens: int, dtype: str, forward_meta: Any
+    ) -> tuple[int, ...]:
         """Returns the shape of a token's result."""
         raise NotImplementedError
 
-    def _run(self, step: LatentStep, q: Tensor, k: Tensor, v: Tensor, write: Write) -> Tensor:
+    def _run(
+        self, step: LatentStep, q: Tensor, k: Tensor, v: Tensor, write: Write, forward_meta: Any
+    ) -> Tensor:
         raise NotImplementedError
 
     def _step(self, forward_meta: Any, call: tuple[int, bool]) -> LatentStep:
         """FastDeploy warms up and captures with one ForwardMeta, so a call that comes again starts a step."""
         step = getattr(forward_meta, "fd_attention_metadata", None)
-        if not (
-            isinstance(step, LatentStep) and call > step.last_call and step.every.describes(forward_meta)
-        ):
+        if not (isinstance(step, LatentStep) and step.every.describes(forward_meta)):
             step = self._start_step(forward_meta)
-        step.last_call = call
+        elif call <= step.last_call:
+            absorbs_prompts, step = step.absorbs_prompts, self._start_step(forward_meta)
+            step.absorbs_prompts = absorbs_prompts  # as max_len_tensor_cpu still says
+        step.last_call, step._begun_by = call, None
         return step
 
     def _start_step(self, forward_meta: Any) -> LatentStep:

@@ -9,6 +9,7 @@ from fd_attention.core.batch import AdapterBatch, Batch
 from fd_attention.core.checks import UnsupportedOptionError
 from fd_attention.core.operands import Caller
 from fd_attention.core.plan import Lengths, LengthsForm, Metadata, Select
+from fd_attention.fastdeploy.config import WHOLE_PROMPTS
 from fd_attention.fastdeploy.step import SlotBatch
 from fd_attention.ops._batch import Flags
 from fd_attention.ops._host import Integers, read, read_lengths
@@ -27,6 +28,8 @@ class LatentStep:
             SlotBatch(forward_meta, flags, caller, part) for part in Select
         )
         self.last_call = (-1, False)  # its layer_id, and whether it was for decodes
+        self.absorbs_prompts = False  # whether the call for decodes answers every row
+        self._begun_by: Any = None
         self._caller, self._flags = caller, flags
         self._key_sums = getattr(forward_meta, "cu_seqlens_k", None)
         self._packed: dict[tuple[int, int], Batch] = {}
@@ -41,13 +44,42 @@ class LatentStep:
         lengths, prompt = self.every._lengths, self.every._metadata.prompt
         return HostLengths(*read_lengths(self._caller.call, lengths.new, prompt, lengths.kv))
 
-    def refuse_prefixes(self, cause: str) -> None:
+    @functools.cached_property
+    def decodes_by_slot(self) -> Batch:
+        """The decodes, for a q that has a row for each slot."""
+        lengths = self.decodes._lengths._replace(form=LengthsForm.ROW_BY_SLOT)
+        return AdapterBatch(self._caller, lengths, self.decodes._metadata, self._flags)
+
+    @functools.cached_property
+    def continued_prompts(self) -> Integers:
+        """The slots whose prompt follows cached tokens."""
         new, prompt, cached = self.host
-        if (slots := np.flatnonzero((new > 0) & (prompt > 0) & (cached > 0))).size:
+        return np.flatnonzero((new > 0) & (prompt > 0) & (cached > 0))
+
+    @functools.cached_property
+    def whole_key_starts(self) -> Integers | None:
+        """cu_seqlens_k, if it has room for each prompt's cached keys before its new ones, as after 2.6."""
+        if self._key_sums is None:
+            return None
+        new, prompt, cached = self.host
+        starts = read(self._caller.call, cu_seqlens_k=self._key_sums)[0][: len(new) + 1]
+        is_whole = len(starts) == len(new) + 1 and (np.diff(starts) == cached + new)[prompt > 0].all()
+        return starts if is_whole else None
+
+    def refuse_prefixes(self, cause: str) -> None:
+        if (slots := self.continued_prompts).size:
             raise UnsupportedOptionError(
-                f"{self._caller.call}: the prompt in slot {slots[0]} follows {cached[slots[0]]} cached "
-                f"tokens, but {cause}. Turn off prefix caching and chunked prefill"
+                f"{self._caller.call}: the prompt in slot {slots[0]} follows {self.host.cached[slots[0]]} "
+                f"cached tokens, but {cause}. {WHOLE_PROMPTS}"
             )
+
+    def refuse_drafts(self, cause: str) -> None:
+        """In a capture, which reads no length, that is left to the plan."""
+        if (
+            not self.is_captured
+            and (slots := np.flatnonzero((self.host.new > 1) & (self.host.prompt == 0))).size
+        ):
+            raise UnsupportedOptionError(f"{self._caller.call}: slot {slots[0]} has drafts, but {cause}")
 
     def packed(self, tokens: int, keys: int) -> Batch:
         """The prompts, over the rows of a k and v that the model has expanded."""
@@ -65,18 +97,14 @@ class LatentStep:
         return self._packed[tokens, keys]
 
     def _key_starts(self, sums: Integers, tokens: int, keys: int) -> Integers:
-        """Later models put each slot's cached keys before its new ones, as cu_seqlens_k says. Earlier ones
-        expand the step's own rows, whatever it says."""
-        call, (new, prompt, cached) = self._caller.call, self.host
-        if self._key_sums is not None:
-            starts = read(call, cu_seqlens_k=self._key_sums)[0][: len(sums)]
-            whole = len(starts) == len(sums) and (np.diff(starts) == cached + new)[prompt > 0].all()
-            if whole and starts[-1] == keys:
-                return starts
+        """A model expands either each prompt's cached and new keys, or only the step's own rows."""
+        call, starts = self._caller.call, self.whole_key_starts
+        if starts is not None and starts[-1] == keys:
+            return starts
         if keys != tokens:
             raise ValueError(
                 f"{call}: k has {keys} rows, but must have q's {tokens}, or else each prompt's cached and "
                 "new tokens where forward_meta.cu_seqlens_k says"
             )
-        self.refuse_prefixes("k and v have only the new ones, as older versions of the model pass them")
+        self.refuse_prefixes("k and v have only the new ones")
         return sums

@@ -7,10 +7,13 @@ import functools
 import numbers
 from typing import Any
 
+from fd_attention.core import operations
+from fd_attention.core.batch import Batch
 from fd_attention.core.checks import UnsupportedOptionError
 from fd_attention.core.formats import FP8
 from fd_attention.core.layout import check_window
 from fd_attention.core.operands import Caller, Operands, Options
+from fd_attention.runtime import frameworks
 from fd_attention.runtime.frameworks import Tensor, dtype_name
 
 BY_TOKEN = "block_wise_fp8"
@@ -76,6 +79,8 @@ def translate(
     linear_shift: Tensor = None,
     linear_smooth: Tensor = None,
     sink_size: int = 0,
+    v_head_dim: int | None = None,
+    norm_first: bool = False,
 ) -> tuple[Caller, Operands, Options]:
     """The arguments of core.operations, from ones named as in append_attention.
 
@@ -86,7 +91,7 @@ def translate(
     options = _options(
         caller, sizes, page_size, cache_quant_type, compute_type, causal, sliding_window, sink_size,
         logits_soft_cap, invariant, rope_3d, use_neox_rotary_style, rms_norm_eps,
-        out_linear_in_scale, quant_max_bound, quant_min_bound,
+        out_linear_in_scale, quant_max_bound, quant_min_bound, v_head_dim, norm_first,
     )  # fmt: skip
     encoding, output = options.encoding, options.output
     if encoding == "none":
@@ -110,6 +115,28 @@ def translate(
         sinks, alibi_slopes, linear_shift, linear_smooth,
     ))  # fmt: skip
     return caller, operands, options
+
+
+def attend_with_full_heads(
+    caller: Caller, batch: Batch, operands: Operands, options: Options, full_columns: int
+) -> Tensor:
+    """write_and_attend(), whose first columns have no window. As in FastDeploy, that takes two passes.
+
+    The one with no window comes first, since it is the one that refuses more.
+    """
+    full = operations.write_and_attend(caller, batch, operands, without_window(options))
+    out = operations.write_and_attend(caller, batch, operands, options)
+    frameworks.copy_columns(out, full, full_columns)
+    return out
+
+
+def without_window(options: Options) -> Options:
+    return options._replace(window=None, sink_keys=0)
+
+
+def result_width(options: Options) -> int:
+    assert options.sizes
+    return options.sizes[0] * (options.v_dim or options.sizes[2])
 
 
 def result_dtype(qkv: Tensor, options: Options) -> str:
@@ -152,26 +179,31 @@ def _options(
     out_scale: float | None,
     highest: float | None,
     lowest: float | None,
+    v_dim: int | None,
+    norm_first: bool,
 ) -> Options:
     if compute_type not in COMPUTE_DTYPES:
         raise ValueError(
             f"{caller.call}: compute_type is {compute_type!r}, but must be one of {', '.join(COMPUTE_DTYPES)}"
         )
+    window = check_window(caller.call, window or None, causal=True) or None  # mask offsets may stand in
     return Options(
         sizes,
         page_size,
         COMPUTE_DTYPES[compute_type],
         encoding_of(caller.call, caller.name_of("encoding"), quant_type),
         causal=bool(causal),
-        window=check_window(caller.call, window or None, causal=True) or None,  # mask offsets may stand in
-        sink_keys=sink_size,
+        window=window,
+        sink_keys=sink_size if window else 0,  # they only ever exempt keys from a window
         soft_cap=soft_cap or None,
         invariant=bool(invariant),
         rope_form="by_sequence" if rope_3d else "shared",
         neox=bool(neox),
+        norm_first=norm_first,
         q_eps=eps,
         k_eps=eps,
         output=_output(caller, out_scale, highest, lowest),
+        v_dim=v_dim,
     )
 
 

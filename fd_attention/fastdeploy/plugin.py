@@ -1,4 +1,4 @@
-"""The entry point through which FastDeploy selects these backends. docs/fastdeploy.md has the set-up."""
+"""The entry point that FD_PLUGINS=fd_attention makes FastDeploy call. docs/fastdeploy.md has the set-up."""
 
 import functools
 import importlib
@@ -9,74 +9,75 @@ from typing import Any
 
 from fd_attention.fastdeploy.backend import FlashAttentionBackend
 from fd_attention.fastdeploy.dsa import DSAAttentionBackend
-from fd_attention.fastdeploy.host import ATTENTION, host_module, with_host_base
+from fd_attention.fastdeploy.host import ATTENTION, with_host_base
 from fd_attention.fastdeploy.mla import MLAAttentionBackend
-from fd_attention.runtime import settings
 
-_VARIABLE, _DEFAULT = "FD_ATTENTION_BACKEND", "FLASH_ATTN"
-# With the module that has FastDeploy's class of the same name.
-_BACKENDS: dict[str, tuple[type, str]] = {
-    _DEFAULT: (FlashAttentionBackend, "flash_attn_backend"),
-    "MLA_ATTN": (MLAAttentionBackend, "mla_attention_backend"),
-    "DSA_ATTN": (DSAAttentionBackend, "dsa_attention_backend"),
+_VARIABLE, _DEFAULT = "FD_ATTENTION_BACKEND", "APPEND_ATTN"
+_BACKENDS: dict[str, type] = {
+    _DEFAULT: FlashAttentionBackend,
+    "FLASH_ATTN": FlashAttentionBackend,
+    "FLASH_MASK_ATTN": FlashAttentionBackend,
+    "MLA_ATTN": MLAAttentionBackend,
+    "DSA_ATTN": DSAAttentionBackend,
 }
 _log = logging.getLogger("fd_attention")
 
 
 def register() -> None:
-    """With FDA_ENABLE=1, puts the chosen backend in the place of FastDeploy's class of that name."""
-    if not settings.switch("FDA_ENABLE") or host_module("fastdeploy") is None:
-        return
+    """Makes FastDeploy's selector answer with this package's backends. It may be called again."""
     selector: Any = importlib.import_module(f"{ATTENTION}.attention_selecter")
-    if not isinstance(selector._get_attn_backend, _CheckedSelection):
-        selector._get_attn_backend = _CheckedSelection(selector._get_attn_backend)
-    # Unset would mean FastDeploy's default backend. It reads the variable at each use; workers inherit it.
-    choice = os.environ[_VARIABLE] = os.environ.get(_VARIABLE) or _DEFAULT
-    backend, module = _chosen()
-    for name in (f"{ATTENTION}.{module}", ATTENTION):
-        vars(importlib.import_module(name))[backend.__name__] = with_host_base(backend)
-    selector._get_attn_backend.cache_clear()
-    _announce(choice)
+    if not isinstance(selector._get_attn_backend, _Selection):
+        selector._get_attn_backend = _Selection(selector._get_attn_backend)
+    _announce(os.environ.get(_VARIABLE, _DEFAULT))
 
 
-class _CheckedSelection:
-    """FastDeploy's memoised choice, which now fails rather than give another backend.
+def selected_backend() -> type:
+    """The class that a worker would get in this environment, by FastDeploy's own loader and selector."""
+    importlib.import_module("fastdeploy.plugins.model_register").load_model_register_plugins()
+    backend: type = importlib.import_module(f"{ATTENTION}.attention_selecter").get_attention_backend()
+    return backend
 
-    Some callers only log what a plugin raises, and would go on to serve with the stock kernels.
+
+class _Selection:
+    """In place of FastDeploy's memoised choice.
+
+    It refuses a choice that it cannot serve, as register() does: some callers only log what a plugin raises.
     """
 
-    def __init__(self, select: Callable[..., Any]) -> None:
+    def __init__(self, select: Callable[[Any], Any]) -> None:
         self._select = select
 
-    def __call__(self, *args: Any, **keywords: Any) -> Any:
-        ours, _ = _chosen()
-        backend = self._select(*args, **keywords)
-        if not issubclass(backend, ours):
+    def __call__(self, choice: Any) -> type:
+        ours, stock = with_host_base(_backend_for(getattr(choice, "name", choice))), self._select(choice)
+        if stock.__module__.partition(".")[0] != "fastdeploy":
             raise RuntimeError(
-                f"fd_attention: FDA_ENABLE=1, but FastDeploy selected {backend!r}; "
-                "another plugin or this version of FastDeploy overrides the choice"
+                f"fd_attention: another plugin has put {stock!r} in the place of FastDeploy's backend. "
+                "Leave one of the two out of FD_PLUGINS"
             )
-        return backend
+        # The runner gives a model its positions only if the backend is an instance of its own class for MLA.
+        stock.register(ours)
+        return ours
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._select, name)
 
 
-def _chosen() -> tuple[type, str]:
-    if (name := os.environ.get(_VARIABLE, "")) not in _BACKENDS:
+def _backend_for(choice: str) -> type:
+    if choice not in _BACKENDS:
         raise ValueError(
-            f"fd_attention: FDA_ENABLE=1 conflicts with {_VARIABLE}={name}. Set that to one of "
-            f"{', '.join(_BACKENDS)} or leave it unset, or unset FDA_ENABLE"
+            f"fd_attention: {_VARIABLE}={choice} is not supported. Set it to one of {', '.join(_BACKENDS)}, "
+            "leave it unset, or take fd_attention out of FD_PLUGINS"
         )
-    return _BACKENDS[name]
+    return _BACKENDS[choice]
 
 
 @functools.cache
 def _announce(choice: str) -> None:
     """Makes the package's log visible. A backend names its kernels at its first step, on its own device."""
+    name = _backend_for(choice).__name__
     if not _log.hasHandlers():
         handler = logging.StreamHandler()
         handler.setFormatter(logging.Formatter("%(levelname)s %(asctime)s %(process)d %(name)s: %(message)s"))
         _log.addHandler(handler)
     _log.setLevel(_log.level or logging.INFO)
-    _log.info("%s=%s now selects fd_attention.%s", _VARIABLE, choice, _BACKENDS[choice][0].__name__)
+    _log.info("%s=%s now selects fd_attention.%s", _VARIABLE, choice, name)

@@ -26,8 +26,8 @@ from fd_attention.runtime.kernels import is_capturing
 _CALL = "the staged route"
 # What gqa_rope_write_cache and flash_attn_func have no argument for, in the core's words.
 _REFUSED_OPERANDS = ("input_scale", "bias", "sinks", "slopes")
-_REFUSED_OPTIONS = ("window", "soft_cap", "output", "invariant")
-_OPTION_NAMES = {"window": "sliding_window", "invariant": "FD_DETERMINISTIC_MODE"}
+_REFUSED_OPTIONS = ("window", "soft_cap", "output", "invariant", "v_dim")
+_OPTION_NAMES = {"window": "sliding_window", "invariant": "FD_DETERMINISTIC_MODE", "v_dim": "v_head_dim"}
 # Of a ForwardMeta, in the order of get_block_shape_and_split_kv_block.
 _TILE_FIELDS = (
     "decoder_batch_ids", "decoder_tile_ids_per_batch", "decoder_num_blocks_cpu",
@@ -38,9 +38,9 @@ _TILE_FIELDS = (
 _BLOCK_SHAPES_Q = (64, 16)  # the encoder's and the decoder's, as FastDeploy's runner has them
 
 
-def prefers_staged(qkv: Tensor) -> bool:
+def prefers_staged(like: Tensor, head_dim: int) -> bool:
     """Whether this route would reach FlashAttention 4."""
-    return default_version(qkv) == 4
+    return default_version(like, head_dim) == 4
 
 
 class _Prefill(NamedTuple):
@@ -131,7 +131,7 @@ class StagedStep:
         # Not the ForwardMeta's, whose tail may be stale.
         cu_seqlens_q = frameworks.from_numpy(qkv, self._host_lengths[0].astype(np.int32))
         mask = None
-        if self._offsets is not None or (causal and prefers_staged(qkv)):
+        if self._offsets is not None or (causal and prefers_staged(qkv, sizes[2])):
             mask = ops.get_attn_mask_q(cu_seqlens_q, cu_seqlens_k, self._offsets, keys.item())
         return _Prefill(cu_seqlens_q, cu_seqlens_k, keys.item(), mask)
 

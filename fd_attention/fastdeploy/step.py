@@ -3,7 +3,7 @@
 from typing import Any
 
 from fd_attention.core.batch import AdapterBatch
-from fd_attention.core.checks import refuse_options
+from fd_attention.core.checks import UnsupportedOptionError
 from fd_attention.core.operands import Caller
 from fd_attention.core.plan import Lengths, LengthsForm, Metadata, Select
 from fd_attention.fastdeploy.layer import NAMES
@@ -37,7 +37,11 @@ class SlotBatch(AdapterBatch):
         new, prompt, cached, table, offsets, tree, delta, pre_caches = [
             getattr(forward_meta, name, None) for name in _FIELDS
         ]
-        refuse_options(caller.call, rope_3d_delta=delta, pre_caches_length=bool(pre_caches))
+        if delta is not None or pre_caches:
+            raise UnsupportedOptionError(
+                f"{caller.call}: forward_meta.{'pre_caches_length' if delta is None else 'rope_3d_delta'} is "
+                "not supported, since its maths is not known. Unset FD_PLUGINS to serve this model"
+            )
         lengths = Lengths(LengthsForm.SLOTS, new, cached, select)
         super().__init__(caller, lengths, Metadata(table, offsets, tree, prompt), flags)
 

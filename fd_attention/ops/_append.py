@@ -8,11 +8,11 @@ from fd_attention.core.operands import Caller
 from fd_attention.core.plan import Lengths, LengthsForm, Metadata, Select
 from fd_attention.core.tensors import check_apart
 from fd_attention.core.untraced import between_graphs
-from fd_attention.fastdeploy.layer import NAMES, translate
+from fd_attention.fastdeploy.layer import NAMES, attend_with_full_heads, translate
 from fd_attention.ops._batch import OpBatch, layer_of
 from fd_attention.ops._host import host_view
 from fd_attention.ops._signals import prepare_signal
-from fd_attention.runtime import frameworks, settings
+from fd_attention.runtime import settings
 from fd_attention.runtime.frameworks import Tensor
 
 _APPEND, _WITH_OUTPUT = Caller("append_attention", **NAMES), Caller("append_attention_with_output", **NAMES)
@@ -105,16 +105,11 @@ def _append(
     batch = OpBatch(caller, device, _lengths(given, prefill, decode), metadata)
     lengths = (given[f"seq_lens_{name}"] for name in ("this_time", "encoder", "decoder"))
     signal = prepare_signal(call, given["kv_signal_data"], *lengths)
-    unwindowed = options._replace(window=None, sink_keys=0)  # sink keys only ever exempt from a window
     if options.window and full_columns:
         batch.rehearse(caller, operands, options)
-        full = operations.write_and_attend(caller, batch, operands, unwindowed)
-        out = operations.write_and_attend(caller, batch, operands, options)
-        frameworks.copy_columns(out, full, full_columns)
+        out = attend_with_full_heads(caller, batch, operands, options, full_columns)
     else:
-        out = operations.write_and_attend(
-            caller, batch, operands, options if options.window else unwindowed, out
-        )
+        out = operations.write_and_attend(caller, batch, operands, options, out)
     if signal and prefill:
         signal()
     return out

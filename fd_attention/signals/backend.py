@@ -4,7 +4,7 @@ import os
 import threading
 from typing import Any
 
-from fd_attention.core.checks import whole_number
+from fd_attention.core.checks import UnsupportedOptionError, whole_number
 from fd_attention.fastdeploy.config import setting
 from fd_attention.runtime import settings
 from fd_attention.runtime.frameworks import Tensor
@@ -28,6 +28,7 @@ class BackendSignals:
 
         self._call, self._mode = call, setting(fd_config, "parallel_config", "pd_disaggregation_mode")
         self._slots: Slots | None = None  # while this backend signals
+        self._is_in_graph = False
         if self._mode in (None, "None"):
             self._mode = None
             return
@@ -50,11 +51,13 @@ class BackendSignals:
         """Raises TimeoutError if the reader has stayed away, or OSError if its queue is gone."""
         if not self._mode:
             return
-        if not destinations.signals_are_on() or settings.switch("FD_PD_TRANSFER_VIA_STORAGE"):
+        if not _are_wanted():
             if self._slots:  # graphs may still hold this backend's announcements
                 outbox().begin(self._call, None, self._slots)
             self._slots = None
             return
+        if self._is_in_graph:
+            self.enter_static_graph()
         lengths = [getattr(forward_meta, name, None) for name in _LENGTHS]
         slots = slots_of(self._call, *lengths)
         self._slots, self._whole, self._halves = slots.unread(), lengths[0], {}
@@ -67,6 +70,15 @@ class BackendSignals:
             queue = None if is_dummy else destinations.open_queue(self._rank)
             outbox().begin(self._call, queue, slots, self._layers)
 
+    def enter_static_graph(self) -> None:
+        """Such a graph's layers announce nothing, so it is refused as soon as they should."""
+        if self._mode and _are_wanted():
+            raise UnsupportedOptionError(
+                f"{self._call}: signalling in a static graph is not supported. Give a prefill instance a "
+                "graph_opt_level of 0"
+            )
+        self._is_in_graph = True
+
     def announce(self, layer_id: int, forward_meta: Any) -> None:
         """Announces the layer if the step has a prefill slot, which the device decides. Repeats are free."""
         if not self._slots:
@@ -78,6 +90,10 @@ class BackendSignals:
                     self._halves[layer_id] = half
                     return
         outbox().announce(self._call, self._layers.start + int(layer_id), self._slots)
+
+
+def _are_wanted() -> bool:
+    return destinations.signals_are_on() and not settings.switch("FD_PD_TRANSFER_VIA_STORAGE")
 
 
 def _device_id(rank: int) -> int | str:

@@ -18,13 +18,13 @@ from fd_attention.core.batch import _BATCH, Batch
 from fd_attention.core.checks import refuse_options
 from fd_attention.core.operands import Caller, Operands, Options
 from fd_attention.fastdeploy import attributes, step
-from fd_attention.fastdeploy.layer import result_dtype
+from fd_attention.fastdeploy.layer import result_dtype, result_width, without_window
 from fd_attention.runtime.frameworks import Tensor, dtype_name
 from fd_attention.static import guards, load_paddle_op
 from fd_attention.static.description import Description, encode
 
 _LAYER_FIELDS = tuple(attributes._NAMES.split())
-_META_FIELDS = (*step._FIELDS, "caches", "rotary_embs", "rope_already_applied")
+_META_FIELDS = (*step._FIELDS, "caches", "rotary_embs", "swa_rotary_embs", "rope_already_applied")
 _NUMBERS = ("form", "select", "key_rows")  # the fields of Lengths that are no tensors
 
 
@@ -48,13 +48,22 @@ def _gather(owner: Any, names: tuple[str, ...]) -> dict[str, Any]:
 
 
 def _backend_layer(backend: Any, qkv: Tensor, layer: dict[str, Any], meta: dict[str, Any]) -> Tensor:
-    on_host = {"the staged route": backend._route == "staged", "signalling": backend._signals._mode}
-    refuse_options(step.CALL, **{f"{name} in a static graph": value for name, value in on_host.items()})
+    refuse_options(step.CALL, **{"the staged route in a static graph": backend._route == "staged"})
+    backend._signals.enter_static_graph()
     forward_meta = SimpleNamespace(**{name: _latest(value) for name, value in meta.items()})
-    get = {name: value for name, value in layer.items() if value is not None}.get
+    get = {name: _latest(value) for name, value in layer.items() if value is not None}.get
     caller, operands, options = backend._translate(qkv, layer["layer_id"], get, forward_meta)
-    out = _Result([backend.num_heads * backend.head_dim], result_dtype(qkv, options))
-    return _append("write_and_attend", caller, step.SlotBatch(forward_meta, {}), operands, options, out)[0]
+    batch, result = (
+        step.SlotBatch(forward_meta, {}),
+        _Result([result_width(options)], result_dtype(qkv, options)),
+    )
+
+    def attend(options: Options) -> Tensor:
+        return _append("write_and_attend", caller, batch, operands, options, result)[0]
+
+    if options.window and (columns := backend._full_columns(options)):  # as attend_with_full_heads()
+        return paddle.concat([attend(without_window(options))[:, :columns], attend(options)[:, columns:]], 1)
+    return attend(options)
 
 
 def write(caller: Caller, batch: Batch, operands: Operands, options: Options) -> None:

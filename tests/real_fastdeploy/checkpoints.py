@@ -61,6 +61,23 @@ def make(family, folder, masks=None, **fields):
     return folder
 
 
+def as_qwen2(llama, folder):
+    """FastDeploy has no Llama, and a Qwen2 whose biases are 0 is the same model."""
+    names = (
+        "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads"
+    )
+    names += " max_position_embeddings rms_norm_eps rope_parameters pad_token_id bos_token_id eos_token_id"
+    config = transformers.Qwen2Config(**{name: getattr(llama.config, name) for name in names.split()})
+    with torch.device("meta"):
+        model = transformers.Qwen2ForCausalLM(config)
+    weights = {name: weight.clone() for name, weight in llama.state_dict().items()}
+    biases = {name: torch.zeros(x.shape) for name, x in model.state_dict().items() if name.endswith(".bias")}
+    model.load_state_dict(weights | biases, assign=True)
+    model.save_pretrained(folder)
+    _edit_config(folder, _as_published)
+    return folder
+
+
 def _impose(masks, model):
     heads, length = model.config.num_attention_heads, TOKENS.shape[1]
     head, row, key = np.ogrid[:heads, :length, :length]

@@ -1,4 +1,4 @@
-"""These tests run FastDeploy's own Python on the CPU. docs/fastdeploy_tests.md has the set-up."""
+"""These tests run FastDeploy's own Python on the CPU. docs/testing.md has the set-up."""
 
 import functools
 import json
@@ -11,6 +11,7 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 TREES = [Path(tree) for tree in os.environ.get("FDA_FASTDEPLOY_TREE", "").split(os.pathsep) if tree]
+PYTHON = os.environ.get("FDA_FASTDEPLOY_PYTHON", sys.executable)
 _SKIP = pytest.mark.skip(reason="needs a FastDeploy source tree, named by FDA_FASTDEPLOY_TREE")
 
 
@@ -21,7 +22,7 @@ class Host:
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("FD_")}
         self.tree, self._folder, self._calls, self.log = tree, folder, 0, ""
         self._process = subprocess.Popen(
-            [os.environ.get("FDA_FASTDEPLOY_PYTHON", sys.executable), Path(__file__).with_name("host") / "server.py", tree, folder],
+            [PYTHON, Path(__file__).with_name("host") / "server.py", tree, folder],
             env=inherited | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"} | variables,
             cwd=folder, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True,
         )  # fmt: skip

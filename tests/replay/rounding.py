@@ -31,7 +31,7 @@ class ExactLayer:
         """The output, and a bound on the error of each element: both [tokens, heads, head_dim]."""
         rows = qkv.double().split(metadata["seq_lens_this_time"].tolist())
         slots = zip(rows, metadata["seq_lens_decoder"].tolist(), metadata["block_tables"].long(), strict=True)
-        outs, bounds = zip(*(self._sequence(*slot) for slot in slots), strict=True)
+        outs, bounds = zip(*(self._sequence(*slot) for slot in slots if len(slot[0])), strict=True)
         return torch.cat(outs), torch.cat(bounds)
 
     def _sequence(self, qkv: torch.Tensor, cached: int, table: torch.Tensor) -> tuple[torch.Tensor, ...]:

@@ -1,6 +1,7 @@
-"""The example's own steps through FlashAttentionBackend on each GPU kernel family, against the CPU's results.
+"""A real model's steps through FlashAttentionBackend on each GPU kernel family, against the CPU's results.
 
-FDA_RECORDING names a file from record.py. Without it, a short recording is made here, which needs Paddle.
+FDA_RECORDING names a file from record.py, or from FastDeploy's runner. Without it, a short recording of the
+example is made here, which needs Paddle.
 """
 
 import importlib.util

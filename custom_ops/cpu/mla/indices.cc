@@ -1,5 +1,6 @@
 // Turns FastDeploy's sparse indices into positions: a prompt's name rows of the step, and a decode's name
-// slots.
+// slots. In invariant mode a token's positions are then sorted, with -1 last.
+#include <algorithm>
 #include <vector>
 
 #include "cpu/mla/rows.h"
@@ -31,6 +32,8 @@ void find_positions(const MlaArgs& args) {
         if (index != -1 && (args.chosen.row(token)[i] = position_at(index)) < 0)
           return report(args.fault, Fault::kIndex, seq);
       }
+      unsigned* row = reinterpret_cast<unsigned*>(args.chosen.row(token));
+      if (args.shape.invariant) std::sort(row, row + args.chosen.count);
     }
   }
 }

@@ -1,6 +1,7 @@
 // Turns FastDeploy's sparse indices into positions: a prompt's name rows of the step, and a decode's name
 // slots. A CTA takes up to kIndices of one token's. For a decode it hashes the pages that they name, and then
 // looks each entry of the sequence's table row up among those, so its memory does not grow with the context.
+// In invariant mode a token's positions are then sorted, with -1 last.
 #include "cuda/launch.cuh"
 #include "cuda/ptx.cuh"
 #include "rules/mla.h"
@@ -96,6 +97,35 @@ __global__ void __launch_bounds__(kThreads) positions_kernel(const __grid_consta
   }
 }
 
+constexpr int kSortThreads = 1024, kMostSharedIndices = 8192;
+
+// A bitonic network in which every exchange puts the lesser first, so that it needs no padding to a power of
+// two. A CTA takes a token.
+__global__ void __launch_bounds__(kSortThreads) sort_kernel(const Indices chosen) {
+  __shared__ unsigned copy[kMostSharedIndices];
+  wait_for_earlier();
+  allow_later();
+  const int count = chosen.count;
+  unsigned* row = reinterpret_cast<unsigned*>(chosen.row(blockIdx.x));
+  unsigned* values = count <= kMostSharedIndices ? copy : row;
+  for (int i = threadIdx.x; i < count; i += kSortThreads) values[i] = row[i];
+  __syncthreads();
+  for (int half = 1; half < count; half *= 2) {
+    for (int distance = half; distance; distance /= 2) {
+      for (int pair = threadIdx.x;; pair += kSortThreads) {
+        const int low = 2 * pair - (pair & (distance - 1));
+        const int high = low ^ (distance == half ? 2 * half - 1 : distance);
+        if (low >= count) break;
+        if (high >= count) continue;
+        const unsigned a = values[low], b = values[high];
+        values[low] = min(a, b), values[high] = max(a, b);
+      }
+      __syncthreads();
+    }
+  }
+  for (int i = threadIdx.x; i < count; i += kSortThreads) row[i] = values[i];
+}
+
 }  // namespace
 }  // namespace fda
 
@@ -106,5 +136,8 @@ FDA_EXPORT const char* fda_mla_positions(const MlaArgs* args) {
     DeviceGuard guard(args->launch.device);
     const dim3 grid(args->shape.tokens, ceil_div(args->indices.count, kIndices));
     launch("finding the indices' positions", positions_kernel, grid, kThreads, 0, args->launch.stream, *args);
+    if (args->shape.invariant)
+      launch("sorting the positions", sort_kernel, grid.x, kSortThreads, 0, args->launch.stream,
+             args->chosen);
   });
 }

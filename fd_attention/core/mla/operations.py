@@ -52,14 +52,17 @@ def gather(
     return out
 
 
-def positions_of(call: str, q: Tensor, indices: Tensor, latent_cache: Tensor, batch: Batch) -> Tensor:
+def positions_of(
+    call: str, q: Tensor, indices: Tensor, latent_cache: Tensor, batch: Batch, invariant: bool = False
+) -> Tensor:
     """FastDeploy's indices [tokens, top_k] as mla_attention() takes them, for a batch that has `prompt`.
 
     A prompt's are rows of the step, and a decode's are slots. One that is not its sequence's is a fault.
+    They come in no fixed order, so `invariant` sorts them.
     """
     assert batch._metadata.prompt is not None
     operands = Operands(q, latent_cache=latent_cache, indices=indices)
-    operation = Operation(call, "positions", batch, operands, Options())
+    operation = Operation(call, "positions", batch, operands, Options(invariant=invariant))
     chosen = frameworks.empty(q, indices.shape, "int32")
     operation.run(chosen=chosen)
     return chosen

@@ -25,7 +25,8 @@ def _nothing(*_, **__):
     pass
 
 
-save_output = set_data_ipc = unset_data_ipc = recover_decode_task = step_paddle = _nothing
+save_output = set_data_ipc = unset_data_ipc = recover_decode_task = _nothing
+step_paddle = step_system_cache = speculate_step_paddle = speculate_step_system_cache = _nothing
 set_stop = set_stop_value_multi_ends = set_value_by_flags_and_idx = _nothing
 
 
@@ -88,7 +89,7 @@ def speculate_get_output_padding_offset(offsets, tokens, *_):
 def speculate_pre_process(tokens, input_ids, new, drafts, prompt, cached):
     outputs = read(speculate_get_seq_lens_output(new, prompt, cached))
     slots = np.repeat(np.arange(len(outputs)), outputs)
-    packed = _pack(input_ids, new, prompt, cached, drafts, tokens)
+    packed = _pack(input_ids, new, prompt, None, drafts, tokens)
     return *packed, _int32(_sums(outputs)), _int32(slots), _int32([outputs.sum()])
 
 

@@ -1,8 +1,11 @@
 """What the tests call in FastDeploy's process."""
 
 from pathlib import Path
+from unittest import mock
 
+import ml_dtypes
 import numpy as np
+import paddle
 import sandbox
 from worker import PAGE_SIZE, SLOTS, Worker, make_config
 
@@ -34,8 +37,12 @@ def teach(model, steps, capability=9, **options):
     worker = Worker(make_config(model, **options))
     if worker.config.graph_opt_config.graph_opt_level:
         worker.warm_up()
+    from fd_attention.static import description
+
     lesson = _Lesson(worker, dict(np.load(Path(model, "expected.npz"))))
-    return {"backend": name_of(type(worker.backend)), "errors": [lesson.run(**step) for step in steps]}
+    with mock.patch.object(description, "decode", wraps=description.decode) as static_op:
+        errors = [lesson.run(**step) for step in steps]
+    return {"backend": name_of(type(worker.backend)), "errors": errors, "static_ops": static_op.call_count}
 
 
 class _Lesson:
@@ -60,7 +67,7 @@ class _Lesson:
             worker.stop_after_next_step(slot)
 
         # Verifying drafts takes compiled ops, so such a step ends with the model and is booked here.
-        logits = np.split(worker.step(sample=not has_drafts), np.cumsum(new)[:-1])
+        logits = np.split(worker.logits(worker.step(sample=not has_drafts)), np.cumsum(new)[:-1])
         errors = []
         for slot in np.flatnonzero(new).tolist():
             kept = right.get(slot, new[slot])
@@ -77,3 +84,50 @@ class _Lesson:
         pages = _PAGES[text][: begin // PAGE_SIZE] + _PAGES[slot][begin // PAGE_SIZE :]
         positions = self.expected["positions"][text, :length] if "positions" in self.expected else None
         self.worker.schedule(slot, self.expected["tokens"][text, :length], begin, end, pages, positions)
+
+
+def check():
+    """What `python -m fd_attention check` prints about FastDeploy."""
+    from fd_attention.commands import check
+
+    return check._fastdeploy_selects()
+
+
+def cache_scales(model, rank, ranks, absmax):
+    """Loads an fp8 cache's scales into FastDeploy's own layer, on one rank, and stores a token of ones.
+
+    Returns the codes in the key cache, and the output, by head.
+    """
+    config = make_config(model, rank=rank, ranks=ranks)
+    from fastdeploy.model_executor.forward_meta import ForwardMeta
+    from fastdeploy.model_executor.layers.attention import Attention, get_attention_backend
+    from fastdeploy.model_executor.layers.quantization.mix_quant import MixQuantConfig
+
+    config.quant_config = MixQuantConfig("wint8", "wint8", kv_cache_quant_type="float8_e4m3fn")
+    layer = Attention(config, 0, prefix="attn")
+    layer.load_state_dict({f"attn.cache{side}_matmul.activation_scale": np.float32(absmax) for side in "kv"})
+    backend = get_attention_backend()(config, layer.kv_num_heads, layer.num_heads, layer.head_dim)
+    caches = [paddle.zeros(shape, "uint8") for shape in backend.get_kv_cache_shape(1, "float8_e4m3fn")]
+    one, zero = (paddle.to_tensor([n], "int32") for n in (1, 0))
+    lengths = {"seq_lens_encoder": one, "seq_lens_this_time": one, "seq_lens_decoder": zero}
+    meta = ForwardMeta(one, attn_backend=backend, block_tables=zero[None], caches=caches, **lengths)
+    backend.init_attention_metadata(meta)
+    out = layer(
+        qkv=paddle.ones([1, (layer.num_heads + 2 * layer.kv_num_heads) * layer.head_dim]), forward_meta=meta
+    )
+    codes = caches[0].numpy()[0, :, 0, 0].view(ml_dtypes.float8_e4m3fn).astype(float)
+    return {"codes": codes.tolist(), "out": out.numpy()[0, :: layer.head_dim].tolist()}
+
+
+def start(model, capability=9, **options):
+    """Up to the point where a worker would take requests."""
+    sandbox.set_capability(capability)
+    return name_of(type(Worker(make_config(model, **options)).backend))
+
+
+def build_backend(model, **options):
+    """As the engine's process does. The model itself is not loaded."""
+    config = make_config(model, **options)
+    from fastdeploy.model_executor.layers.attention import get_attention_backend
+
+    return get_attention_backend()(config, 1, 4, 64).get_kv_cache_shape(3)

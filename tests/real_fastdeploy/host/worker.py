@@ -5,9 +5,9 @@ import json
 import sys
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import compiled_ops
-import numpy as np
 import paddle
 from compiled_ops import read, write
 
@@ -82,28 +82,30 @@ class Worker:
         self.config, self.runner = config, GPUModelRunner(config, "cpu", 0, 0, 0)
         self.backend, self.inputs = self.runner.attn_backends[0], self.runner.share_inputs
         if self.runner.speculative_decoding:  # verifying drafts takes compiled ops
-            self.runner._dummy_sampler_run = lambda *_, **__: self._end_every_slot()
+            self.runner._dummy_sampler_run = lambda *_, **__: self._decode_once()
         self.runner.load_model()
         self.runner.profile_run()
         self.runner.update_share_input_block_num(pages)
         self.running = 0
 
-    def _end_every_slot(self):
+    def _decode_once(self):
+        """Takes a dummy run from its prompts to a decode, and from that to its end."""
+        prompts = read(self.inputs["seq_lens_encoder"])
         for slot in range(self.inputs["seq_lens_this_time"].shape[0]):
-            self.set_lengths(slot, 0, 0)
+            self.set_lengths(slot, int(prompts[slot] > 0), prompts[slot])
 
     def warm_up(self):
         """The worker's own method, with CUDA graphs that run what they would capture."""
         from fastdeploy.model_executor.graph_optimization import cudagraph_piecewise_backend as graphs
         from fastdeploy.worker.gpu_worker import GpuWorker
 
-        def run_eagerly(self, **keywords):
-            is_static = keywords["forward_meta"].exist_prefill != self.full_cuda_graph
-            return (self.runnable if is_static else self.dy_runnable)(**keywords)
-
-        graphs.CudaGraphPiecewiseBackend.__call__ = run_eagerly
+        graphs.ConcreteSizeEntry.use_cudagraph = property(lambda _: False, lambda *_: None)
         worker = SimpleNamespace(fd_config=self.config, model_runner=self.runner)
-        GpuWorker.graph_optimize_and_warm_up_model(worker)
+        # SOT traces again when a flag of the ForwardMeta flips, and FastDeploy then gives up. From 2.5 on,
+        # this one flips in a warm-up without CUDA graphs, with any backend.
+        exist_prefill = self.runner.exist_prefill if self.runner.use_cudagraph else lambda: True
+        with mock.patch.object(self.runner, "exist_prefill", exist_prefill):
+            GpuWorker.graph_optimize_and_warm_up_model(worker)
 
     def lengths(self):
         """For each running slot: its new tokens, its cached ones, and whether it is a prompt."""
@@ -143,7 +145,7 @@ class Worker:
             write(self.inputs[f"seq_lens_{name}"], lengths)
 
     def step(self, sample=True):
-        """execute_model(), to its end or to the model's. Returns every row's logits."""
+        """execute_model(), to its end or to the model's. Returns the model's output."""
         hidden, rows = [], int(self.lengths()[0].sum())
 
         def keep(layer, inputs, output):
@@ -156,5 +158,8 @@ class Worker:
         with contextlib.suppress(_ForwardEnded):
             self.runner.execute_model([], self.running)
         hook.remove()
-        more = [self.runner.forward_meta][: model.compute_logits.__code__.co_argcount - 2]
-        return np.asarray(model.compute_logits(hidden[0][:rows], *more).numpy())
+        return hidden[0][:rows]
+
+    def logits(self, hidden):
+        compute = self.runner.model.compute_logits
+        return compute(hidden, *[self.runner.forward_meta][: compute.__code__.co_argcount - 2]).numpy()

@@ -25,6 +25,11 @@ def queue_key(queue_id, rank):
     return ((opt.st_dev & 0xF) << 28) | ((opt.st_ino & 0xFF) << 20) | ((queue_id << (4 + rank)) & 0xFFFFF)
 
 
+def queue_key_in_2_4(rank):
+    opt = os.stat("/opt/")
+    return ((1024 + rank) & 0xFF) << 24 | (opt.st_dev & 0xFF) << 16 | opt.st_ino & 0xFFFF
+
+
 def find_queue(key, flags=0):
     return libc.msgget(ctypes.c_int32(key), flags)
 

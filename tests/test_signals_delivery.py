@@ -8,6 +8,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import messager
 import pytest
@@ -176,12 +177,14 @@ def test_a_key_can_be_given_for_each_rank(cpu, instance, monkeypatch):
     assert (instance.messages(cpu, key), instance.messages(cpu)) == ([(0, [(0, 0, 5)])], [])
 
 
-def test_the_default_key_and_that_of_older_versions(monkeypatch):
+@pytest.mark.parametrize("version", ["2.4.0", "2.4.1", "2.5.0", "2.6.0-dev", "2.40.0", "Unknown", None])
+def test_the_default_key_is_that_of_the_running_fastdeploy(monkeypatch, version):
+    monkeypatch.setitem(sys.modules, "fastdeploy", version and SimpleNamespace(__version__=version))
+    old = messager.queue_key_in_2_4(2) if version in ("2.4.0", "2.4.1") else None
     monkeypatch.delenv("INFERENCE_MSG_QUEUE_ID", raising=False)
-    assert destinations._queue_key(2) == messager.queue_key(1024, 2)
-    monkeypatch.setenv("FDA_SIGNAL_QUEUE_KEY", "ftok")
-    opt = os.stat("/opt/")
-    assert destinations._queue_key(2) == 2 << 24 | (opt.st_dev & 0xFF) << 16 | opt.st_ino & 0xFFFF
+    assert destinations._queue_key(2) == (old or messager.queue_key(1024, 2))
+    monkeypatch.setenv("INFERENCE_MSG_QUEUE_ID", "8002")
+    assert destinations._queue_key(2) == (old or messager.queue_key(8002, 2))
 
 
 def test_expert_parallelism_names_the_segments_otherwise(cpu, instance, monkeypatch):
@@ -197,6 +200,7 @@ def test_expert_parallelism_names_the_segments_otherwise(cpu, instance, monkeypa
     [
         ("FDA_SIGNAL_QUEUE_KEY", "7"),  # too few for this rank
         ("FDA_SIGNAL_QUEUE_KEY", "0,0,0,0"),
+        ("FDA_SIGNAL_QUEUE_KEY", "ftok"),
         ("FDA_SIGNAL_TIMEOUT", "0"),
         ("FDA_SIGNAL_TIMEOUT", "nan"),
         ("FDA_SIGNAL_PERMISSIONS", "rw"),

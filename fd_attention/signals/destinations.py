@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import mmap
 import os
+import sys
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
@@ -86,17 +87,17 @@ def _open_word(path: str) -> Word:
 
 
 def _queue_key(rank: int) -> int:
-    chosen = os.environ.get("FDA_SIGNAL_QUEUE_KEY")
-    if chosen == "ftok":
-        return int(_libc.ftok(_KEY_FOLDER.encode(), 1024 + rank)) % 2**32
-    if chosen:
+    if os.environ.get("FDA_SIGNAL_QUEUE_KEY"):
         return _setting(
             "FDA_SIGNAL_QUEUE_KEY",
             "",
             lambda keys: int(keys.split(",")[rank], 0),
             lambda key: 0 < key < 2**32,
-            f"ftok, or keys from 1 to 0xffffffff with commas between, one for each rank up to {rank}",
+            f"keys from 1 to 0xffffffff with commas between, one for each rank up to {rank}",
         )
+    # A worker has imported FastDeploy. Any other process is left without it.
+    if getattr(sys.modules.get("fastdeploy"), "__version__", "").startswith("2.4."):
+        return int(_libc.ftok(_KEY_FOLDER.encode(), 1024 + rank)) % 2**32
     queue_id = _setting("INFERENCE_MSG_QUEUE_ID", "1024", int, lambda number: number >= 0, "a whole number")
     folder = os.stat(_KEY_FOLDER)
     return (folder.st_dev & 0xF) << 28 | (folder.st_ino & 0xFF) << 20 | (queue_id << (4 + rank)) & 0xFFFFF

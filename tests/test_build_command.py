@@ -1,0 +1,157 @@
+"""python -m fd_attention build: which libraries a model's config asks for."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from fd_attention.__main__ import main
+from fd_attention.commands.target import find_targets
+from fd_attention.runtime import compile_cache
+
+LLAMA = {"num_attention_heads": 9, "num_key_value_heads": 3, "hidden_size": 576, "torch_dtype": "bfloat16"}
+DEEPSEEK = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128}
+DEEPSEEK |= {"dtype": "bfloat16"}
+SMALL_STEP = "bench 3x1:100 1x20:40 --heads 4 --kv-heads 2 --head-dim 32 --page-size 16 --cpu --repeats 1"
+
+
+@pytest.fixture(scope="module")
+def target():
+    return next(target for target in find_targets(None) if not target.is_gpu)
+
+
+@pytest.fixture
+def config_file(tmp_path):
+    def write(config):
+        (tmp_path / "config.json").write_text(config if isinstance(config, str) else json.dumps(config))
+        return str(tmp_path)
+
+    return write
+
+
+@pytest.fixture
+def built_for(config_file, monkeypatch):
+    """The names of the libraries that `build` asks for."""
+
+    def run(config, arguments):
+        built = []
+        monkeypatch.setattr(compile_cache, "build", built.append)
+        assert main(["build", config_file(config), *arguments.split()]) == 0
+        return {library.name for library in built}
+
+    return run
+
+
+def test_build_covers_every_kernel_that_a_step_of_the_model_may_need(built_for):
+    kernels = {
+        f"attend_sm{arch}_sm{arch}_bfloat16_64_64{cache}_invariant{adjusts}"
+        for arch in (80, 90)
+        for cache in ("", "_int4")
+        for adjusts in ("", "_adjusts")
+    }
+    others = {"binding", "cuda_sm80", "cuda_sm90", "signals", "signals_sm80", "signals_sm90"}
+    assert built_for(LLAMA, "--arch 80 90 --cache-format int4 --invariant") == kernels | others
+
+
+@pytest.mark.parametrize(
+    ("config", "arguments", "shapes"),
+    [
+        (LLAMA | {"head_dim": None}, "--dtype float16", {"float16_64_64"}),
+        ({"dtype": "float16", "text_config": LLAMA | {"head_dim": 256}}, "", {"float16_256_256"}),
+        (LLAMA | {"kv_channels": 96}, "", {"bfloat16_128_128"}),
+        (
+            LLAMA | {"head_dim": 192, "v_head_dim": 128, "swa_head_dim": 64},
+            "",
+            {"bfloat16_192_128", "bfloat16_64_64"},
+        ),
+    ],
+)
+def test_build_reads_the_dtype_and_the_head_sizes(config, arguments, shapes, built_for):
+    built = " ".join(built_for(config, f"--arch 90 {arguments}"))
+    assert set(re.findall(r"b?float16_\d+_\d+", built)) == shapes
+
+
+@pytest.mark.parametrize(
+    ("fields", "arguments", "formats", "dims"),
+    [
+        ({}, "", ["plain"], "192_128"),
+        ({}, "--cache-format fp8 --invariant", ["plain", "fp8"], "192_128"),
+        (
+            {"index_topk": 2048, "qk_nope_head_dim": 192, "v_head_dim": 256},
+            "",
+            ["plain", "fp8_ds_mla"],
+            "256_256",
+        ),
+    ],
+)
+def test_build_covers_both_forms_of_mla_and_fastdeploys_format(fields, arguments, formats, dims, built_for):
+    kernels = {f"mla_attend_sm90_sm90_bfloat16_{name}" for name in formats}
+    kernels |= {"mla_sm90", "mla_select_sm90_sm90", f"attend_sm90_sm90_bfloat16_{dims}"}
+    others = {"binding", "cuda_sm90", "signals", "signals_sm90"}
+    assert built_for(DEEPSEEK | fields, f"--arch 90 {arguments}") == kernels | others
+
+
+def test_build_covers_a_block_sparse_models_dense_layers_too(built_for):
+    built = built_for(LLAMA | {"blocksparse_block_size": 64}, "--arch 80")
+    options = ("", "_adjusts", "_blocks", "_adjusts_blocks")
+    assert {name for name in built if "attend" in name} == {
+        f"attend_sm80_sm80_bfloat16_64_64{x}" for x in options
+    }
+
+
+def test_build_serves_mla_on_the_cpu(built_for):
+    built = built_for(DEEPSEEK, "--kernels portable --paddle-op")
+    assert built == {"binding", "cpu_portable", "signals", "paddle_op"}
+
+
+@pytest.mark.parametrize(
+    ("config", "arguments", "message"),
+    [
+        (DEEPSEEK, "--cache-format int4", "MLA attention are plain, fp8, fp8_ds_mla, not int4"),
+        (DEEPSEEK | {"v_head_dim": 512}, "", "head_dim of 512"),
+        (DEEPSEEK | {"kv_lora_rank": 256}, "", "MLA needs (512, 64)"),
+        (LLAMA, "--cache-format fp8_ds_mla", "int4, not fp8_ds_mla"),
+        (LLAMA | {"torch_dtype": "float32"}, "--arch 90", "needs --dtype bfloat16 or float16"),
+        (LLAMA | {"head_dim": 512}, "", "head_dim of 512"),
+        (LLAMA | {"head_dim": 80}, "--cache-format int4", "a multiple of 32"),
+        (LLAMA | {"head_dim": "64"}, "", "head_dim must be a whole number"),
+        (LLAMA | {"num_key_value_heads": 2}, "", "no whole multiple"),
+        (LLAMA, "--arch 75", "8.0 or later"),
+        ({"model_type": "mamba"}, "", "has no num_attention_heads"),
+        ("[1]", "", "cannot be read as a JSON object"),
+        ("{", "", "cannot be read as a JSON object"),
+    ],
+)
+def test_build_refuses_what_it_cannot_serve(config, arguments, message, built_for, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        built_for(config, arguments)
+    assert message in capsys.readouterr().err
+
+
+def test_what_build_lists_serves_from_a_read_only_cache_with_no_compiler(
+    target, config_file, tmp_path, capsys
+):
+    family, cache = target.chosen_family(), tmp_path / "cache"
+    assert main(["build", config_file(LLAMA), "--kernels", family]) == 0
+    cache.mkdir()
+    copies = {shutil.copy(path, cache) for path in capsys.readouterr().out.split()}
+    cache.chmod(0o555)
+
+    command = f"-m fd_attention {SMALL_STEP} --tflops 1 --gbps 1 --framework {target.framework.__name__}"
+    variables = {"FDA_CACHE_DIR": str(cache), "CXX": "absent", "PYTHONPATH": os.pathsep.join(sys.path)}
+    printed = subprocess.check_output(
+        [sys.executable, *command.split()], env=os.environ | variables, text=True, timeout=300
+    )
+
+    assert f"{family} kernels" in printed
+    assert set(map(str, cache.iterdir())) == copies
+
+
+def test_build_names_a_missing_config(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["build", "/absent/config.json"])
+    assert "No such file" in capsys.readouterr().err

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from fd_attention.runtime import compile_cache, libraries, precompile
+from fd_attention.runtime import compile_cache, kernels, libraries, native, precompile
 from fd_attention.runtime.libraries import Library, Variant
 from fd_attention.runtime.toolchain import BuildError
 from fd_attention.signals import libraries as signals
@@ -26,6 +26,14 @@ extern "C" __attribute__((visibility("default"))) int runtime_version() {
   int version = 0;
   cudaRuntimeGetVersion(&version);
   return version;
+}
+"""
+AS_SM80 = """
+static_assert(__CUDA_ARCH_LIST__ == 800);
+__global__ void ampere() {
+#ifdef __CUDA_ARCH__
+  static_assert(__CUDA_ARCH__ == 800);
+#endif
 }
 """
 SPILLS = """
@@ -136,12 +144,53 @@ def test_one_cpu_library_serves_every_format_and_mode(built_by):
     assert built_by("--cache-format int4 fp8 --invariant --adjusts --blocks --mla") == built_by("")
 
 
+@pytest.mark.parametrize(
+    ("family", "arch", "target"),
+    [
+        ("sm80", 90, "compute_80,code=sm_90"),
+        ("sm90", 90, "compute_90a,code=sm_90a"),
+        ("sm80", 80, "compute_80,code=sm_80"),
+        ("sm80", 89, "compute_89,code=sm_89"),
+        ("sm80", 100, "compute_100,code=sm_100"),
+    ],
+)
+def test_all_that_a_family_loads_has_one_target_and_is_precompiled(
+    family, arch, target, built_by, monkeypatch
+):
+    loaded = set()
+    monkeypatch.setattr(native, "address", lambda library, symbol: loaded.add(library))
+    chosen = kernels.Kernels(family, arch)
+    chosen.attend(Variant("bfloat16", 192, 128))
+    for work in ("attend", "select", "write", "gather"):
+        chosen.mla(work, "bfloat16", "plain")
+
+    assert len(loaded) == 5
+    targets = {flag for library in loaded for flag in library.flags if "gencode" in flag}
+    assert targets == {f"-gencode=arch={target}"}
+    assert loaded <= built_by(f"--arch {arch} --kernels {family} --mla")
+
+
+def test_the_sm80_family_alone_serves_the_ops_beside_flash_attention_2(built_by):
+    assert libraries.gpu_common(90) in built_by("--arch 90 --kernels sm80")
+
+
+@needs_nvcc
+def test_the_sm80_family_on_hopper_takes_an_a100s_branches_on_the_host_too(tmp_path, monkeypatch):
+    """cuda/launch.cuh goes by the list on the host to ask for a dependent launch."""
+    (tmp_path / "tiny.cu").write_text(AS_SM80)
+    monkeypatch.setattr(compile_cache, "SOURCES", tmp_path)
+    flags = libraries.gpu_attend("sm80", 90, Variant("bfloat16", 128, 128)).flags
+    path = compile_cache.build(Library("tiny", "nvcc", ("tiny.cu",), flags))
+    assert "for 'sm_90'" in compile_cache.log_of(path).read_text()
+
+
 def test_families_can_be_named(built_by):
     built = built_by("--arch cpu 90 --kernels sm90 sm80 portable --dtype float16")
     assert {library.name for library in built} == {
         "binding",
         "cpu_portable",
         "cuda_sm90",
+        "cuda_sm80_sm90",
         "signals",
         "signals_sm90",
         "attend_sm90_sm90_float16_128_128",
@@ -156,6 +205,8 @@ def test_families_can_be_named(built_by):
         pytest.param(libraries.paddle_op, marks=needs_paddle),
         lambda: libraries.cpu("portable"),
         lambda: libraries.gpu_common(100),
+        lambda: libraries.gpu_common(90, "sm80"),
+        lambda: libraries.gpu_mla("write", "sm80", 90, "float16", "fp8"),
         lambda: signals.library(90),
         lambda: libraries.gpu_attend("sm80", 90, Variant("float16", 136, 72)),
         lambda: libraries.gpu_attend("sm90", 90, Variant("bfloat16", 128, 128, "int4", invariant=True)),
@@ -166,8 +217,8 @@ def test_families_can_be_named(built_by):
         lambda: libraries.gpu_mla("gather", "sm80", 86, "float16", "fp8"),
     ],
     ids=[
-        *("binding", "paddle_op", "cpu", "common", "signals", "attend", "invariant", "adjusts", "blocks"),
-        *("mla_attend", "mla_select", "mla_gather"),
+        *("binding", "paddle_op", "cpu", "common", "common_sm80", "mla_write_sm80", "signals", "attend"),
+        *("invariant", "adjusts", "blocks", "mla_attend", "mla_select", "mla_gather"),
     ],
 )
 def test_the_command_in_a_miss_builds_the_missing_library(make, built_by, monkeypatch):

@@ -40,6 +40,7 @@ class Library:
     uses_tvm_ffi: bool = False
     precompile_args: str = "--arch cpu"
     uses_paddle: bool = False
+    arch: int = 0  # of the GPU that it runs on
 
     @property
     def precompile_command(self) -> str:
@@ -64,7 +65,14 @@ def cpu(family: str) -> Library:
     return Library(f"cpu_{family}", "c++", sources + mla, ("-fopenmp", *CPU_FLAGS[family]))
 
 
-def _target(arch: int) -> str:
+def _stands_in_for_sm80(family: str | None, arch: int) -> bool:
+    """Hopper has a family of its own, so there the sm80 family is the very PTX that an A100 runs."""
+    return (family, arch) == ("sm80", 90)
+
+
+def _target(family: str | None, arch: int) -> str:
+    if _stands_in_for_sm80(family, arch):
+        return f"-gencode=arch=compute_80,code=sm_{arch}"
     name = "90a" if arch == 90 else str(arch)
     return f"-gencode=arch=compute_{name},code=sm_{name}"
 
@@ -73,11 +81,18 @@ def _element(dtype: str) -> str:
     return f"-DFDA_ELEMENT={'__half' if dtype == 'float16' else '__nv_bfloat16'}"
 
 
-def gpu_common(arch: int) -> Library:
-    """Plan and write for one architecture (90 is sm_90), at every dtype and shape."""
+def _any_shape(name: str, sources: tuple[str, ...], family: str | None, arch: int, args: str = "") -> Library:
+    if _stands_in_for_sm80(family, arch):
+        name, args = f"{name}_{family}", f" --kernels {family}{args}"
+    flags = (_target(family, arch), *settings.nvcc_flags())
+    args = f"--arch {arch}{args}"
+    return Library(f"{name}_sm{arch}", "nvcc", sources, flags, precompile_args=args, arch=arch)
+
+
+def gpu_common(arch: int, family: str | None = None) -> Library:
+    """Plan and write for an architecture (90 is sm_90) and a family, by default its best, at every shape."""
     sources = ("cuda/device.cu", "cuda/plan.cu", "cuda/write.cu", "cuda/gather.cu", "cuda/quantise.cu")
-    flags = (_target(arch), *settings.nvcc_flags())
-    return Library(f"cuda_sm{arch}", "nvcc", sources, flags, precompile_args=f"--arch {arch}")
+    return _any_shape("cuda", sources, family, arch)
 
 
 def gpu_attend(family: str, arch: int, variant: Variant) -> Library:
@@ -86,7 +101,7 @@ def gpu_attend(family: str, arch: int, variant: Variant) -> Library:
     qk_dim, v_dim = (-(-dim // 64) * 64 for dim in (qk_dim, v_dim))
     debug = settings.switch("FDA_DEBUG")
     flags = (
-        _target(arch),
+        _target(family, arch),
         _element(dtype),
         f"-DFDA_QK_DIM={qk_dim}",
         f"-DFDA_V_DIM={v_dim}",
@@ -104,19 +119,19 @@ def gpu_attend(family: str, arch: int, variant: Variant) -> Library:
     args = f"--arch {arch} --kernels {family} --dtype {dtype} --head-dim {qk_dim}/{v_dim}"
     args += f" --cache-format {cache_format}" * (cache_format != "plain")
     args += " --invariant" * invariant + " --adjusts" * adjusts + " --blocks" * blocks
-    return Library(name, "nvcc", (f"{family}/attend.cu",), flags, precompile_args=args)
+    return Library(name, "nvcc", (f"{family}/attend.cu",), flags, precompile_args=args, arch=arch)
 
 
 def gpu_mla(work: str, family: str, arch: int, dtype: str, latent_format: str) -> Library:
     """The library that has fda_mla_<work>. Only attention is compiled for a dtype and a format."""
-    flags, args = (_target(arch), *settings.nvcc_flags()), f"--arch {arch} --kernels {family} --mla"
     if work not in ("attend", "select"):
         sources = ("cuda/mla/write.cu", "cuda/mla/gather.cu", "cuda/mla/indices.cu")
-        return Library(f"mla_sm{arch}", "nvcc", sources, flags, precompile_args=f"--arch {arch} --mla")
+        return _any_shape("mla", sources, family, arch, " --mla")
+    flags, args = (_target(family, arch), *settings.nvcc_flags()), f"--arch {arch} --kernels {family} --mla"
     name = f"mla_{work}_{family}_sm{arch}"
     if work == "attend":
         name, args = f"{name}_{dtype}_{latent_format}", f"{args} {latent_format} --dtype {dtype}"
         flags += (_element(dtype), f"-DFDA_LATENT_FORMAT={LATENT_FORMATS.index(latent_format)}")
     if settings.switch("FDA_DEBUG"):
         name, flags = f"{name}_debug", (*flags, "-DFDA_DEBUG", "-lineinfo")
-    return Library(name, "nvcc", (f"{family}/mla/{work}.cu",), flags, precompile_args=args)
+    return Library(name, "nvcc", (f"{family}/mla/{work}.cu",), flags, precompile_args=args, arch=arch)

@@ -37,7 +37,7 @@ def select(
                 attend += [libraries.gpu_attend(family, arch, variant) for variant in variants]
                 for work, latent in itertools.product(("attend", "select", "write"), latents):
                     attend.append(libraries.gpu_mla(work, family, arch, *latent))
-            others.append(libraries.gpu_common(arch))
+                others.append(libraries.gpu_common(arch, family))
         else:  # all of them by default, as the machine that serves may have another processor
             others += [libraries.cpu(family) for family in named or available]
     if unused:
@@ -119,6 +119,8 @@ def selected_by(args: argparse.Namespace, variants: Sequence[Variant], latents: 
         raise ValueError("--jobs must be at least 1")
     signalling = [signals.library(arch) for arch in (0, *args.arch)]
     kernels = select(args.arch, variants, args.kernels, latents)
+    # Beside flash_attn_func(version=2), the ops that write the cache are the best family's.
+    kernels += [libraries.gpu_common(arch) for arch in args.arch if arch]
     return kernels + signalling + [libraries.paddle_op()] * args.paddle_op
 
 

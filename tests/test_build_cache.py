@@ -15,7 +15,7 @@ from pathlib import Path
 
 import pytest
 
-from fd_attention.runtime import compile_cache, libraries, settings
+from fd_attention.runtime import compile_cache, libraries, settings, toolchain
 from fd_attention.runtime.compile_cache import build
 from fd_attention.runtime.libraries import Library
 from fd_attention.runtime.toolchain import BuildError
@@ -82,6 +82,17 @@ def start_builder(root):
 
 def entries(root):
     return sorted(path.suffix for path in (root / "cache").iterdir() if path.suffix != ".lock")
+
+
+@contextlib.contextmanager
+def another_user():
+    if os.geteuid():
+        pytest.skip("only root can act as two users")
+    os.seteuid(65534)
+    try:
+        yield
+    finally:
+        os.seteuid(0)
 
 
 @contextlib.contextmanager
@@ -165,12 +176,56 @@ def test_a_damaged_library_is_rebuilt_or_named(damage, monkeypatch):
 
 
 def test_a_read_only_cache_serves_hits_and_names_the_cause_of_a_miss(root):
-    path = build(TINY)
-    path.with_suffix(".lock").unlink(missing_ok=True)
+    build(TINY)
+    for lock in (root / "cache").glob("*.lock"):
+        lock.unlink()
     with read_only(root / "cache"):
         assert answer(build(TINY)) == 42
         with pytest.raises(BuildError, match=r"cache: .*Permission denied.*FDA_CACHE_DIR"):
             build(replace(TINY, flags=("-DOTHER",)))
+
+
+@pytest.fixture(params=[0o777, 0o1777], ids=["open", "sticky"])
+def shared_cache(root, request):
+    """A folder that all may write, whose users keep their new files private."""
+    (root / "cache").mkdir()
+    (root / "cache").chmod(request.param)
+    umask = os.umask(0o077)
+    yield root / "cache"
+    os.umask(umask)
+
+
+def test_what_another_users_failed_build_left_blocks_nobody(shared_cache, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(BuildError, match="exit status 1"):
+        patch.setenv("CXX", "false")
+        build(TINY)
+    compile_cache.log_of(compile_cache._entry(TINY)).touch()  # as from a builder killed while it published
+    with another_user():
+        assert answer(build(TINY)) == 42
+
+
+def test_one_users_library_serves_another(shared_cache, monkeypatch):
+    path = build(TINY)
+    monkeypatch.setenv("FDA_NO_COMPILE", "1")
+    with another_user():
+        assert answer(build(TINY)) == 42
+        assert "tiny.cc" in compile_cache.log_of(path).read_text()
+
+
+def test_two_users_who_compile_at_once_both_get_the_library(shared_cache, root, monkeypatch):
+    compile_library = toolchain.compile_library
+
+    def overtaken(*arguments):
+        log = compile_library(*arguments)
+        os.seteuid(0)
+        assert start_builder(root).communicate(timeout=20)[0] == "42\n"
+        os.seteuid(65534)
+        return log
+
+    monkeypatch.setattr(toolchain, "compile_library", overtaken)
+    with another_user():
+        assert answer(build(TINY)) == 42
+    assert entries(root) == [".log", ".so"]
 
 
 def test_a_cache_folder_that_cannot_be_made_is_named(root):
@@ -242,7 +297,7 @@ def test_a_missing_compiler_says_what_to_install(compiler, variables, message, m
     for name, value in {"PATH": "", **variables}.items():
         monkeypatch.setenv(name, value)
     with pytest.raises(BuildError, match=message):
-        build(replace(TINY, compiler=compiler))
+        build(replace(TINY, compiler=compiler, arch=90))
 
 
 def test_extra_nvcc_flags_reach_the_cuda_libraries_alone(monkeypatch):

@@ -6,12 +6,13 @@ import os
 import shlex
 import shutil
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from fd_attention.runtime import compile_cache, kernels, libraries, native, precompile
-from fd_attention.runtime.libraries import Library, Variant
+from fd_attention.runtime.libraries import Variant
 from fd_attention.runtime.toolchain import BuildError
 from fd_attention.signals import libraries as signals
 
@@ -96,7 +97,7 @@ def only_source(tmp_path, monkeypatch):
 
     def use(text):
         (tmp_path / "tiny.cu").write_text(text)
-        library = Library("tiny", "nvcc", ("tiny.cu",), libraries.gpu_common(90).flags)
+        library = replace(libraries.gpu_common(90), name="tiny", sources=("tiny.cu",))
         monkeypatch.setattr(compile_cache, "SOURCES", tmp_path)
         monkeypatch.setattr(precompile, "selected_by", lambda *_: [library])
 
@@ -179,8 +180,8 @@ def test_the_sm80_family_on_hopper_takes_an_a100s_branches_on_the_host_too(tmp_p
     """cuda/launch.cuh goes by the list on the host to ask for a dependent launch."""
     (tmp_path / "tiny.cu").write_text(AS_SM80)
     monkeypatch.setattr(compile_cache, "SOURCES", tmp_path)
-    flags = libraries.gpu_attend("sm80", 90, Variant("bfloat16", 128, 128)).flags
-    path = compile_cache.build(Library("tiny", "nvcc", ("tiny.cu",), flags))
+    library = libraries.gpu_attend("sm80", 90, Variant("bfloat16", 128, 128))
+    path = compile_cache.build(replace(library, sources=("tiny.cu",)))
     assert "for 'sm_90'" in compile_cache.log_of(path).read_text()
 
 

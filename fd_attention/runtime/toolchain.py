@@ -2,11 +2,14 @@
 
 import importlib.util
 import os
+import re
 import shlex
 import shutil
 import subprocess
 from pathlib import Path
 
+from fd_attention.runtime import cuda_releases
+from fd_attention.runtime.cuda_releases import Release
 from fd_attention.runtime.libraries import Library
 
 # With `-z defs` a call into a library that we do not link, such as libcuda, fails here and not at loading.
@@ -37,16 +40,35 @@ def find_compiler(library: Library) -> list[str]:
         home = os.environ.get("CUDA_HOME")
         command = [str(Path(home, "bin", "nvcc")) if home else "nvcc"]
         problem = f"CUDA_HOME={home} holds no bin/nvcc" if home else "there is no nvcc on PATH"
-        remedy = (
-            "Install the CUDA toolkit, 12.6 or later (`conda install -c conda-forge cuda-nvcc=12.6`), "
-            "and set CUDA_HOME to its folder"
-        )
+        remedy = cuda_releases.remedy(library.arch)
     if not shutil.which(command[0]):
         raise BuildError(
             f"cannot compile {library.name}: {problem}. {remedy}. Or copy into FDA_CACHE_DIR a cache made on "
             f"another machine by `{library.precompile_command}`."
         )
     return command
+
+
+def check_nvcc(compiler: list[str], library: Library) -> Release:
+    """Its release, if it can build this library and the driver can run the result."""
+    printed = _run(library, [*compiler, "--version"])
+    found = re.search(r"release (\d+)\.(\d+)", printed)
+    if not found:
+        raise BuildError(f"cannot compile {library.name}: nvcc names no CUDA release:\n{printed}")
+    release, elsewhere = Release(int(found[1]), int(found[2])), ""
+    if release < cuda_releases.OLDEST:
+        problem = f"CUDA {release}, but the kernels need {cuda_releases.OLDEST} or later"
+    elif conflict := cuda_releases.driver_conflict(release):
+        problem = conflict
+        elsewhere = " To compile for another machine, hide this one's GPUs with CUDA_VISIBLE_DEVICES=''."
+    elif f"sm_{library.arch}" not in _run(library, [*compiler, "--list-gpu-code"]).split():
+        problem = f"CUDA {release}, which cannot build for sm_{library.arch}"
+    else:
+        return release
+    raise BuildError(
+        f"cannot compile {library.name}: {shutil.which(compiler[0])} is from {problem}. "
+        f"{cuda_releases.remedy(library.arch)}.{elsewhere}"
+    )
 
 
 def paddle_folder() -> Path:

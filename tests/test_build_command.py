@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+import socket
 import subprocess
 import sys
 
@@ -13,7 +14,10 @@ from fd_attention.__main__ import main
 from fd_attention.commands.target import find_targets
 from fd_attention.runtime import compile_cache
 
-LLAMA = {"num_attention_heads": 9, "num_key_value_heads": 3, "hidden_size": 576, "torch_dtype": "bfloat16"}
+SIZES = {"num_attention_heads": 9, "num_key_value_heads": 3, "hidden_size": 576}
+LLAMA = SIZES | {"head_dim": 64, "torch_dtype": "bfloat16"}
+GEMMA_3_12B = {"hidden_size": 3840, "num_attention_heads": 16, "num_key_value_heads": 8}
+QWEN = {"hidden_size": 896, "num_attention_heads": 14, "num_key_value_heads": 2}
 DEEPSEEK = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128}
 DEEPSEEK |= {"dtype": "bfloat16"}
 SMALL_STEP = "bench 3x1:100 1x20:40 --heads 4 --kv-heads 2 --head-dim 32 --page-size 16 --cpu --repeats 1"
@@ -60,9 +64,20 @@ def test_build_covers_every_kernel_that_a_step_of_the_model_may_need(built_for):
 @pytest.mark.parametrize(
     ("config", "arguments", "shapes"),
     [
-        (LLAMA | {"head_dim": None}, "--dtype float16", {"float16_64_64"}),
+        (LLAMA, "--dtype float16", {"float16_64_64"}),
+        (SIZES | {"head_dim": 64}, "", {"bfloat16_64_64", "float16_64_64"}),
+        ({"dtype": "float32", "llm_config": LLAMA}, "", {"bfloat16_64_64"}),
+        (
+            {"thinker_config": {"text_config": LLAMA}, "talker_config": {"head_dim": 8}},
+            "",
+            {"bfloat16_64_64"},
+        ),
+        (LLAMA | {"head_dim": 192, "v_head_dim": 128}, "", {"bfloat16_192_128"}),
+        (LLAMA | {"swa_v_head_dim": 128}, "", {"bfloat16_64_64", "bfloat16_64_128"}),
+        (LLAMA | {"head_dim": None, "v_head_dim": 128}, "--head-dim 192", {"bfloat16_192_128"}),
+        ({"model_type": "unheard_of", "dtype": "float16"}, "--head-dim 256/64", {"float16_256_64"}),
         ({"dtype": "float16", "text_config": LLAMA | {"head_dim": 256}}, "", {"float16_256_256"}),
-        (LLAMA | {"kv_channels": 96}, "", {"bfloat16_128_128"}),
+        (LLAMA | {"head_dim": None, "kv_channels": 96}, "", {"bfloat16_128_128"}),
         (
             LLAMA | {"head_dim": 192, "v_head_dim": 128, "swa_head_dim": 64},
             "",
@@ -73,6 +88,97 @@ def test_build_covers_every_kernel_that_a_step_of_the_model_may_need(built_for):
 def test_build_reads_the_dtype_and_the_head_sizes(config, arguments, shapes, built_for):
     built = " ".join(built_for(config, f"--arch 90 {arguments}"))
     assert set(re.findall(r"b?float16_\d+_\d+", built)) == shapes
+
+
+@pytest.mark.parametrize(
+    ("config", "shapes"),
+    [
+        ({"model_type": "gemma3", "text_config": GEMMA_3_12B | {"model_type": "gemma3_text"}}, {"256_256"}),
+        ({"model_type": "gemma2", "hidden_size": 2048, "num_attention_heads": 16}, {"256_256"}),
+        ({"model_type": "gemma3", "text_config": {"hidden_size": 2560}}, {"256_256"}),
+        ({"model_type": "llava", "text_config": {"model_type": "llama"}}, {"128_128"}),
+        ({"model_type": "internvl_chat", "llm_config": QWEN | {"model_type": "qwen2"}}, {"64_64"}),
+        ({"model_type": "llava", "llm_config": QWEN | {"model_type": "qwen2"}}, {"64_64"}),
+        ({"model_type": "qwen2_5_omni", "thinker_config": {"text_config": QWEN}}, {"64_64"}),
+        (QWEN | {"model_type": "ernie4_5", "head_dim": None}, {"64_64"}),  # null is not its default of 128
+        (QWEN | {"model_type": "qwen2_5_vl"}, {"64_64"}),
+        ({"model_type": "gpt2", "n_embd": 1024, "n_head": 8}, {"128_128"}),
+        ({"model_type": "mimo_v2_flash", "head_dim": 192}, {"192_128"}),
+        ({"model_type": "unheard_of", "text_config": {"model_type": "deepseek_v3"}}, {"192_128"}),
+        ({"model_type": "gemma4_text", "head_dim": 64, "global_head_dim": 128}, {"64_64", "128_128"}),
+    ],
+)
+def test_transformers_supplies_the_sizes_that_a_config_leaves_out(config, shapes, built_for):
+    pytest.importorskip("transformers")
+    built = " ".join(built_for(config, "--arch 90 --dtype float16"))
+    assert set(re.findall(r"float16_(\d+_\d+)", built)) == shapes
+
+
+def test_gemma_3s_head_size_is_not_the_quotient(built_for):
+    """240 would share the kernel of 256, but is no size for int4."""
+    pytest.importorskip("transformers")
+    config = {"model_type": "gemma3", "torch_dtype": "bfloat16", "text_config": GEMMA_3_12B}
+    assert "attend_sm90_sm90_bfloat16_256_256_int4" in built_for(config, "--arch 90 --cache-format int4")
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        SIZES,
+        SIZES | {"model_type": "unheard_of", "auto_map": {"AutoConfig": "remote.Config"}},
+        {"model_type": "llava", "text_config": SIZES | {"model_type": "unheard_of"}},
+        {"model_type": "llava", "llm_config": SIZES},
+        {"model_type": "edgetam"},  # its class asks the hub for a backbone
+    ],
+)
+def test_an_unknown_head_size_is_asked_for_offline(config, built_for, tmp_path, monkeypatch, capsys):
+    looked_up = []
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *args, **more: looked_up.append(args) or [])
+    (tmp_path / "remote.py").write_text("raise SystemExit('the model folder ran')")
+    with pytest.raises(SystemExit, match="2"):
+        built_for(config, "--arch 90")
+    assert "--head-dim" in capsys.readouterr().err
+    assert not looked_up
+
+
+def test_without_transformers_only_a_gpu_needs_the_flag(built_for, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    config = SIZES | {"model_type": "llama", "dtype": "float16"}
+    assert "cpu_portable" in built_for(config, "")
+    assert "attend_sm90_sm90_float16_64_64" in built_for(config, "--arch 90 --head-dim 64")
+    with pytest.raises(SystemExit, match="2"):
+        built_for(config, "--arch 90")
+    assert re.search("transformers is not installed.*--head-dim", capsys.readouterr().err)
+
+
+def quantised(quant_type):
+    return {"quantization_config": {"quantization": "mix_quant", "kv_cache_quant_type": quant_type}}
+
+
+@pytest.mark.parametrize(
+    ("config", "arguments", "formats"),
+    [
+        (LLAMA | quantised(None), "", []),
+        (LLAMA | quantised("int8"), "", ["int8_by_channel"]),
+        (LLAMA | quantised("float8_e4m3fn"), "", ["fp8"]),
+        (LLAMA | quantised("block_wise_fp8"), "", ["fp8_by_token"]),
+        ({"text_config": LLAMA} | quantised("int4_zp"), "", ["int4"]),
+        ({"text_config": LLAMA | quantised("int4_zp")}, "--cache-format fp8", ["int4", "fp8"]),
+        (LLAMA | quantised("int8_zp"), "--cache-format fp8", ["fp8"]),
+    ],
+)
+def test_build_covers_the_cache_format_that_the_config_names(config, arguments, formats, built_for):
+    built = {name for name in built_for(config, f"--arch 90 {arguments}") if "attend" in name}
+    assert built == {
+        f"attend_sm90_sm90_bfloat16_64_64{cache}{adjusts}"
+        for cache in ("", *(f"_{name}" for name in formats))
+        for adjusts in ("", "_adjusts")
+    }
+
+
+def test_a_config_with_a_byte_order_mark_and_crlf_reads_like_a_clean_one(built_for):
+    saved = "\ufeff" + json.dumps(LLAMA, indent=2).replace("\n", "\r\n")
+    assert built_for(saved, "--arch 90") == built_for(LLAMA, "--arch 90")
 
 
 @pytest.mark.parametrize(
@@ -122,6 +228,13 @@ def test_build_serves_mla_on_the_cpu(built_for):
         (LLAMA | {"num_key_value_heads": 2}, "", "no whole multiple"),
         (LLAMA, "--arch 75", "8.0 or later"),
         ({"model_type": "mamba"}, "", "has no num_attention_heads"),
+        (LLAMA | quantised("int8_zp"), "", "kv_cache_quant_type='int8_zp' is not supported"),
+        (LLAMA | quantised(["int8"]), "", "is not supported"),
+        (LLAMA | quantised("int4_zp") | {"head_dim": 80}, "", "a multiple of 32"),
+        (DEEPSEEK | quantised("int8"), "", "kv_cache_quant_type='int8' is not supported"),
+        (DEEPSEEK | {"v_head_dim": None}, "", "has no v_head_dim"),
+        (DEEPSEEK, "--head-dim 128", "--head-dim does not apply"),
+        (LLAMA | {"text_config": [1]}, "", "cannot be read as a JSON object"),
         ("[1]", "", "cannot be read as a JSON object"),
         ("{", "", "cannot be read as a JSON object"),
     ],

@@ -4,60 +4,104 @@ import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from fd_attention.commands.model_defaults import Fields, Section, UnknownModelError, known_layers
 from fd_attention.core.checks import whole_number
 from fd_attention.core.layout import PAGE_SIZES, check_head_and_page
 from fd_attention.core.mla.signature import LATENT_DIM, ROPE_DIM
 
+# Where a multimodal model keeps its language model.
+_NESTED = ("thinker_config", "text_config", "llm_config", "language_config")
+
 
 class Attention(NamedTuple):
     kind: str  # "dense", "block-sparse", "MLA" or "sparse MLA"
-    dtype: str | None
+    dtypes: list[Any]  # those that the file names, the outermost first
     head_dims: list[tuple[int, int]]  # QK and V, for each kind of layer. MLA's are its expanded form's
+    quant_type: Any  # FastDeploy's kv_cache_quant_type
 
 
-def read_attention(path: Path) -> Attention:
-    """`path` is the file or its folder. Raises ValueError for a model that no kernel serves."""
+def read_attention(path: Path, given: Fields, needs_head_dims: bool) -> Attention:
+    """`path` is the file or its folder, and `given` replaces its head sizes.
+
+    Raises ValueError for a model that no kernel serves, or whose head sizes are needed and unknown.
+    """
     path = path / "config.json" if path.is_dir() else path
     try:
-        outer = json.loads(path.read_bytes())
-        config = outer | (outer.get("text_config") or {})
-        return _attention(str(path), {name: value for name, value in config.items() if value is not None})
+        sections = _sections("", json.loads(path.read_bytes()))
+        stated = {name: value for _, fields in sections for name, value in _stated(fields).items()}
+        quant_type = stated.get("quantization_config", {}).get("kv_cache_quant_type")
     except (OSError, UnicodeError, json.JSONDecodeError, AttributeError) as error:
         raise ValueError(f"{path} cannot be read as a JSON object: {error}") from error
+    try:
+        layers, unknown = known_layers(sections), ""
+    except UnknownModelError as error:
+        layers, unknown = [{}], f", and {error}"
+    configs = [_Config(str(path), stated | layer | given, unknown) for layer in layers]
+    kind = configs[0].kind
+    if given and "MLA" in kind:
+        raise ValueError(f"{path} has {kind} attention, to which --head-dim does not apply")
+    try:
+        head_dims = list(dict.fromkeys(dims for c in configs for dims in c.head_dims(needs_head_dims)))
     except TypeError as error:
         raise ValueError(str(error)) from error
-
-
-def _attention(path: str, config: dict[str, Any]) -> Attention:
-    def size(name: str, default: int | None = None) -> int:
-        if name not in config and default is None:
-            raise ValueError(f"{path} has no {name}, so its attention is unknown")
-        return whole_number(path, name, config.get(name, default), 1)
-
-    dtype = config.get("dtype", config.get("torch_dtype"))
-    if "kv_lora_rank" in config:
-        if (sizes := (size("kv_lora_rank"), size("qk_rope_head_dim"))) != (LATENT_DIM, ROPE_DIM):
-            raise ValueError(
-                f"{path}: kv_lora_rank and qk_rope_head_dim are {sizes}, but MLA needs (512, 64)"
-            )
-        dim = size("qk_nope_head_dim") + ROPE_DIM
-        kind = "sparse MLA" if "index_topk" in config else "MLA"
-        return Attention(kind, dtype, _checked(path, [(dim, size("v_head_dim", dim))]))
-    heads = size("num_attention_heads")
-    if heads % (kv_heads := size("num_key_value_heads", heads)):
-        raise ValueError(f"{path}: {heads} heads are no whole multiple of {kv_heads} KV heads")
-    named = [size(name) for name in ("head_dim", "kv_channels") if name in config]
-    dim = named[0] if named else size("hidden_size") // heads
-    head_dims = [(dim, size("v_head_dim", dim))]
-    for layers in ("swa", "global"):  # some models give their windowed or their full layers other sizes
-        if f"{layers}_head_dim" in config:
-            other = size(f"{layers}_head_dim")
-            head_dims.append((other, size(f"{layers}_v_head_dim", other)))
-    kind = "block-sparse" if "blocksparse_block_size" in config else "dense"
-    return Attention(kind, dtype, _checked(path, head_dims))
-
-
-def _checked(path: str, head_dims: list[tuple[int, int]]) -> list[tuple[int, int]]:
     for dim in (dim for pair in head_dims for dim in pair):
-        check_head_and_page(path, dim, PAGE_SIZES[0])
-    return head_dims
+        check_head_and_page(str(path), dim, PAGE_SIZES[0])
+    dtypes = [fields[name] for _, fields in sections for name in ("dtype", "torch_dtype") if fields.get(name)]
+    return Attention(kind, dtypes, head_dims, quant_type)
+
+
+def _stated(fields: Fields) -> Fields:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def _sections(key: str, fields: Fields) -> list[Section]:
+    inner = next((name for name in _NESTED if fields.get(name)), None)
+    return [(key, fields), *(_sections(inner, fields[inner]) if inner else ())]
+
+
+class _Config(NamedTuple):
+    path: str
+    fields: Fields
+    unknown: str  # the end of a sentence: why transformers added no field
+
+    @property
+    def kind(self) -> str:
+        if "kv_lora_rank" in self.fields:
+            return "sparse MLA" if "index_topk" in self.fields else "MLA"
+        return "block-sparse" if "blocksparse_block_size" in self.fields else "dense"
+
+    def head_dims(self, needed: bool) -> list[tuple[int, int]]:
+        return self._expanded_dims() if "MLA" in self.kind else self._gqa_dims(needed)
+
+    def _size(self, name: str, default: int | None = None) -> int:
+        if name not in self.fields and default is None:
+            raise ValueError(f"{self.path} has no {name}{self.unknown}, so its attention is unknown")
+        return whole_number(self.path, name, self.fields.get(name, default), 1)
+
+    def _expanded_dims(self) -> list[tuple[int, int]]:
+        if (sizes := (self._size("kv_lora_rank"), self._size("qk_rope_head_dim"))) != (LATENT_DIM, ROPE_DIM):
+            raise ValueError(
+                f"{self.path}: kv_lora_rank and qk_rope_head_dim are {sizes}, but MLA needs (512, 64)"
+            )
+        return [(self._size("qk_nope_head_dim") + ROPE_DIM, self._size("v_head_dim"))]
+
+    def _gqa_dims(self, needed: bool) -> list[tuple[int, int]]:
+        size = self._size
+        named = [size(name) for name in ("head_dim", "kv_channels") if name in self.fields]
+        if needed and not named:
+            raise ValueError(
+                f"{self.path} has no head_dim{self.unknown}. Give the head size with --head-dim. In many "
+                "models, but not in all, it is hidden_size / num_attention_heads"
+            )
+        if "num_attention_heads" in self.fields or not named:
+            heads = size("num_attention_heads")
+            if heads % (kv_heads := size("num_key_value_heads", heads)):
+                raise ValueError(f"{self.path}: {heads} heads are no whole multiple of {kv_heads} KV heads")
+        if not named:
+            return []
+        head_dims = [(named[0], size("v_head_dim", named[0]))]
+        for layers in ("swa", "global"):  # some models give their windowed or their full layers other sizes
+            if f"{layers}_head_dim" in self.fields or f"{layers}_v_head_dim" in self.fields:
+                other = size(f"{layers}_head_dim", named[0])
+                head_dims.append((other, size(f"{layers}_v_head_dim", other)))
+        return head_dims

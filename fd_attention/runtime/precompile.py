@@ -90,7 +90,7 @@ def _arch(text: str) -> int:
     raise argparse.ArgumentTypeError(f"{text!r} is neither cpu nor a compute capability such as 80 or 90")
 
 
-def _head_dims(text: str) -> tuple[int, int]:
+def parse_head_dims(text: str) -> tuple[int, int]:
     if match := re.fullmatch(r"(\d+)(?:/(\d+))?", text):
         dims = int(match[1]), int(match[2] or match[1])
         if all(dim in range(8, 257, 8) for dim in dims):
@@ -131,7 +131,7 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "--head-dim",
         nargs="+",
-        type=_head_dims,
+        type=parse_head_dims,
         help="GPU head sizes: one number, or QK/V as in 192/128 (default: 128, or 192/128 with --mla)",
     )
     add(

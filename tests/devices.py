@@ -98,23 +98,7 @@ class TorchDevice(Device):
         graph, stream = cuda.CUDAGraph(), cuda.Stream()
         cuda.synchronize()
         with cuda.stream(stream):
-            # Warmed up on the capturing stream, where a reused plan would go unnoticed most easily.
-            function()
-            function()
-            cuda.synchronize()
-            gc.disable()  # collecting an earlier test's graph would break the capture
-            graph.capture_begin()
-            try:
-                results = function()
-            finally:
-                graph.capture_end()
-                gc.enable()
-
-        def replay():
-            graph.replay()
-            return results
-
-        return replay
+            return _captured(self, graph, function)
 
 
 class PaddleDevice(Device):
@@ -136,8 +120,18 @@ class PaddleDevice(Device):
         if self.is_gpu:
             self.framework.device.synchronize()
 
+    @contextlib.contextmanager
     def busy_side_stream(self):
-        pytest.skip("streams are tested through torch")
+        """Runs the block on a new stream, behind 4 TFLOP of queued work."""
+        paddle = self.framework
+        slow = self.tensor(np.eye(4096, dtype=np.float32))
+        self.synchronize()
+        self._stream = paddle.cuda.Stream()  # it must outlive the tensors made on it
+        with paddle.cuda.stream(self._stream):
+            for _ in range(30):
+                slow = slow @ slow
+            yield
+        self.synchronize()
 
     def uninitialised(self, shape):
         return self.framework.empty(shape, dtype="float16", device="gpu:0")
@@ -151,7 +145,29 @@ class PaddleDevice(Device):
         )  # fill_ refuses NaN
 
     def _capture(self, function):
-        pytest.skip("graphs are tested through torch")
+        """Paddle captures its own stream, as FastDeploy does."""
+        graph = importlib.import_module("paddle.device.cuda.graphs").CUDAGraph()
+        return _captured(self, graph, function)
+
+
+def _captured(device, graph, function):
+    # Warmed up on the capturing stream, where a reused plan would go unnoticed most easily.
+    function()
+    function()
+    device.synchronize()
+    gc.disable()  # collecting an earlier test's graph would break the capture
+    graph.capture_begin()
+    try:
+        results = function()
+    finally:
+        graph.capture_end()
+        gc.enable()
+
+    def replay():
+        graph.replay()
+        return results
+
+    return replay
 
 
 def _gpu_kernels(framework):

@@ -4,7 +4,6 @@ import json
 import os
 import re
 import shutil
-import socket
 import subprocess
 import sys
 
@@ -128,17 +127,25 @@ def test_gemma_3s_head_size_is_not_the_quotient(built_for):
         SIZES | {"model_type": "unheard_of", "auto_map": {"AutoConfig": "remote.Config"}},
         {"model_type": "llava", "text_config": SIZES | {"model_type": "unheard_of"}},
         {"model_type": "llava", "llm_config": SIZES},
-        {"model_type": "edgetam"},  # its class asks the hub for a backbone
     ],
 )
-def test_an_unknown_head_size_is_asked_for_offline(config, built_for, tmp_path, monkeypatch, capsys):
-    looked_up = []
-    monkeypatch.setattr(socket, "getaddrinfo", lambda *args, **more: looked_up.append(args) or [])
+def test_an_unknown_head_size_is_asked_for(config, built_for, tmp_path, capsys):
     (tmp_path / "remote.py").write_text("raise SystemExit('the model folder ran')")
     with pytest.raises(SystemExit, match="2"):
         built_for(config, "--arch 90")
     assert "--head-dim" in capsys.readouterr().err
-    assert not looked_up
+
+
+def test_a_models_class_runs_with_the_hub_offline(built_for, monkeypatch):
+    auto, hub = (
+        pytest.importorskip("transformers").AutoConfig,
+        pytest.importorskip("huggingface_hub.constants"),
+    )
+    offline, make = [], auto.for_model
+    monkeypatch.setattr(hub, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(auto, "for_model", lambda **f: offline.append(hub.HF_HUB_OFFLINE) or make(**f))
+    built_for(LLAMA | {"model_type": "llama"}, "")
+    assert offline == [True] and not hub.HF_HUB_OFFLINE
 
 
 def test_without_transformers_only_a_gpu_needs_the_flag(built_for, monkeypatch, capsys):

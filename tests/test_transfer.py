@@ -218,7 +218,7 @@ def test_no_page_leaves_before_the_gpu_has_written_it(gpu):
 def test_no_write_starts_while_a_stream_is_behind(pair, monkeypatch, side):
     """A stand-in for the GPU's event, which passes when the test says so."""
     (source, target), passed = pair, []
-    monkeypatch.setattr(pair[side].layout, "_mark", lambda: lambda: bool(passed))
+    monkeypatch.setattr(pair[side].layout, "_mark", lambda call: lambda: bool(passed))
     before, wanted = target.read(), target.after(source, [4], [2])
     incoming = target.end.receive([2], PAGE)
     run_step(source.end, (source.end.send([incoming.ticket], PAGE), [4], PAGE))
@@ -230,7 +230,7 @@ def test_no_write_starts_while_a_stream_is_behind(pair, monkeypatch, side):
 def test_a_layer_whose_stream_is_behind_does_not_join_the_write_before_it(pair, monkeypatch):
     (source, target), passed = pair, []
     marks = iter([lambda: len(passed) > 0] + [lambda: len(passed) > 1] * len(LAYERS))
-    monkeypatch.setattr(source.layout, "_mark", marks.__next__)
+    monkeypatch.setattr(source.layout, "_mark", lambda call: next(marks))
     before, wanted = target.read(), target.after(source, [4], [2])
     incoming = target.end.receive([2], PAGE)
     run_step(source.end, (source.end.send([incoming.ticket], PAGE), [4], PAGE))
@@ -400,6 +400,15 @@ def test_bad_requests_are_refused_and_a_missed_layer_fails_the_transfer(pair):
             sender.layer_written(0)
     assert "was not called for layers" in until_failed(incoming)
     until(lambda: not incoming.holds_pages)
+
+
+def test_a_cache_that_has_moved_is_refused():
+    rank = Rank(0)
+    with Sender(rank.layout) as sender, Receiver(rank.layout) as receiver:
+        rank.tensors[1].data = rank.tensors[1].clone()
+        for call in (lambda: receiver.receive([0], 1), lambda: run_step(sender), lambda: Sender(rank.layout)):
+            with pytest.raises(RuntimeError, match=r"by_head\[0\]\[1\] has been given other memory"):
+                call()
 
 
 def test_a_bad_layout_is_refused():

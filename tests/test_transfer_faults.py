@@ -1,8 +1,11 @@
 """A peer in another process is killed or stalled, and requests are cancelled. This process survives."""
 
+import contextlib
 import os
 import random
 import signal
+import subprocess
+import sys
 import time
 from collections import Counter
 from pathlib import Path
@@ -65,6 +68,73 @@ def test_a_killed_peer_fails_its_requests_and_their_pages_come_back(start):
     assert "connection to the sender's rank 0 broke" in here.outcome(2)
     assert_serves(here, other, 10)
     until(lambda: not here.reap())
+
+
+@pytest.mark.parametrize("how", ["fork", "exec"])
+@pytest.mark.parametrize("start", ["memory", "tcp"], indirect=True)
+def test_a_child_does_not_hide_its_parents_death(start, how):
+    there, here = start(RemoteNode, TIMEOUT), start(Node, PATIENCE * 2)
+    begin(here, there, 1, PAGE)
+    begin(there, here, 2, PAGE)
+    unused = there.receive(3, TOKENS)
+    child = there.leave_a_child(how)
+    try:
+        assert_serves(here, there, 10)
+        there.kill()
+        assert {here.transfers[request].wait(10) for request in (1, 2)} == {"failed"}
+        assert all("connection" in here.outcome(request) for request in (1, 2))
+        here.send(3, TOKENS, unused)  # a new connection finds nobody listening
+        assert here.transfers[3].wait(10) == "failed"
+        until(lambda: not here.reap())
+    finally:
+        os.kill(child, signal.SIGKILL)
+
+
+FORKS = """
+import os, socket, sys, pytest
+from transfer_node import Node
+
+node, (ours, theirs) = Node(60), socket.socketpair()
+node.send(1, 40, Node(60).receive(1, 40))
+ticket = node.receive(2, 40)
+if not (child := os.fork()):
+    for request in (1, 2):
+        assert "belongs to the process that forked" in node.outcome(request)
+    with pytest.raises(RuntimeError, match="Sender.send: the sender belongs to the process that forked"):
+        node.send(3, 40, ticket)
+    with pytest.raises(RuntimeError, match="spawn"):
+        Node(60)
+    theirs.send(b"other sockets stay open")
+    node.sender.close()
+    sys.exit()  # with every destructor
+assert os.waitpid(child, 0)[1] == 0 and ours.recv(5) == b"other"
+node.prefill({1: 40})
+assert node.outcome(1) is None
+"""
+
+
+def test_a_forked_child_is_refused_the_endpoints_and_its_exit_leaves_them_working(monkeypatch):
+    monkeypatch.delenv("UCX_NET_DEVICES", raising=False)
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]))
+    command = [sys.executable, "-c", FORKS]
+    with subprocess.Popen(command, cwd=Path(__file__).parent, start_new_session=True) as process:
+        try:
+            assert process.wait(PATIENCE) == 0
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+@pytest.mark.parametrize("start", ["memory"], indirect=True)
+def test_killing_a_sender_that_has_stalled_costs_no_second_timeout(start):
+    there, here = start(RemoteNode, 4), start(Node, 4)
+    begin(there, here, 1, PAGE)
+    there.signal(signal.SIGSTOP)
+    assert "silent for 4 s" in here.outcome(1)
+    there.kill()
+    killed = time.monotonic()
+    until(lambda: not here.reap())
+    assert time.monotonic() - killed < 3
 
 
 @pytest.mark.parametrize("start", ["memory"], indirect=True)

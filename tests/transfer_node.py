@@ -3,6 +3,8 @@
 import multiprocessing
 import os
 import signal
+import subprocess
+import time
 
 import numpy as np
 import paddle
@@ -85,6 +87,15 @@ class Node:
             return write(*args)
 
         _agent.Agent.write = frozen
+
+    def leave_a_child(self, how):
+        """Starts a process that outlives this one, with all that it may inherit. Returns its id."""
+        if how == "exec":
+            return subprocess.Popen(["sleep", str(PATIENCE * 2)], close_fds=False).pid
+        if not (pid := os.fork()):
+            time.sleep(PATIENCE * 2)
+            os._exit(0)
+        return pid
 
     def _reserve(self, request, tokens):
         self.sequences[request] = fda.PagedSequence([0] * tokens)

@@ -18,13 +18,16 @@ sender says `done` or `stopped`, or until its connection has broken and its last
 
 import atexit
 import collections
+import os
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from typing import Any, Literal, TypeVar
 
 from fd_attention.core.checks import positive_number
 from fd_attention.transfer._agent import Agent
+from fd_attention.transfer._events import CudaError
 from fd_attention.transfer._layout import CacheLayout
 
 State = Literal["running", "done", "failed"]
@@ -32,6 +35,7 @@ _Self = TypeVar("_Self", bound="Endpoint")
 IDLE_SECONDS = 0.05
 _PING_SECONDS = 0.5  # NIXL tells of a broken connection only when something is sent on it
 _CLOSE_SECONDS = 1.0
+_endpoints: "weakref.WeakSet[Endpoint]" = weakref.WeakSet()
 
 
 class Transfer:
@@ -77,6 +81,14 @@ class Transfer:
             self._changed.wait_for(lambda: self._state != "running", timeout)
         return self._state
 
+    def _has_run(self, mark: Callable[[], bool]) -> bool:
+        """Asks a mark of the cache's stream. If the GPU cannot say, this transfer fails, and no other."""
+        try:
+            return mark()
+        except CudaError as error:
+            self._end(f"the GPU's work on its pages could not be awaited: {error}")
+            return False
+
     def _end(self, error: str | None = None) -> None:
         with self._changed:
             if self._state == "running":
@@ -93,6 +105,7 @@ class Endpoint:
         if not isinstance(layout, CacheLayout):
             raise TypeError(f"{name}: layout must be a CacheLayout, not {type(layout).__name__}")
         self._layout, self._timeout = layout, positive_number(name, "timeout", timeout)
+        layout._check_unmoved(name)
         self._agent = Agent(name, layout._spans(), layout._place.gpu)
         self._calls: collections.deque[Callable[[], None]] = collections.deque()
         self._wake, self._lock = threading.Event(), threading.RLock()
@@ -100,6 +113,7 @@ class Endpoint:
         self._thread = threading.Thread(target=self._run, name=f"fd_attention {name}", daemon=True)
         self._thread.start()
         atexit.register(self.close)
+        _endpoints.add(self)
 
     def __enter__(self: _Self) -> _Self:
         return self
@@ -117,6 +131,16 @@ class Endpoint:
         with self._lock:
             self._ending = self._ending or f"the {type(self).__name__.lower()} {reason}"
         self._wake.set()
+
+    def _leave_to_parent(self) -> None:
+        """In a forked child, which lacks the thread. That may have held any of the locks."""
+        self._lock = threading.RLock()
+        threading.Event.__init__(self._wake)  # in place, since the transfers share it
+        self._refuse_more("belongs to the process that forked this one")
+        self._run_calls()
+        for transfer in self._transfers():
+            transfer._changed = threading.Condition()
+        self._fail_all()
 
     def _submit(self, call: str, function: Callable[[], None]) -> None:
         with self._lock:
@@ -191,3 +215,11 @@ class Endpoint:
     def _shut_down(self) -> None:
         """The agent is about to go."""
         raise NotImplementedError
+
+
+def _after_fork() -> None:
+    for endpoint in _endpoints:
+        endpoint._leave_to_parent()
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -2,7 +2,6 @@
 
 import hashlib
 import math
-import sys
 from collections.abc import Callable, Iterable, Sequence
 from itertools import zip_longest
 from typing import Any, NamedTuple
@@ -13,6 +12,7 @@ from numpy.typing import NDArray
 from fd_attention.core.checks import whole_number
 from fd_attention.runtime import frameworks
 from fd_attention.runtime.frameworks import Tensor
+from fd_attention.transfer._events import Event
 
 _CALL = "CacheLayout"
 Ints = NDArray[np.int64]
@@ -78,6 +78,7 @@ class CacheLayout:
         self._tensors = [tensor for _, _, tensor in split + whole]  # keeps the memory alive
         if not self._tensors:
             raise ValueError(f"{_CALL}: by_head and replicated hold no tensor")
+        self._addresses = [(name, tensor.data_ptr()) for name, _, tensor in split + whole]
         first = self._tensors[0]
         self._num_pages: int = first.shape[0]
         self._page_size = whole_number(_CALL, "page_size", page_size, 2)
@@ -111,6 +112,14 @@ class CacheLayout:
         digests = _digests(() if scales is None else scales, own_heads)
         self._place = Place(traits, rank, ranks, first.get_device(), layers, digests)
 
+    def _check_unmoved(self, call: str) -> None:
+        for (name, address), tensor in zip(self._addresses, self._tensors, strict=True):
+            if tensor.data_ptr() != address:
+                raise RuntimeError(
+                    f"{call}: {name} has been given other memory since its CacheLayout was made. "
+                    "Make a new layout, and a new sender or receiver"
+                )
+
     def _spans(self) -> list[tuple[int, int]]:
         """Each tensor's address and bytes."""
         return sorted({(t.data_ptr(), math.prod(t.shape) * t.element_size()) for t in self._tensors})
@@ -127,12 +136,11 @@ class CacheLayout:
             raise ValueError(f"{call}: pages must all differ, and be from 0 to {self._num_pages - 1}")
         return ids
 
-    def _mark(self) -> Callable[[], bool]:
+    def _mark(self, call: str) -> Callable[[], bool]:
         """Returns a test of whether the work queued on the current stream until now has run."""
         if self._place.gpu < 0:
             return lambda: True
-        cuda = sys.modules["paddle" if frameworks.is_paddle(self._tensors[0]) else "torch"].cuda
-        return cuda.current_stream(self._place.gpu).record_event().query  # type: ignore[no-any-return]
+        return Event(call, self._tensors[0]).has_passed
 
 
 def held(heads: int, rank: int, ranks: int) -> range:

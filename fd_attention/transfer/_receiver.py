@@ -17,6 +17,7 @@ from fd_attention.transfer._layout import CacheLayout, Ints, writers
 from fd_attention.transfer._ticket import Ticket
 
 _POLL_SECONDS = 0.001  # NIXL has no call that waits for a message
+_DRAIN_SECONDS = 0.5  # for a write that was under way as a lost sender's grant ran out
 _exposed: list[CacheLayout] = []  # of closed receivers; never freed, as a stalled sender may still write
 
 
@@ -76,8 +77,9 @@ class Receiver(Endpoint):
         if rest:
             raise ValueError(f"{call}: num_cached is {num_cached}, not whole pages of {layout._page_size}")
         ids = layout._pages(call, pages, num_tokens)
+        layout._check_unmoved(call)
         agent, number = self._agent, next(self._numbers)
-        transfer = _Incoming(self._wake, ids[first:], layout._mark())
+        transfer = _Incoming(self._wake, ids[first:], layout._mark(call))
         transfer._ticket = Ticket(
             agent.name, agent.metadata, self._place, self._timeout, number, num_tokens, first,
             transfer._pages.tolist(),
@@ -151,7 +153,7 @@ class Receiver(Endpoint):
             if now > claim.told_to_stop + self._timeout:  # again, in case it has reconnected
                 claim.told_to_stop = now
                 self._agent.tell(peer, "stop", number, transfer.error)
-        elif claim.asked is not None and transfer._is_clear():
+        elif claim.asked is not None and transfer._has_run(transfer._is_clear):
             self._agent.tell(peer, "grant", number, claim.asked)
             claim.asked = None
 
@@ -172,7 +174,8 @@ class Receiver(Endpoint):
         for (sender, _), claim in self._claims.items():
             if sender == peer:
                 claim.transfer._end(f"the connection to the sender's rank {claim.rank} broke ({reason})")
-                claim.expires = min(claim.expires, time.monotonic() + claim.lease)
+                last_write = max(claim.heard + claim.lease, time.monotonic())  # a grant runs from its request
+                claim.expires = min(claim.expires, last_write + _DRAIN_SECONDS)
 
     def _shut_down(self) -> None:
         for number, transfer in list(self._open.items()):

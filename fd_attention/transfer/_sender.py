@@ -49,13 +49,16 @@ class _Claim:
     said_done: bool = False
     said_stopped: float | None = None
 
+    def is_ready(self, write: _Write) -> bool:
+        return self.transfer._has_run(write.is_written)
+
     def take_blocks(self) -> tuple[Ints, Ints, Ints]:
         """Those of the queue's first layer, and of the written ones after it that are for the same pages."""
         first = self.queue.popleft()
         rows, count = [first.rows], len(first.sources)
         room = _JOINED_BYTES // (count * int(first.rows[:, 0].sum()))
         for write in itertools.islice(self.queue, max(room - 1, 0)):
-            if (write.start, len(write.sources)) != (first.start, count) or not write.is_written():
+            if (write.start, len(write.sources)) != (first.start, count) or not self.is_ready(write):
                 break
             rows.append(write.rows)
         for _ in rows[1:]:
@@ -141,6 +144,7 @@ class Sender(Endpoint):
         call, layout = "Sender.step", self._layout
         if self._step is not None:
             raise RuntimeError(f"{call}: another step is open")
+        layout._check_unmoved(call)
         step: dict[_Outgoing, Ints] = {}
         for transfer, pages, count in requests:
             if not isinstance(transfer, _Outgoing) or transfer._wake is not self._wake or transfer in step:
@@ -167,7 +171,8 @@ class Sender(Endpoint):
     def layer_written(self, layer: int) -> None:
         """Says that the layer's writes to the cache have run, or on a GPU are queued on the current stream.
 
-        It does not wait. Outside step(), as in a dummy run, it sends nothing.
+        It does not wait. Outside step(), as in a dummy run, it sends nothing. Where it has pages to send, it
+        raises RuntimeError during a CUDA graph's capture.
         """
         call = "Sender.layer_written"
         layer = whole_number(call, "layer", layer, 0, len(self._layout._place.layers) - 1)
@@ -175,12 +180,12 @@ class Sender(Endpoint):
             return
         if layer in self._written:
             raise ValueError(f"{call}: layer {layer} has been written already in this step")
-        self._written.add(layer)
-        self._active = time.monotonic()
         due = [(t, t._sent[layer], pages) for t, pages in self._step.items() if len(pages) > t._sent[layer]]
         if due:
-            is_written = self._layout._mark()
+            is_written = self._layout._mark(call)
             self._submit(call, lambda: self._enqueue(layer, due, is_written))
+        self._written.add(layer)
+        self._active = time.monotonic()
         for transfer, _, pages in due:
             transfer._sent[layer] = len(pages)
             transfer._pages = max(transfer._pages, pages, key=len)
@@ -254,7 +259,7 @@ class Sender(Endpoint):
                 claim.said_stopped = now  # kept until it is answered, so that close() waits for that
                 agent.tell(ticket.receiver, "stopped", number, transfer.error)
             return IDLE_SECONDS / 10
-        if claim.granted and claim.queue and len(claim.handles) < _WINDOW and claim.queue[0].is_written():
+        if claim.granted and claim.queue and len(claim.handles) < _WINDOW and claim.is_ready(claim.queue[0]):
             claim.handles.append(agent.write(ticket.receiver, claim.place.gpu, *claim.take_blocks()))
             return 0.0
         if not (claim.left or claim.handles or claim.said_done):

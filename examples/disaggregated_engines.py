@@ -8,22 +8,22 @@ import logging
 import math
 import time
 from collections import deque
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
+from disaggregated_messages import Message
 from engine import Engine, Request
 
 import fd_attention as fda
 from fd_attention.transfer import CacheLayout, Receiver, Sender, Transfer
 
 TIMEOUT = 30.0  # seconds
-Message = tuple[Any, ...]
 
 
 class Job(Request):
     transfer: Transfer
     first_token: int | None = None
-    token_due = math.inf
+    token_due = pages_due = math.inf
 
     def __init__(self, number: int, prompt: list[int], max_tokens: int, stop_tokens: Collection[int]) -> None:
         super().__init__(prompt, max_tokens, stop_tokens)
@@ -42,15 +42,33 @@ def describe(engine: Engine) -> CacheLayout:
     )
 
 
-class PrefillEngine(Engine):
+class WatchedEngine(Engine):
+    """Calls on_layer() as each layer has written its keys and values."""
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.on_layer: Callable[[], None] = lambda: None
+
+    def step(self) -> None:
+        for layer in self.model.layers:
+            layer.on_written = self.layer_written
+        super().step()
+
+    def layer_written(self, layer: int) -> None:
+        self.on_layer()
+
+
+class PrefillEngine(WatchedEngine):
     """Computes each prompt and its first token. A layer's pages leave while the next layer computes."""
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self.endpoint = Sender(describe(self), timeout=TIMEOUT)
         self.jobs: dict[Request, Job] = {}  # by themselves, until their pages are free
-        for layer in self.model.layers:
-            layer.on_written = self.endpoint.layer_written
+
+    def layer_written(self, layer: int) -> None:
+        super().layer_written(layer)
+        self.endpoint.layer_written(layer)
 
     def prefill(self, number: int, prompt: list[int], ticket: bytes) -> None:
         job = Job(number, prompt, 1, ())
@@ -78,7 +96,7 @@ class PrefillEngine(Engine):
         self.queue.remove(request)  # its pages stay until they have left
 
 
-class DecodeEngine(Engine):
+class DecodeEngine(WatchedEngine):
     """Generates for requests whose pages have arrived. If they do not, it computes the prompt itself."""
 
     def __init__(self, *args: Any) -> None:
@@ -103,6 +121,7 @@ class DecodeEngine(Engine):
         if job := self.arriving.pop(number, None):
             logging.warning("prompt %d is computed by its decode process: %s", number, reason)
             job.transfer.cancel()
+            job.pages_due = time.monotonic() + 2 * TIMEOUT  # one to find a sender stalled, one for its grant
             self.abandoned.append(job)
             self.running.append(Job(number, job.token_ids, job.max_tokens, job.stop_tokens))
             self.submit(self.running[-1])
@@ -113,7 +132,7 @@ class DecodeEngine(Engine):
             self.abandoned.remove(job)
         for job in list(self.arriving.values()):
             self.admit(job)
-        if self.schedule()[0]:
+        if busy := bool(self.schedule()[0]):
             self.step()
         for job in [job for job in self.running if job.done]:
             self.running.remove(job)
@@ -123,6 +142,18 @@ class DecodeEngine(Engine):
             job.transfer = self.endpoint.receive(job.pages, len(job), job.num_cached)
             self.arriving[job.number] = job
             yield "prefill", job.number, job.token_ids, job.transfer.ticket
+        overdue = self.abandoned and all(time.monotonic() > job.pages_due for job in self.abandoned)
+        if overdue and not (busy or self.arriving):
+            yield from self.refuse_oldest()
+
+    def refuse_oldest(self) -> Iterator[Message]:
+        """It waits for pages that only abandoned transfers hold, and their sender has not let go."""
+        if jobs := self.running or self.waiting:
+            job = jobs[0]
+            jobs.remove(job)
+            if job in self.queue:
+                self.finish(job)
+            yield "refused", job.number, "it needs pages that a stalled prefill process may still write to"
 
     def admit(self, job: Job) -> None:
         """Lets the model see a request once its pages are whole and its first token is here."""

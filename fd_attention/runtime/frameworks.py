@@ -70,16 +70,35 @@ def arange(like: Tensor, count: int) -> Tensor:
 
 
 def from_numpy(like: Tensor, array: Any, host: bool = False) -> Tensor:
-    """A copy of the array, in `like`'s framework, and on its device or else the host."""
+    """A copy of the array, in `like`'s framework, and on its device or else the host.
+
+    An upload takes its turn on that device's current stream.
+    """
     framework, device = _framework(like)
-    return framework.tensor(array, device="cpu" if host else device)
+    if host or not (is_paddle(like) and _on_gpu(like)):
+        return framework.tensor(array, device="cpu" if host else device)
+    # paddle.tensor() copies on the legacy stream, which overtakes the kernels on a stream_guard's that still
+    # read the memory's last tenant. It also puts an array of one element on the default device.
+    if is_capturing(like):
+        raise ValueError(
+            "a CUDA graph cannot capture an upload from the host: make a step's metadata, and run the model "
+            "once, before the capture"
+        )
+    source = framework.tensor(array, device="cpu")  # pageable, so CUDA has staged it when copy_() returns
+    target = allocator(like, source.shape, dtype_name(source))()
+    target.copy_(source, False)
+    return target
 
 
 def constant(like: Tensor, make: Callable[..., Any], *arguments: Any) -> Tensor:
     """The array make(*arguments) on `like`'s device. It is uploaded once, and kept for graphs."""
-    key = (*map(str, _framework(like)), make, arguments)
+    framework, device = _framework(like)
+    key = (str(framework), str(device), make, arguments)
     if key not in _constants:
-        _constants.setdefault(key, from_numpy(like, make(*arguments)))
+        tensor = from_numpy(like, make(*arguments))
+        if is_paddle(like) and _on_gpu(like):  # any stream may read it. torch's upload has waited already
+            framework.device.current_stream(f"gpu:{device.gpu_device_id()}").synchronize()
+        _constants.setdefault(key, tensor)
     return _constants[key]
 
 
@@ -99,6 +118,15 @@ def copy_rows(target: Tensor, source: Tensor, chosen: Tensor) -> None:
 
 def is_paddle(tensor: Tensor) -> bool:
     return _framework_name(tensor.__class__) == "paddle"
+
+
+def _on_gpu(tensor: Tensor) -> bool:
+    return bool(tensor.place.is_gpu_place() if is_paddle(tensor) else tensor.is_cuda)
+
+
+def is_capturing(like: Tensor) -> bool:
+    """Whether `like` is on a GPU and its framework is capturing a CUDA graph. This loads no kernels."""
+    return _on_gpu(like) and module_of(like).cuda.is_current_stream_capturing()
 
 
 def _cuda(framework: Any) -> Any:

@@ -161,6 +161,35 @@ def test_a_sharing_layer_attends_to_its_targets_cache_and_writes_nothing(device,
         second.verify_output(device, first.stored(device, t), out)
 
 
+@pytest.mark.parametrize("given", ["passed", "context"])
+def test_a_sharing_layer_reads_with_the_scales_on_its_owners_layer(cpu_or_gpu, given):
+    device = cpu_or_gpu
+    for scales in ((0.25, 0.5), (1.0, 1.0), (0.5, 0.125)):  # as loaded later
+        case = LayerCase(DECODES, format="fp8", scales=scales)
+        t = case.upload(device)
+        owner = SimpleNamespace(_k_scale=scales[0], _v_scale=device.tensor(np.float32([scales[1]])))
+        owner = None if scales == (1.0, 1.0) else owner
+        caches, other = (t.key_cache, t.value_cache), case.upload(device)
+        passed = {"kv_cache": caches if given == "passed" else None}
+        with fda.forward_context(None, {"layer_0": caches}):
+            case.call(case.layer(device, t), t, layer=owner, **passed)
+            unrelated = {"layer": SimpleNamespace(_k_scale=9.0, _v_scale=9.0)}
+            case.call(case.layer(device, t), t, kv_cache=(other.key_cache, other.value_cache), **unrelated)
+            sharing = case.layer(device, t, layer_num=1, kv_sharing_target_layer_name=0)
+            for layer in (None, owner):
+                case.verify(device, t, case.call(sharing, t, layer=layer, **passed))
+
+
+def test_a_sharing_layer_never_guesses_its_owners_scales(best_cpu):
+    case = LayerCase(DECODES, format="fp8", scales=(0.25, 0.5))
+    t = case.upload(best_cpu)
+    caches, owner = (t.key_cache, t.value_cache), case.layer(best_cpu, t)
+    case.call(owner, t, kv_cache=caches)
+    case.call(owner, t)  # with the scales in its kv_cache
+    with pytest.raises(ValueError, match="scales of layer_0 are not known"):
+        case.call(case.layer(best_cpu, t, layer_num=1, kv_sharing_target_layer_name=0), t, kv_cache=caches)
+
+
 @pytest.mark.parametrize("flagged", [True, False])
 def test_a_dummy_run_gives_zeros_and_needs_no_cache(device, flagged):
     case = LayerCase(MIXED, **EVERYTHING)

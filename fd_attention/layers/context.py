@@ -11,6 +11,7 @@ from fd_attention.core.batch import AdapterBatch
 from fd_attention.core.checks import refuse_options
 from fd_attention.core.operands import Caller
 from fd_attention.core.plan import Lengths, LengthsForm, Metadata
+from fd_attention.runtime import frameworks
 from fd_attention.runtime.faults import FaultFlag
 from fd_attention.runtime.frameworks import Tensor
 from fd_attention.runtime.specs import Device
@@ -63,6 +64,17 @@ def forward_context(attn_metadata: Any, kv_caches: Mapping[str, Any] | None = No
         yield
     finally:
         current.reset(token)
+
+
+def is_dummy_run(call: str, attn_metadata: Any, like: Tensor) -> bool:
+    if attn_metadata is not None and not getattr(attn_metadata, "is_dummy_run", False):
+        return False
+    if frameworks.is_capturing(like):
+        raise ValueError(
+            f"{call}: a dummy run cannot be captured, since every replay would give zeros; capture a step "
+            "that has metadata and caches, with a slot_mapping of -1 if it is to store nothing"
+        )
+    return True
 
 
 def batch_of(caller: Caller, layer_num: int, attn_metadata: Any, positions: Tensor | None) -> AdapterBatch:

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from fd_attention.core import operations, tensors
-from fd_attention.core.batch import Batch
 from fd_attention.core.checks import UnsupportedOptionError, positive_number, refuse_options, whole_number
 from fd_attention.core.formats import are_by_token
 from fd_attention.core.layout import MAX_HEADS, PAGE_SIZES, check_head_and_page, check_window
@@ -27,6 +26,8 @@ _SPLIT = Caller(
 )  # fmt: skip
 _FUSED = Caller(_CALL, **_SPLIT.names | {"q": "qkv"})
 _CACHE_FIELDS = ("k_cache", "v_cache", "k_scale", "v_scale")
+# The scales of the fp8 caches that hold none, by their owner's name and their address, for sharing layers.
+_owners_scales: dict[tuple[str, int], list[Any]] = {}
 
 
 class PagedAttentionImpl:
@@ -41,7 +42,7 @@ class PagedAttentionImpl:
         logits_soft_cap: a scaled score z becomes cap * tanh(z / cap). None or 0 for no cap.
         attn_type: None or "decoder".
         kv_sharing_target_layer_name: an earlier layer's layer_num, or a name that holds it ("layer_3"). This
-            layer then attends to that one's cache, and writes nothing.
+            layer then attends to that one's cache, with that one's scales, and writes nothing.
         sinks: [heads], one more logit in each softmax, with no value.
         rotary_emb: has `cos_sin_cache` [positions, rotary_dim], cosines then sines, and `is_neox_style`.
         q_norm, k_norm: RMS norms that have `weight` [head_dim] and `eps`. They come before RoPE.
@@ -105,7 +106,6 @@ class PagedAttentionImpl:
         if isinstance(alibi_slopes, list | tuple | np.ndarray):
             alibi_slopes = _check_slopes(alibi_slopes, self.num_heads)
         self.alibi_slopes = alibi_slopes
-        self._uploaded_slopes: dict[Any, Tensor] = {}
 
     @between_graphs
     def forward(
@@ -146,7 +146,7 @@ class PagedAttentionImpl:
         q, k, v = self._inputs(query, key, value, qkv)
         if output is not None:
             tensors.check_apart(_CALL, "output", output, q, k, v)
-        if attn_metadata is None or getattr(attn_metadata, "is_dummy_run", False):
+        if context.is_dummy_run(_CALL, attn_metadata, q):
             return tensors.zeros(_CALL, q, self.num_heads, self.head_dim, output)
 
         k_cache, v_cache, *scales = self._cache(layer, kv_cache, step)
@@ -160,7 +160,7 @@ class PagedAttentionImpl:
             q, k, v, k_cache, v_cache, k_tensor, v_tensor,
             rope=getattr(rotary_emb, "cos_sin_cache", None),
             q_norm=getattr(q_norm, "weight", None), k_norm=getattr(k_norm, "weight", None),
-            sinks=self.sinks, slopes=self._slopes(q, batch),
+            sinks=self.sinks, slopes=self._slopes(q),
         )  # fmt: skip
         options = Options(
             (self.num_heads, self.num_kv_heads, self.head_dim),
@@ -192,21 +192,24 @@ class PagedAttentionImpl:
 
     def _cache(self, layer: Any, kv_cache: Any, step: context.ForwardContext | None) -> Sequence[Any]:
         """The four _CACHE_FIELDS."""
-        target = self.kv_sharing_target_layer_name
+        name = self.kv_sharing_target_layer_name or f"layer_{self.layer_num}"
         if kv_cache is None:
-            name = target or f"layer_{self.layer_num}"
             if step is None or name not in step.kv_caches:
                 raise ValueError(f"{_CALL}: pass kv_cache, or give forward_context() a cache named {name!r}")
             kv_cache = step.kv_caches[name]
         fields = _cache_fields(kv_cache)
-        if self.kv_cache_dtype != "fp8" or fields[2] is not None or fields[3] is not None:
+        if self.kv_cache_dtype != "fp8":
             return fields
-        scales = [getattr(layer, name, None) for name in ("_k_scale", "_v_scale")]
-        if target and any(scale is not None for scale in scales):
-            raise ValueError(
-                f"{_CALL}: `layer` has fp8 scales, but those of {target} apply: put them in its kv_cache"
-            )
-        return (*fields[:2], *scales)
+        tensors.check_shape(_CALL, "k_cache", fields[0], "pages", "kv_heads", "page_size", "head_dim")
+        key, owns = (name, fields[0].data_ptr()), self.kv_sharing_target_layer_name is None
+        if fields[2] is not None or fields[3] is not None:
+            if owns:
+                _owners_scales.pop(key, None)
+            return fields
+        scales = [getattr(layer, side, None) for side in ("_k_scale", "_v_scale")]
+        if owns:
+            _owners_scales[key] = scales
+        return (*fields[:2], *(scales if owns else _shared_scales(name, _owners_scales.get(key), scales)))
 
     def _split_scale(self, scale: Any) -> tuple[Tensor | None, float | None]:
         """A tensor of one element is repeated on its device: reading it would wait for the GPU."""
@@ -214,14 +217,25 @@ class PagedAttentionImpl:
             scale = scale.float().reshape([1]).tile([self.num_kv_heads])
         return split_scale(scale)
 
-    def _slopes(self, like: Tensor, batch: Batch) -> Tensor | None:
+    def _slopes(self, like: Tensor) -> Tensor | None:
         slopes = self.alibi_slopes
-        if not isinstance(slopes, tuple):
-            return slopes
-        key = (slopes, type(like), batch._device)
-        if key not in self._uploaded_slopes:
-            self._uploaded_slopes.setdefault(key, frameworks.from_numpy(like, np.array(slopes, np.float32)))
-        return self._uploaded_slopes[key]
+        return frameworks.constant(like, np.array, slopes, "float32") if isinstance(slopes, tuple) else slopes
+
+
+def _shared_scales(owner: str, owners: list[Any] | None, own: list[Any]) -> list[Any]:
+    for mine, theirs in zip(own, owners or (None, None), strict=True):
+        both_numbers = isinstance(mine, numbers.Real) and isinstance(theirs, numbers.Real)
+        if not (mine is None or mine is theirs or (both_numbers and mine == theirs)):
+            raise ValueError(
+                f"{_CALL}: `layer` has fp8 scales of its own, but those of {owner} apply: pass None for "
+                "`layer`, or put them in kv_cache"
+            )
+    if owners is None:
+        raise ValueError(
+            f"{_CALL}: the fp8 scales of {owner} are not known: run it first on this same kv_cache, or put "
+            "them in kv_cache"
+        )
+    return owners
 
 
 def _target_name(target: int | str | None, layer_num: int) -> str | None:

@@ -125,7 +125,7 @@ class DeepseekV32MLAAttentionImpl:
             raise ValueError(f"{CALL}: call the layer within forward_context()")
         self._check_inputs(positions, hidden_states)
         metadata, tokens = step.attn_metadata, hidden_states.shape[0]
-        if metadata is None or getattr(metadata, "is_dummy_run", False) or not tokens:
+        if not tokens or context.is_dummy_run(CALL, metadata, hidden_states):
             return frameworks.zeros(hidden_states, (tokens, c.hidden), c.dtype)
         batch = context.batch_of(_CALLER, c.layer_num, metadata, positions)
         cache, index_cache = self._caches(step.kv_caches)

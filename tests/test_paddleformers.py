@@ -127,6 +127,39 @@ def test_generate_computes_each_token_once(family):
     assert widths == [9, 1, 1]
 
 
+@pytest.mark.parametrize("order", ["eval_first", "eval_last"])
+def test_gpt_oss_is_right_after_eval(order):
+    model, (ids, mask) = build("gpt_oss"), prompts(30, 7)
+    steps = [model.eval, lambda: fda.use_paged_attention(model)]
+    for step in steps if order == "eval_first" else steps[::-1]:
+        step()
+    want = run(pair("gpt_oss")[0], ids, mask, use_cache=False).logits
+    assert_close(run(model, ids, mask).logits, want, mask)
+    assert_close(run(copy.deepcopy(model), ids, mask).logits, want, mask)
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy])
+def test_a_cache_and_its_copy_continue_apart(duplicate):
+    (stock, ours), (ids, mask) = pair("llama"), prompts(20)
+    cache = run(ours, ids[:, :10], use_cache=True).past_key_values
+    twin = duplicate(cache)
+    run(ours, ids[:, 10:15], past_key_values=cache)
+    run(ours, prompts(5)[0], past_key_values=twin)
+    got = run(ours, ids[:, 15:], past_key_values=cache).logits
+    assert_close(got, run(stock, ids).logits[:, 15:], mask[:, 15:])
+
+
+def test_every_layers_caches_hold_every_page_of_its_table():
+    model, cache = pair("phi3")[1], None
+    for columns in (1, 200, 1, 64, 300):
+        cache = run(
+            model, prompts(columns, columns)[0], use_cache=True, past_key_values=cache
+        ).past_key_values
+        cache.reorder_cache(paddle.to_tensor([1, 1]))
+        for layer, window in enumerate(cache.windows):
+            assert min(pages.shape[0] for pages in cache._pages[layer]) > cache._tables[window].max()
+
+
 def test_padding_between_tokens_is_skipped_and_embeddings_may_stand_for_ids():
     (stock, ours), (ids, mask) = pair("llama"), prompts(70, 70)
     mask[0, 10:30] = False

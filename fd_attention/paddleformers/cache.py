@@ -1,6 +1,7 @@
 """What a model on paged attention has as its `past_key_values`."""
 
 import contextlib
+import copy
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -66,6 +67,10 @@ class PagedCache:
         self._pages: dict[int, list[Tensor]] = {}
         self._step: _Step | None = None
 
+    def __copy__(self) -> "PagedCache":
+        """Two caches on the same pages would overwrite each other's tokens."""
+        return copy.deepcopy(self)
+
     def get_seq_length(self, layer_idx: int = 0) -> int:
         """The columns so far, padding included."""
         return int(self.mask.shape[1])
@@ -95,6 +100,8 @@ class PagedCache:
             yield
         finally:
             self._step = None
+        for batch in batches.values():
+            batch.check()
         self.mask, self._tables = mask, {window: extension.table for window, extension in extensions.items()}
 
     def update(self, keys: Tensor, values: Tensor, layer_idx: int) -> tuple[StoredLayer, None]:

@@ -56,6 +56,8 @@ def _install(model: Any) -> None:
     config._attn_implementation = _NAME
     for layer in decoder.layers:
         layer.self_attn.attn_implementation = _NAME  # ERNIE and Gemma keep a copy
+        if config.model_type == "gpt_oss":
+            _wrap(layer.mlp.experts, "forward", _run_experts, layer.mlp.experts)
     _wrap(decoder, "forward", _forward, decoder)
     _wrap(model, "prepare_inputs_for_generation", _prepare_inputs)
     _wrap(model, "update_model_kwargs_for_generation", _keep_cache)
@@ -181,6 +183,12 @@ def _attention(
 
 def _refuse_gradient(_: Tensor) -> NoReturn:
     raise UnsupportedOptionError(f"{_CALL}: paged attention has no gradient; train the stock model")
+
+
+def _run_experts(stock: Callable[..., Any], experts: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """After eval(), gpt-oss's experts take other tokens' routing weights. Their other path has no dropout."""
+    experts.training = True
+    return stock(*args, **kwargs)
 
 
 def _prepare_inputs(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -1,6 +1,11 @@
 """The page pool and a step's metadata."""
 
+import contextlib
+import copy
+import pickle
 import random
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -67,6 +72,98 @@ def test_equal_tokens_after_another_start_are_not_shared():
     computed(pool, [3] * 16 + [4] * 16)
     assert reserved(pool, [1] * 16 + [4] * 17).num_cached == 16
     assert reserved(pool, [2] * 17).num_cached == 0
+
+
+def reused_by(pool, sequence):
+    count = pool.reserve(sequence)
+    fda.Step([sequence]).commit()
+    return count
+
+
+def test_only_sequences_of_one_salt_share_pages():
+    pool = fda.PagePool(64, PAGE)
+    salts = [None, "", b"", "a", b"a", "b", "\ud800"]
+    for reused in (0, 32):
+        for salt in salts:
+            assert reused_by(pool, fda.PagedSequence(range(40), salt=salt)) == reused, salt
+
+
+@pytest.mark.parametrize(
+    ("images", "reused"),
+    [
+        ({20: "cat", 48: "dog"}, 64),
+        ({48: "dog", 20: "cat"}, 64),
+        ({20: "cat", 48: "dog", 64: "eel"}, 64),
+        ({20: "cat", 48: "dog", 63: "eel"}, 48),
+        ({20: "cat", 48: "eel"}, 48),
+        ({20: "cat"}, 48),
+        ({20: "eel", 48: "dog"}, 16),
+        ({21: "cat", 48: "dog"}, 16),
+        ({}, 16),
+        ({15: "cat"}, 0),
+    ],
+)
+def test_the_pages_before_the_first_salt_that_differs_are_shared(images, reused):
+    pool = fda.PagePool(16, PAGE)
+    for salts, expected in (({20: "cat", 48: "dog"}, 0), (images, reused)):
+        sequence = fda.PagedSequence(range(70))
+        for start, salt in salts.items():
+            sequence.add_salt(salt, start)
+        assert reused_by(pool, sequence) == expected
+
+
+def test_a_later_turn_is_salted_from_its_image_on_and_keeps_that_when_resumed():
+    pool = fda.PagePool(16, PAGE)
+    chat = computed(pool, range(20))
+    with pytest.raises(ValueError, match=r"start is 19, but 20 tokens are cached"):
+        chat.add_salt("cat", 19)
+    chat.add_salt("cat", len(chat))
+    for token in range(20, 50):
+        chat.append(token)
+    reused_by(pool, chat)
+    pool.release(chat)
+
+    assert reserved(pool, range(50)).num_cached == 16
+    assert pool.reserve(chat) == 48
+
+
+COPIES = [copy.copy, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))]
+each_copy = pytest.mark.parametrize("duplicate", COPIES, ids=["copy", "deepcopy", "pickle"])
+
+
+@each_copy
+def test_a_copy_cannot_free_extend_or_write_the_originals_pages(duplicate):
+    pool = fda.PagePool(4, PAGE)
+    original = computed(pool, range(20), 16)
+    for twin in (duplicate(original), duplicate(duplicate(original))):
+        assert twin.token_ids == original.token_ids
+        for use in (pool.release, pool.reserve, lambda sequence: fda.Step([sequence])):
+            with pytest.raises(ValueError, match="is a copy of a sequence that held pages"):
+                use(twin)
+    assert (pool.num_free, original.pages, original.num_cached) == (2, [0, 1], 16)
+
+
+@each_copy
+def test_a_copy_of_a_sequence_without_pages_is_a_sequence_of_its_own(duplicate):
+    pool, original = fda.PagePool(8, PAGE), fda.PagedSequence(range(40))
+    twin = duplicate(original)
+    twin.append(7)
+    twin.add_salt("cat", 16)
+    reused_by(pool, twin)
+    assert (len(original), original.pages) == (40, [])
+    assert reused_by(pool, original) == 16
+    assert reserved(pool, range(40)).num_cached == 32
+
+
+@each_copy
+def test_a_step_and_its_copy_commit_once(duplicate):
+    sequence = reserved(fda.PagePool(4, PAGE), range(20))
+    step = fda.Step([sequence], [4])
+    twin = duplicate(step)
+    step.commit()
+    with pytest.raises(ValueError, match="make a new Step"):
+        twin.commit()
+    assert sequence.num_cached == 4
 
 
 def test_nothing_is_shared_without_prefix_reuse():
@@ -222,6 +319,23 @@ def test_under_random_traffic_every_token_sees_its_own_history_and_no_page_leaks
     assert sorted(reserved(pool, [9] * pool.num_pages * PAGE).pages) == list(range(pool.num_pages))
 
 
+def test_threads_that_share_a_pool_lose_no_page():
+    pool, interval = fda.PagePool(24, PAGE), sys.getswitchinterval()
+
+    def serve(seed):
+        rng = random.Random(seed)
+        for _ in range(500):
+            cached_then_released(pool, [rng.randrange(9)] * 65)
+
+    sys.setswitchinterval(1e-6)
+    try:
+        with ThreadPoolExecutor(4) as threads:
+            list(threads.map(serve, range(4)))
+    finally:
+        sys.setswitchinterval(interval)
+    assert sorted(reserved(pool, [9] * 24 * PAGE).pages) == list(range(24))
+
+
 @pytest.mark.parametrize("change", ["commit", "release"])
 def test_a_stale_step_is_refused_and_advances_no_sequence(change):
     pool = fda.PagePool(4, PAGE)
@@ -246,6 +360,82 @@ def test_a_cache_unlike_the_pool_is_refused(device, shape):
         step.batch(zeros(device, *shape))
 
 
+@pytest.mark.parametrize("index", range(8))
+@pytest.mark.parametrize(("pages", "page_size"), [(3, PAGE), (4, 2 * PAGE)])
+def test_every_cache_and_scale_of_every_layer_must_fit_the_pool(best_cpu, index, pages, page_size):
+    step = fda.Step([reserved(fda.PagePool(4, PAGE), [1])])
+    tails = [(8,), (8,), (), ()] * 2
+    caches = [zeros(best_cpu, 4, 2, PAGE, *tail) for tail in tails]
+    meta = step.forward_meta(caches)
+    caches = [*caches[:index], zeros(best_cpu, pages, 2, page_size, *tails[index]), *caches[index + 1 :]]
+    for use in (step.forward_meta, lambda caches: setattr(meta, "caches", caches)):
+        with pytest.raises(ValueError, match=rf"caches\[{index}\] has shape .* the pool needs"):
+            use(caches)
+
+
+def test_latent_caches_fit_the_pool(best_cpu):
+    step = fda.Step([reserved(fda.PagePool(4, PAGE), [1])])
+    caches = [zeros(best_cpu, 4, PAGE, 576), zeros(best_cpu, 4, 1, PAGE, 132)]
+    assert step.forward_meta(caches).caches is caches
+
+
+@pytest.mark.parametrize(
+    ("field", "shape", "needed"),
+    [("rotary_embs", lambda n: (2, 1, n, 1, 4), 20), ("attn_mask_offsets", lambda n: (n,), 8)],
+)
+def test_a_table_too_short_for_the_step_is_refused_on_the_host(best_cpu, field, shape, needed):
+    step, caches = (
+        fda.Step([computed(fda.PagePool(4, PAGE), range(20), 16)]),
+        [zeros(best_cpu, 4, 1, PAGE, 8)],
+    )
+    meta, short = step.forward_meta(caches), zeros(best_cpu, *shape(needed - 1))
+    setattr(meta, field, zeros(best_cpu, *shape(needed)))
+    with pytest.raises(ValueError, match=f"{field} has {needed - 1} .* needs {needed}"):
+        setattr(meta, field, short)
+    if field == "rotary_embs":
+        with pytest.raises(ValueError, match="rotary_embs has 19 positions"):
+            step.forward_meta(caches, short)
+
+
+@pytest.mark.parametrize(
+    ("rows", "pages", "page_size", "message"),
+    [(40, 3, PAGE, "has 3 pages of 16"), (40, 4, 32, "has 4 pages of 32"), (39, 4, PAGE, "has 39 rows")],
+)
+def test_a_step_with_a_refused_layer_is_not_committed(cpu_or_gpu, rows, pages, page_size, message):
+    pool = fda.PagePool(4, PAGE)
+    sequence = reserved(pool, range(40))
+    step = fda.Step([sequence])
+    first, later = zeros(cpu_or_gpu, 2, 4, 1, PAGE, 64), zeros(cpu_or_gpu, 2, pages, 1, page_size, 64)
+    batch, x = step.batch(first[0]), zeros(cpu_or_gpu, 40, 1, 64)
+    fda.write_cache(x, x, first[0], first[1], batch)
+    with pytest.raises(ValueError, match=f"write_cache: .*{message}"):  # at once, on a GPU too
+        fda.write_cache(x[:rows], x[:rows], later[0], later[1], batch)
+    with pytest.raises(ValueError, match=f"Step.commit: .*{message}"):
+        step.commit()
+    assert sequence.num_cached == 0
+    pool.release(sequence)
+    assert pool.reserve(sequence) == 0
+
+
+@pytest.mark.parametrize("checked", [False, True])
+def test_a_step_whose_batch_has_a_fault_is_never_committed(cpu_or_gpu, checked):
+    pool = fda.PagePool(8, PAGE)
+    sequence = reserved(pool, range(40))
+    step, caches = fda.Step([sequence]), zeros(cpu_or_gpu, 2, 8, 1, PAGE, 64)
+    batch, x = step.batch(caches[0]), zeros(cpu_or_gpu, 40, 1, 64)
+    cpu_or_gpu.assign(batch._metadata.table, np.int32([[0, 1, 99]]))
+    refusal = pytest.raises(ValueError, match="a page id outside the cache")
+    with contextlib.nullcontext() if cpu_or_gpu.is_gpu and not checked else refusal:
+        fda.write_cache(x, x, caches[0], caches[1], batch)
+        cpu_or_gpu.synchronize()
+        if checked:
+            batch.check()
+    for _ in range(2):
+        with pytest.raises(ValueError, match=r"Step.commit: .*a page id outside the cache"):
+            step.commit()
+    assert sequence.num_cached == reserved(pool, range(40)).num_cached == 0
+
+
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
@@ -257,6 +447,9 @@ def test_a_cache_unlike_the_pool_is_refused(device, shape):
         (lambda pool, s: fda.PagedSequence([]), ValueError, "at least one token"),
         (lambda pool, s: fda.PagedSequence("hello"), TypeError, "not str"),
         (lambda pool, s: fda.PagedSequence([[1, 2]]), TypeError, "not list"),
+        (lambda pool, s: fda.PagedSequence([1], salt=7), TypeError, "salt must be str or bytes, not int"),
+        (lambda pool, s: s.add_salt(None, 0), TypeError, "salt must be str or bytes"),
+        (lambda pool, s: s.add_salt("a", 4), ValueError, "start is 4, but must be from 0 to 3"),
         (lambda pool, s: s.append(-1), ValueError, "token_id is -1"),
         (lambda pool, s: pool.reserve([1]), TypeError, "must be a PagedSequence"),
         (lambda pool, s: fda.PagePool(4, 16).reserve(s), ValueError, "another pool"),

@@ -2,12 +2,16 @@
 
 import collections
 import hashlib
+import threading
 from array import array
 from collections.abc import Iterable
 from typing import Any
 
 from fd_attention.core.checks import whole_number
 from fd_attention.core.layout import PAGE_SIZES
+
+# Around every change to a pool; one with a lock of its own could not be copied. A finaliser may re-enter it.
+pool_lock = threading.RLock()
 
 
 class OutOfPagesError(RuntimeError):
@@ -27,9 +31,11 @@ class PagedSequence:
 
     Args:
         token_ids: the prompt, at least one token.
+        salt: names what decides the keys besides the tokens, such as an adapter. Only sequences of one salt
+            share pages.
     """
 
-    def __init__(self, token_ids: Iterable[int]) -> None:
+    def __init__(self, token_ids: Iterable[int], *, salt: str | bytes | None = None) -> None:
         if not isinstance(token_ids, Iterable) or isinstance(token_ids, str):
             raise TypeError(f"PagedSequence: token_ids must be whole numbers, not {type(token_ids).__name__}")
         self._tokens = array("q", (whole_number("PagedSequence", "a token id", t, 0) for t in token_ids))
@@ -41,6 +47,18 @@ class PagedSequence:
         self._num_cached = 0
         self._prefill_end = 0  # the length when it last got its first pages
         self._version = 0  # changes when a Step that holds this sequence goes stale
+        self._salts: dict[int, bytes] = (
+            {} if salt is None else {0: _hashed("PagedSequence", salt)}
+        )  # by start
+        self._is_stray = False  # a copy of a sequence that held pages
+
+    def __getstate__(self) -> dict[str, Any]:
+        """For copies and pickles. The pool counts one holder, so the pages stay with the original."""
+        return vars(self) | {
+            "_tokens": self._tokens[:], "_salts": dict(self._salts),
+            "_pool": None, "_pages": [], "_digests": [], "_num_cached": 0, "_version": self._version + 1,
+            "_is_stray": self._is_stray or bool(self._pages),
+        }  # fmt: skip
 
     def __len__(self) -> int:
         return len(self._tokens)
@@ -72,12 +90,40 @@ class PagedSequence:
         """Adds a token. Call PagePool.reserve() again before its step."""
         self._tokens.append(whole_number("PagedSequence.append", "token_id", token_id, 0))
 
+    def add_salt(self, salt: str | bytes, start: int) -> None:
+        """Salts the tokens from position `start` on, as for an image there. Earlier pages stay shared.
+
+        `start` may be len(self), for what is appended next, but no token from it on may be cached yet.
+        """
+        call = "PagedSequence.add_salt"
+        hashed, start = _hashed(call, salt), whole_number(call, "start", start, 0, len(self))
+        if start < self._num_cached:
+            raise ValueError(
+                f"{call}: start is {start}, but {self._num_cached} tokens are cached already, without this "
+                "salt; add it before PagePool.reserve()"
+            )
+        self._salts[start] = self._salts.get(start, b"") + hashed
+
+    def _check_original(self, subject: str) -> None:
+        if self._is_stray:
+            raise ValueError(
+                f"{subject} is a copy of a sequence that held pages, which stay with the original; "
+                "use that, or make a new PagedSequence from the token_ids"
+            )
+
+
+def _hashed(call: str, salt: Any) -> bytes:
+    if not isinstance(salt, str | bytes):
+        raise TypeError(f"{call}: salt must be str or bytes, not {type(salt).__name__}")
+    tagged = b"b" + salt if isinstance(salt, bytes) else b"s" + salt.encode(errors="surrogatepass")
+    return hashlib.sha256(tagged).digest()
+
 
 class PagePool:
     """Hands out the page ids of a KV cache. It holds no tensor, and one pool serves all layers of one model.
 
-    A full page that has been computed is shared by the sequences that start with the same tokens. It stays
-    on offer after its last holder is released, until its space is needed. A pool is not thread-safe.
+    A full page that has been computed is shared by the sequences that start with the same tokens and salts.
+    It stays on offer after its last holder is released, until its space is needed. Threads may share a pool.
 
     Args:
         num_pages, page_size: as in the cache's shape, [num_pages, kv_heads, page_size, head_dim].
@@ -121,7 +167,17 @@ class PagePool:
         A sequence with no pages yet reuses the longest computed prefix, but never its last token, whose
         logits the caller needs. Raises OutOfPagesError, having changed nothing, if too few pages are free.
         """
-        self._check("PagePool.reserve", sequence)
+        with pool_lock:
+            self._check("PagePool.reserve", sequence)
+            return self._reserve(sequence)
+
+    def release(self, sequence: PagedSequence) -> None:
+        """Takes back the sequence's pages, if it has any. It keeps its tokens, so reserve() can resume it."""
+        with pool_lock:
+            self._check("PagePool.release", sequence)
+            self._release(sequence)
+
+    def _reserve(self, sequence: PagedSequence) -> int:
         total = -(-len(sequence) // self._page_size)
         if total == len(sequence._pages):
             return 0
@@ -142,9 +198,7 @@ class PagePool:
         sequence._pages += pages
         return len(shared) * self._page_size
 
-    def release(self, sequence: PagedSequence) -> None:
-        """Takes back the sequence's pages, if it has any. It keeps its tokens, so reserve() can resume it."""
-        self._check("PagePool.release", sequence)
+    def _release(self, sequence: PagedSequence) -> None:
         for page in reversed(sequence._pages):  # the end is evicted first: it is useless without the start
             self._holders[page] -= 1
             if self._holders[page]:
@@ -170,8 +224,10 @@ class PagePool:
     def _digest(self, sequence: PagedSequence, earlier: list[bytes]) -> bytes:
         """Names the page after `earlier`. The hash is cryptographic, as a collision would leak a prompt."""
         start = len(earlier) * self._page_size
-        tokens = sequence._tokens[start : start + self._page_size].tobytes()
-        return hashlib.sha256((earlier[-1] if earlier else b"") + tokens).digest()
+        end = start + self._page_size
+        salts = sorted(item for item in sequence._salts.items() if start <= item[0] < end)
+        parent = earlier[-1] if earlier else bytes(32)
+        return hashlib.sha256(parent + sequence._tokens[start:end].tobytes() + repr(salts).encode()).digest()
 
     def _cached_prefix(self, sequence: PagedSequence) -> list[bytes]:
         digests: list[bytes] = []
@@ -205,5 +261,6 @@ class PagePool:
     def _check(self, call: str, sequence: Any) -> None:
         if not isinstance(sequence, PagedSequence):
             raise TypeError(f"{call}: sequence must be a PagedSequence, not {type(sequence).__name__}")
+        sequence._check_original(f"{call}: the sequence")
         if sequence._pool not in (None, self):
             raise ValueError(f"{call}: the sequence holds pages of another pool; release it there first")

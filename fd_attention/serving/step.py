@@ -1,5 +1,6 @@
 """One step of a serving loop, as the metadata that the backend and the core take."""
 
+import contextlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -11,14 +12,19 @@ from fd_attention.core.batch import Batch
 from fd_attention.core.checks import whole_number
 from fd_attention.runtime import frameworks
 from fd_attention.runtime.frameworks import Tensor
-from fd_attention.serving.pages import PagedSequence, PagePool
+from fd_attention.serving.bounds import Bounds, StepBatch
+from fd_attention.serving.pages import PagedSequence, PagePool, pool_lock
+from fd_attention.serving.trees import read_trees
 
 _Sequence = TypeVar("_Sequence", bound=PagedSequence)  # a script may subclass it to hold a request
 
 
 @dataclass
 class ForwardMeta:
-    """The fields of FastDeploy's ForwardMeta that describe a step, under the same names."""
+    """The fields of FastDeploy's ForwardMeta that describe a step, under the same names.
+
+    Set `attn_mask` to verify draft trees. Its Step then follows: see Step.forward_meta().
+    """
 
     ids_remove_padding: Tensor
     seq_lens_encoder: Tensor
@@ -30,6 +36,17 @@ class ForwardMeta:
     caches: Sequence[Tensor]
     rotary_embs: Tensor | None
     forward_mode: int = 3  # MIXED
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        step: Step[Any] | None = vars(self).get("_step")
+        if step is not None and name == "attn_mask":
+            prompt = step._take_trees(value)
+            self.seq_lens_encoder = frameworks.from_numpy(self.block_tables, prompt)
+            if isinstance(value, np.ndarray):
+                value = frameworks.from_numpy(self.block_tables, value)
+        elif step is not None:
+            step._bounds.check_field("ForwardMeta", name, value)
+        super().__setattr__(name, value)
 
 
 class _Entry(NamedTuple):
@@ -50,7 +67,7 @@ class Step(Generic[_Sequence]):
         counts: how many pending tokens each slot computes; by default all. Fewer make a prefill chunk.
 
     Attributes:
-        token_ids, positions: NumPy int64 [tokens], slot after slot.
+        token_ids, positions: NumPy int64 [tokens], slot after slot. A tree's node stands at its depth.
         ready: the sequences whose last token is in this step, so that they can sample the next.
         last_rows: NumPy int64 [len(ready)], the row of each one's last token.
     """
@@ -79,9 +96,16 @@ class Step(Generic[_Sequence]):
         self.token_ids: NDArray[np.int64] = np.array(token_ids, np.int64)
         self.positions: NDArray[np.int64] = np.array(positions, np.int64)
         self.last_rows: NDArray[np.int64] = np.array(last_rows, np.int64)
+        pool = self._entries[0].pool if self._entries else None
+        self._bounds = Bounds(pool, len(token_ids), int((self._cached + self._new).max(initial=0)))
+        self._batches: list[Batch] = []
+        self._linear = self._new  # the tokens that commit() records
 
     def forward_meta(self, caches: Sequence[Tensor], rotary_embs: Tensor | None = None) -> ForwardMeta:
         """The step for FlashAttentionBackend, in the framework and on the device of the caches.
+
+        To verify draft trees, set the result's `attn_mask` to a bool array or tensor [slots, drafts, drafts],
+        true where a slot's new token is hidden from another. It applies to prompt tokens too.
 
         Args:
             caches: layer i's key cache at 2i, and its value cache at 2i + 1. With block_wise_fp8 they are
@@ -89,9 +113,9 @@ class Step(Generic[_Sequence]):
             rotary_embs: the RoPE table; None if the model turns q and k itself, or not at all.
         """
         call = "Step.forward_meta"
-        if not isinstance(caches, list | tuple) or not caches:
-            raise TypeError(f"{call}: caches must be a list of each layer's key cache and value cache")
-        self._check_cache(call, caches[0])
+        self._check_current(call)
+        self._bounds.check_field(call, "caches", caches)
+        self._bounds.check_field(call, "rotary_embs", rotary_embs)
         owners = np.repeat(np.arange(len(self._new), dtype=np.int32), self._new)
         arrays: dict[str, NDArray[Any]] = {
             "ids_remove_padding": self.token_ids,
@@ -103,26 +127,42 @@ class Step(Generic[_Sequence]):
             "block_tables": self._tables,
         }
         tensors = {name: frameworks.from_numpy(caches[0], array) for name, array in arrays.items()}
-        return ForwardMeta(**tensors, caches=caches, rotary_embs=rotary_embs)
+        meta = ForwardMeta(**tensors, caches=caches, rotary_embs=rotary_embs)
+        vars(meta)["_step"] = self
+        return meta
 
     def batch(self, cache: Tensor) -> Batch:
         """The step for write_cache() and paged_attention(), in the framework and on the device of a cache."""
-        self._check_cache("Step.batch", cache)
-        return Batch(
-            *(
-                frameworks.from_numpy(cache, a)
-                for a in (self._offsets, self._cached + self._new, self._tables)
-            )
-        )
+        self._check_current("Step.batch")
+        self._bounds.check_cache("Step.batch", "the cache", cache)
+        arrays = (self._offsets, self._cached + self._new, self._tables)
+        self._batches.append(StepBatch(self._bounds, *(frameworks.from_numpy(cache, a) for a in arrays)))
+        return self._batches[-1]
 
     def commit(self) -> None:
         """Records that every layer has written these tokens. Only now can other sequences reuse their pages.
 
-        A step that fails before this has changed no sequence, and can be built and run again.
+        A tree's tokens stay pending from its first branch on. A step that fails before this has changed no
+        sequence, and can be built and run again. Raises ValueError, having changed nothing, if a layer has
+        refused the step. It does not wait for the GPU.
         """
-        self._check_current("Step.commit")
-        for entry in self._entries:
-            entry.pool._advance(entry.sequence, entry.num_tokens)
+        with contextlib.suppress(ValueError), self._bounds.noting_refusal():
+            for batch in self._batches:
+                batch.check()
+        if self._bounds.refusal:
+            raise ValueError(
+                f"Step.commit: a layer refused this step, so make a new one. {self._bounds.refusal}"
+            )
+        with pool_lock:
+            self._check_current("Step.commit")
+            for entry in self._entries:
+                entry.pool._advance(entry.sequence, int(self._linear[entry.slot]))
+
+    def _take_trees(self, mask: Any) -> NDArray[np.int32]:
+        """Returns seq_lens_encoder."""
+        prompt, self._linear, depths = read_trees("ForwardMeta", mask, self._new, self._prompt)
+        self.positions[:] = np.repeat(self._cached, self._new) + depths
+        return prompt
 
     def _check_current(self, call: str) -> None:
         for entry in self._entries:
@@ -131,19 +171,6 @@ class Step(Generic[_Sequence]):
                     f"{call}: the sequence in slot {entry.slot} was committed or released after this step "
                     "was made; make a new Step"
                 )
-
-    def _check_cache(self, call: str, cache: Tensor) -> None:
-        """A cache with larger pages than the pool's would pass every later check, and mix up sequences."""
-        self._check_current(call)
-        frameworks.check_tensor(cache)
-        if not self._entries:
-            return
-        pool, shape = self._entries[0].pool, list(cache.shape)
-        if len(shape) < 3 or shape[0] < pool.num_pages or shape[-2] != pool.page_size:
-            raise ValueError(
-                f"{call}: the cache has shape {shape}, but the pool needs "
-                f"[{pool.num_pages} or more, kv_heads, {pool.page_size}, head_dim]"
-            )
 
 
 def _listed(name: str, values: Any) -> list[Any]:
@@ -163,6 +190,8 @@ def _entries(slots: list[Any], counts: list[Any] | None) -> list[_Entry]:
             raise TypeError(
                 f"Step: sequences[{slot}] must be a PagedSequence or None, not {type(sequence).__name__}"
             )
+        if sequence is not None:
+            sequence._check_original(f"Step: sequences[{slot}]")
         count = pending = 0 if sequence is None else sequence.num_pending
         if counts is not None:
             count = whole_number("Step", f"counts[{slot}]", counts[slot], 0, pending, ", its pending tokens")

@@ -1,0 +1,99 @@
+"""What a step needs of each layer, checked on the host.
+
+A GPU reports a refused sequence late, perhaps after Step.commit(). A Step's lengths and pages are sound in
+themselves, so a layer that passes these checks gives the planner nothing to refuse.
+"""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from fd_attention.core.batch import Batch
+from fd_attention.core.layout import Layout
+from fd_attention.core.plan import Plan
+from fd_attention.runtime import frameworks
+from fd_attention.runtime.frameworks import Tensor
+from fd_attention.serving.pages import PagePool
+
+
+class Bounds:
+    """A step's pool (None if it is empty), its number of tokens, and its longest sequence.
+
+    Attributes:
+        refusal: why a layer did not write the step. It stays after the error has been raised.
+    """
+
+    def __init__(self, pool: PagePool | None, tokens: int, longest: int) -> None:
+        self._pool, self._tokens, self._longest = pool, tokens, longest
+        self.refusal: str | None = None
+
+    @contextlib.contextmanager
+    def noting_refusal(self) -> Iterator[None]:
+        try:
+            yield
+        except ValueError as error:
+            self.refusal = self.refusal or str(error)
+            raise
+
+    def check_cache(self, call: str, name: str, cache: Tensor) -> None:
+        """A cache with larger pages than the pool's would pass every later check, and mix up sequences."""
+        frameworks.check_tensor(cache)
+        pool, shape = self._pool, list(cache.shape)
+        if pool is None:
+            return
+        # With three axes it is a latent cache [pages, page_size, width], or scales [pages, heads, page_size].
+        page_axes = shape[1:] if len(shape) == 3 else shape[-2:-1]
+        if len(shape) < 3 or shape[0] < pool.num_pages or pool.page_size not in page_axes:
+            raise ValueError(
+                f"{call}: {name} has shape {shape}, but the pool needs "
+                f"[{pool.num_pages} or more, kv_heads, {pool.page_size}, head_dim]"
+            )
+
+    def check_field(self, call: str, name: str, value: Any) -> None:
+        """For a field of a ForwardMeta. The backend checks all that does not depend on the lengths."""
+        shape = list(getattr(value, "shape", ()))
+        if name == "caches":
+            if not isinstance(value, list | tuple) or not value:
+                raise TypeError(f"{call}: caches must be a list of each layer's key cache and value cache")
+            for index, cache in enumerate(value):
+                if cache is not None or not index:
+                    self.check_cache(call, f"caches[{index}]", cache)
+        elif name == "rotary_embs" and len(shape) >= 5:
+            _check_count(call, name, shape[-3], "positions", self._longest)
+        elif name == "attn_mask_offsets" and shape:
+            _check_count(call, name, math.prod(shape), "entries", 2 * self._tokens)
+
+    def check_layout(self, call: str, layout: Layout) -> None:
+        pool = self._pool
+        if pool and (layout.num_pages < pool.num_pages or layout.page_size != pool.page_size):
+            raise ValueError(
+                f"{call}: the cache has {layout.num_pages} pages of {layout.page_size} tokens, but the "
+                f"step's pool has {pool.num_pages} of {pool.page_size}"
+            )
+        _check_count(call, "the input", layout.tokens, "rows", self._tokens)
+        _check_count(
+            call, "the RoPE table or max_model_len", layout.max_positions, "positions", self._longest
+        )
+
+
+def _check_count(call: str, name: str, count: int, unit: str, needed: int) -> None:
+    if count < needed:
+        raise ValueError(f"{call}: {name} has {count} {unit}, but the step needs {needed}")
+
+
+class StepBatch(Batch):
+    """A Step's batch, which holds every layer to the step's bounds."""
+
+    def __init__(self, bounds: Bounds, cu_seqlens_q: Tensor, kv_lens: Tensor, block_tables: Tensor) -> None:
+        super().__init__(cu_seqlens_q, kv_lens, block_tables)
+        self._bounds = bounds
+
+    def check(self) -> None:
+        with self._bounds.noting_refusal():
+            super().check()
+
+    def _plan(self, call: str, layout: Layout, like: Tensor) -> Plan:
+        with self._bounds.noting_refusal():
+            self._bounds.check_layout(call, layout)
+            return super()._plan(call, layout, like)

@@ -14,6 +14,8 @@ namespace fda::cpu {
 namespace {
 
 constexpr double kMinThreadedCost = 1 << 19;  // Task::cost() times channels; some 30 us of work
+// For the rest of a thread's stack, and for the allocator's rounding to pages.
+constexpr int kSpareBytesPerThread = 128 << 10;
 
 using Partial = PartialRow<kMaxDim>;
 
@@ -21,37 +23,52 @@ class Attention {
  public:
   explicit Attention(const AttendArgs& args)
       : args_(args),
-        schedule_(make_schedule(args)),
+        schedule_(args),
         partials_(new Partial[schedule_.partial_rows]),
         finished_splits_(schedule_.merges) {}
 
   void run() {
 #ifdef __AMX_BF16__
     if (amx::serves(args_)) {
-      return run_on<amx::Prefill>([](const Task& task) { return task.tile.rows <= amx::Decode::kMaxRows; },
-                                  [](const Tile& tile, auto use) { use(amx::Decode(tile)); });
+      return run_on<amx::Prefill>(
+          amx::Decode::kMaxRows, [](const Task& task) { return task.tile.rows <= amx::Decode::kMaxRows; },
+          [](const Tile& tile, auto use) { use(amx::Decode(tile)); });
     }
 #endif
-    run_on<Prefill>([](const Task& task) { return task.decodes(); },
-                    [&](const Tile& tile, auto use) {
-                      with_cache_element(args_.shape,
-                                         [&](auto element) { use(Decode<decltype(element)>(tile)); });
-                    });
+    run_on<Prefill>(
+        kMaxDecodeRows, [](const Task& task) { return task.decodes(); },
+        [&](const Tile& tile, auto use) {
+          with_cache_element(args_.shape, [&](auto element) { use(Decode<decltype(element)>(tile)); });
+        });
+  }
+
+  // The most that a call takes, on the heap and on its threads' stacks.
+  static int64_t most_bytes(const AttendArgs& args) {
+    const Schedule::Bounds most = Schedule::bounds(args);
+    int64_t kernels = sizeof(Prefill) + sizeof(Decode<float>);
+#ifdef __AMX_BF16__
+    if (amx::serves(args)) kernels = sizeof(amx::Prefill) + sizeof(amx::Decode);
+#endif
+    const int64_t per_thread = kernels + most.folded_rows * sizeof(Partial) + kSpareBytesPerThread;
+    return most.own_bytes + most.partial_rows * sizeof(Partial) + kEnoughTasks * sizeof(std::atomic<int>) +
+           args.launch.threads * per_thread;
   }
 
  private:
-  // with_decode(tile, use) makes the kernel for a task that decodes(task), and gives it to use().
+  // with_decode(tile, use) makes the kernel for a task that decodes(task), and gives it to use(). All
+  // tasks do if no sequence has more than `decode_rows`.
   template <class PrefillKernel, class Decodes, class WithDecode>
-  void run_on(Decodes decodes, WithDecode with_decode) {
-    const std::vector<Task>& tasks = schedule_.tasks;
+  void run_on(int decode_rows, Decodes decodes, WithDecode with_decode) {
     const bool small = schedule_.cost * (args_.shape.qk_dim + args_.shape.v_dim) < kMinThreadedCost;
     const int threads = small ? 1 : args_.launch.threads;
-    const bool all_decode = std::all_of(tasks.begin(), tasks.end(), decodes);
+    const bool all_decode = schedule_.most_rows <= decode_rows;
     const std::unique_ptr<PrefillKernel[]> prefills(all_decode ? nullptr : new PrefillKernel[threads]);
     const std::unique_ptr<Partial[]> totals(new Partial[threads * schedule_.folded_rows]);
     clear_padding();
-    run_tasks(tasks.size(), threads, [&](int64_t index, int worker) {
-      const Task& task = tasks[index];
+    run_tasks(schedule_.size(), threads, [&](int64_t index, int worker) {
+      const std::optional<Task> found = schedule_.task(index);
+      if (!found) return;
+      const Task& task = *found;
       const auto use = [&](auto&& kernel) {
         run_task(task, kernel, totals.get() + worker * schedule_.folded_rows);
       };
@@ -147,6 +164,19 @@ FDA_EXPORT const char* fda_attend(const AttendArgs* args) {
   } catch (const std::bad_alloc&) {  // all memory is taken before the first task starts
     return "attention on the CPU ran out of memory for its scratch space";
   }
+}
+
+// For scratch_bytes(): the most that fda_attend takes for a step of up to these sizes, with any options.
+FDA_EXPORT int64_t fda_attend_bytes(int threads, int tokens, int sequences, int q_heads, int kv_heads,
+                                    int invariant) {
+  AttendArgs args = {};
+  args.launch.threads = threads;
+  args.shape.tokens = tokens, args.shape.num_seqs = sequences;
+  args.shape.q_heads = q_heads, args.shape.kv_heads = kv_heads;
+  args.shape.invariant = invariant;
+  const int64_t in_float32 = Attention::most_bytes(args);
+  args.shape.dtype = Dtype::kBFloat16;  // which may have kernels of its own
+  return std::max(in_float32, Attention::most_bytes(args));
 }
 
 }  // namespace fda::cpu

@@ -1,5 +1,7 @@
 """How much memory attention takes besides its arguments, known before the cache exists."""
 
+import ctypes
+
 from fd_attention.core.batch import MAX_SEQUENCES
 from fd_attention.core.blocks import BlockSparse, check_pattern, pattern_fields
 from fd_attention.core.checks import describe, whole_number
@@ -12,10 +14,12 @@ from fd_attention.core.layout import (
     model_dtypes,
 )
 from fd_attention.core.plan import Plan
+from fd_attention.runtime import libraries, native, settings
 from fd_attention.runtime.frameworks import Tensor
 from fd_attention.runtime.kernels import kernels_for
 
 _CALL = "scratch_bytes"
+_AttendBytes = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int] * 6)  # in custom_ops/cpu/attend.cc
 
 
 def scratch_bytes(
@@ -30,7 +34,10 @@ def scratch_bytes(
     invariant: bool = False,
     block_sparse: BlockSparse | None = None,
 ) -> int:
-    """The most that a step takes from the framework's allocator for one kind of layer, whatever its lengths.
+    """The most that a step takes for one kind of layer, whatever its lengths.
+
+    That is a buffer from the framework's allocator and, on the CPU, what the kernels take during a call, with
+    the present number of threads.
 
     Layers are of one kind if they have the same shapes, window and pattern. This also compiles the kernels
     that such a layer needs with an unquantised cache.
@@ -56,4 +63,9 @@ def scratch_bytes(
         dtype, "plain", tokens, heads, kv_heads, head_dim, v_dim, PAGE_SIZES[0], 1, invariant=bool(invariant),
         blocks=pattern_fields(_CALL, check_pattern(_CALL, block_sparse), heads, kv_heads),
     )  # fmt: skip
-    return Plan(kernels_for(arguments.device, like), arguments.device, layout, sequences).num_bytes
+    kernels = kernels_for(arguments.device, like)
+    size = Plan(kernels, arguments.device, layout, sequences).num_bytes
+    if not kernels.arch:
+        attend_bytes = _AttendBytes(native.address(libraries.cpu(kernels.family), "fda_attend_bytes"))
+        size += attend_bytes(settings.cpu_threads(), tokens, sequences, heads, kv_heads, bool(invariant))
+    return size

@@ -1,6 +1,6 @@
 // The lightning indexer. Scores are never stored: each goes straight to a list of at most 2 * top_k
-// candidates, so scratch does not grow with the context. Ranks are distinct, so the choice is exact however a
-// token's keys are shared among threads.
+// candidates, so scratch grows with neither the context nor the step. Ranks are distinct, so the choice is
+// exact however a token's keys are shared among threads.
 #include <atomic>
 #include <functional>
 #include <memory>
@@ -130,34 +130,38 @@ int count_keys(const MlaArgs& args, int token) {
 
 void select(const MlaArgs& args) {
   const int top_k = args.chosen.count, threads = args.launch.threads;
-  std::vector<int> scored;  // the tokens that have a choice
+  int scored = 0;        // tokens that have a choice
+  std::vector<int> few;  // those, unless they outnumber the threads
+  few.reserve(threads);
   for (int token = args.shape.tokens - 1; token >= 0; --token) {
     const int keys = count_keys(args, token);
     int* row = args.chosen.row(token);
     if (keys > top_k) {
-      scored.push_back(token);
+      if (++scored <= threads) few.push_back(token);
     } else {
       std::iota(row, row + keys, 0);
       std::fill(row + keys, row + top_k, -1);
     }
   }
-  if (scored.empty()) return;
+  if (scored == 0) return;
 
   // Few tokens are split. Each part then has a list of its own, which the last to finish takes over.
-  const int splits = std::max<int>(2 * threads / scored.size(), 1);
+  const int splits = std::max(2 * threads / scored, 1);
   const std::unique_ptr<Scorer[]> scorers(new Scorer[threads]);
-  std::vector<Candidates> lists(splits > 1 ? splits * scored.size() : threads, Candidates(top_k));
-  std::vector<std::atomic<int>> finished(scored.size());
-  run_tasks(splits * scored.size(), threads, [&](int task, int worker) {
-    const int index = task / splits, split = task % splits, token = scored[index];
-    const TokenSlot slot = plan_slots(args.plan, args.shape)[token];
+  std::vector<Candidates> lists(splits > 1 ? splits * scored : threads, Candidates(top_k));
+  std::vector<std::atomic<int>> finished(few.size());
+  run_tasks(splits > 1 ? splits * scored : args.shape.tokens, threads, [&](int task, int worker) {
+    const int index = task / splits, split = task % splits;
+    const int token = splits > 1 ? few[index] : args.shape.tokens - 1 - task;
     const int64_t keys = count_keys(args, token);
+    if (keys <= top_k) return;
+    const TokenSlot slot = plan_slots(args.plan, args.shape)[token];
     const auto cut = [&](int i) { return int(std::min(align_up(keys * i / splits, kBlock), keys)); };
     Candidates& best = lists[splits > 1 ? task : worker];
     best.clear();
     scorers[worker].start(args, token, slot);
     scorers[worker].run(args, slot.seq, {cut(split), cut(split + 1)}, best);
-    if (++finished[index] < splits) return;
+    if (splits > 1 && ++finished[index] < splits) return;
     for (int other = 0; other < splits; ++other) {
       if (other != split) best.take(lists[index * splits + other]);
     }

@@ -90,6 +90,25 @@ def test_the_stream_and_graph_trials_notice_stale_lengths(target, monkeypatch):
             trial(target)
 
 
+@pytest.mark.parametrize("has_cinn", [False, True])
+def test_check_tries_cinn_where_paddle_has_it(monkeypatch, has_cinn):
+    """On the CPU, with stand-ins for a GPU and for the compiler."""
+    paddle = pytest.importorskip("paddle")
+    target, backends, to_static = find_targets(["paddle"])[-1], [], paddle.jit.to_static
+
+    def record(function, backend, **keywords):
+        backends.append(backend)
+        return to_static(function, backend=None, **keywords)
+
+    monkeypatch.setattr(paddle.jit, "to_static", record)
+    with monkeypatch.context() as pretending:
+        pretending.setattr(paddle, "is_compiled_with_cinn", lambda: has_cinn)
+        pretending.setattr(target, "is_gpu", True)
+        tried = trials.trials_for(target, True)
+    assert all(tried[name]() < trials.TOLERANCE for name in ("static graph", "CINN") if name in tried)
+    assert backends == [None, *["CINN"] * has_cinn]
+
+
 @pytest.mark.parametrize("cache_format", libraries.FORMATS)
 def test_bench_gives_the_floor_of_each_format(cache_format, capsys):
     assert main(shlex.split(f"{SMALL_STEP} --cache-format {cache_format} --tflops 1e3 --gbps 1")) == 0

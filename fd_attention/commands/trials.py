@@ -134,15 +134,21 @@ def _cuda_graph(target: Target) -> float:
     return layer.error(out)
 
 
-def _static_graph(target: Target) -> float:
+def _unchanged(x: Tensor) -> Tensor:
+    """Work for a graph compiler to fuse."""
+    return (x.astype("float32") * 2 / 2).astype(x.dtype)
+
+
+def _static_graph(target: Target, backend: str | None = None) -> float:
     paddle, layer = target.framework, _Layer(target)
 
     def forward(inputs: list[Tensor]) -> Tensor:  # to_static takes no method but a paddle.nn.Layer's
-        return layer.forward(*inputs)
+        qkv, *others = inputs
+        return _unchanged(layer.forward(_unchanged(qkv), *others))
 
     layer.advance()
     with paddle.device.device_guard("gpu:0" if target.is_gpu else "cpu"):
-        out = paddle.jit.to_static(forward, full_graph=True, backend=None)(layer.inputs)
+        out = paddle.jit.to_static(forward, full_graph=True, backend=backend)(layer.inputs)
     return layer.error(out)
 
 
@@ -160,4 +166,6 @@ def trials_for(target: Target, is_chosen: bool) -> dict[str, Callable[[], float]
         trials |= {"side stream": _side_stream, "CUDA graph": _cuda_graph}
     if target.is_paddle and is_chosen:
         trials["static graph"] = _static_graph
+        if target.is_gpu and target.framework.is_compiled_with_cinn():  # then it is to_static's default
+            trials["CINN"] = functools.partial(_static_graph, backend="CINN")
     return {name: functools.partial(trial, target) for name, trial in trials.items()}

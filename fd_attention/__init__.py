@@ -18,7 +18,10 @@ from fd_attention.layers.context import forward_context
 from fd_attention.paddleformers.model import use_paged_attention
 from fd_attention.serving.pages import OutOfPagesError, PagedSequence, PagePool
 from fd_attention.serving.step import Step
+from fd_attention.static import hooks as _hooks
 from fd_attention.static import load_paddle_op
+
+_hooks.install()
 
 # The layers are public too, but a star import of them would load Paddle.
 _LAYERS = ("DeepseekV32MLAAttention", "LocalStridedBlockSparseAttn", "PagedAttention")

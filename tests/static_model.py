@@ -116,7 +116,6 @@ def predictor_of(prefix):
 
 
 if __name__ == "__main__":
-    fda.load_paddle_op()
     served = []
     for prefix in sys.argv[1:]:
         run, caches = predictor_of(prefix).run, new_caches()

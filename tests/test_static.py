@@ -4,6 +4,8 @@ import json
 import os
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
@@ -32,7 +34,8 @@ from runner import (
 from static_model import CACHE_SHAPE, INPUT_SPEC, CoreModel, Meta, Model, new_backend, new_caches, serve
 
 import fd_attention as fda
-from fd_attention.static import description, op
+from fd_attention.runtime.faults import FaultFlag
+from fd_attention.static import description, faults, op
 
 TRACED = ("sot", "full_graph")
 MODES = (*TRACED, "loaded", "inference")
@@ -253,6 +256,172 @@ def test_an_error_in_the_op_is_raised_and_the_next_step_runs(mode, convert):
     assert not bad[-1].numpy().any()
     write(*good)
     assert good[-1].numpy().sum() == 96
+
+
+def test_a_thread_s_bad_page_is_raised_to_that_thread(convert, tmp_path, monkeypatch):
+    bad, good = _three_ones(page=99), _three_ones()
+    first, second = convert(_write, "loaded", bad), static_model.predictor_of(tmp_path / "model")
+    flagged, served, raise_if_set = threading.Event(), threading.Event(), FaultFlag.raise_if_set
+
+    def wait_and_raise(flag, call):
+        if flag.is_set and not flagged.is_set():  # the other thread runs between the plan and its check
+            flagged.set()
+            served.wait(20)
+        raise_if_set(flag, call)
+
+    monkeypatch.setattr(FaultFlag, "raise_if_set", wait_and_raise)
+    with ThreadPoolExecutor(1) as pool:
+        failing = pool.submit(first, *bad)
+        assert flagged.wait(20)
+        try:
+            second.run(good)
+        finally:
+            served.set()
+        with pytest.raises(ValueError, match="page id outside"):
+            failing.result()
+    assert (good[-1].numpy().sum(), bad[-1].numpy().sum()) == (96, 0)
+
+
+@pytest.fixture
+def late_faults(monkeypatch):
+    """As on a GPU, an op keeps its flags by its cache and does not raise for its own step."""
+    state, raise_if_set = SimpleNamespace(is_captured=False), FaultFlag.raise_if_set
+    monkeypatch.setattr(faults, "_recent", type(faults._recent)())
+    monkeypatch.setattr(faults, "_captured", {})
+    monkeypatch.setattr(op, "_flags_for", lambda *tensors: faults.flags_for(*tensors, state.is_captured))
+    monkeypatch.setattr(
+        FaultFlag, "raise_if_set", lambda flag, call: "earlier" in call and raise_if_set(flag, call)
+    )
+    monkeypatch.setattr("fd_attention.core.plan.Plan.run", lambda *_, **__: None)
+    return state
+
+
+def _write_twice(qkv, new, cached, table, k0, v0, k1, v1):
+    return _write(qkv, new, cached, table, k0, v0) + _write(qkv, new, cached, table, k1, v1)
+
+
+def test_a_late_fault_is_raised_once_by_the_next_op_on_its_cache(convert, late_faults):
+    mine, others = new_caches(), new_caches()
+    write = convert(_write_twice, "inference", _three_ones(caches=mine))
+    write(*_three_ones(99, mine))
+    write(*_three_ones(1, others))
+    with pytest.raises(ValueError, match=r"an earlier op of a static graph: sequence 0 .* page id outside"):
+        write(*_three_ones(1, mine))
+    write(*_three_ones(1, mine))
+
+
+def test_a_step_s_start_raises_for_a_replay_however_many_caches_came_since(convert, late_faults, monkeypatch):
+    monkeypatch.setattr(faults, "MAX_CACHES", 2)
+    mine, others = new_caches(), [new_caches() for _ in range(3)]
+    write = convert(_write_twice, "inference", _three_ones(caches=mine))
+    late_faults.is_captured = True
+    write(*_three_ones(99, mine))
+    late_faults.is_captured = False
+    for caches in others:
+        write(*_three_ones(1, caches))
+    assert len(faults._recent) == 2
+    BACKEND.init_attention_metadata(SimpleNamespace(caches=others[-1]))
+    with pytest.raises(ValueError, match="Backend, in an earlier step of a static graph: sequence 0"):
+        BACKEND.init_attention_metadata(SimpleNamespace(caches=mine))
+    BACKEND.init_attention_metadata(SimpleNamespace(caches=mine))
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_cache_on_another_device_than_the_graph_is_refused(mode, convert, monkeypatch):
+    """The cache only says that it is elsewhere, since Paddle's CPU build has one device."""
+    inputs = _three_ones()
+    write, place, elsewhere = convert(_write, mode, inputs), paddle.Tensor.place, paddle.base.core.Place()
+    write(*_three_ones())
+    monkeypatch.setattr(
+        paddle.Tensor, "place", property(lambda x: elsewhere if x is inputs[-1] else place.__get__(x))
+    )
+    with pytest.raises(ValueError, match=r"a cache is on .* but the static graph runs on Place\(cpu\)"):
+        write(*inputs)
+    assert not inputs[-2].numpy().any()
+
+
+@pytest.mark.parametrize("writer", ["backend", "core", "mla"])
+def test_a_slice_that_crosses_a_graph_break_is_refused_as_a_cache(writer, convert):
+    def write(x, starts, lengths, table, both, writer):  # SOT would run a closure eagerly
+        x, keys, values = 2 * x, both[0], both[1]
+        paddle.jit.sot.psdb.breakgraph()
+        if writer == "backend":
+            return _write(x, lengths, 0 * lengths, table, keys, values)
+        if writer == "core":
+            return fda.write_cache(x, x, keys, values, fda.Batch(starts, lengths, table))
+        return fda.write_mla_cache(x[:, :512], x[:, 512:], keys, fda.Batch(starts, lengths, table))
+
+    rows, shape = {"backend": ([3, 128], CACHE_SHAPE), "core": ([3, 2, 16], CACHE_SHAPE)}.get(
+        writer, ([3, 576], [2, 16, 576])
+    )
+    inputs = [paddle.ones(rows), *_core_inputs(16)[1:], paddle.zeros([2, *shape])]
+    with pytest.raises(ValueError, match=r"a cache comes from pd_op\.slice, which copies"):
+        convert(write, "sot", None)(*inputs, writer)
+
+
+def test_a_predictor_reads_a_buffer_that_it_writes_anew_in_each_step(tmp_path):
+    class Holder(paddle.nn.Layer):
+        def __init__(self):
+            super().__init__()
+            for name, cache in zip(("keys", "values"), new_caches(2), strict=True):
+                self.register_buffer(name, cache)
+
+        def forward(self, qkv, new, cached, table):
+            return self.keys.sum() + _write(qkv, new, cached, table, self.keys, self.values)
+
+    inputs = _three_ones()[:4]
+    paddle.jit.save(Holder(), str(tmp_path / "model"), [InputSpec(x.shape, x.dtype) for x in inputs])
+    predictor = static_model.predictor_of(tmp_path / "model")
+    assert [float(predictor.run(inputs)[0]) for _ in range(2)] == [96, 2 * 96]
+
+
+@pytest.mark.parametrize("mode", [*TRACED, "loaded"])
+@pytest.mark.filterwarnings("ignore:Tensor do not have")
+def test_a_backward_through_the_op_raises_and_one_beside_it_works(mode, convert):
+    def model(qkv, new, cached, table, keys, values):
+        meta = Meta(new, cached, table, [keys, values])
+        out = BACKEND.forward(None, None, None, 2 * qkv, None, None, LAYER, meta)
+        return out + qkv[:, :64], 3 * qkv
+
+    qkv, *others = _three_ones()
+    converted = convert(model, mode, [qkv, *others])
+    assert converted(qkv, *others)[0].stop_gradient or mode == "loaded"  # which keeps what was saved
+    qkv.stop_gradient = False
+    through, beside = converted(qkv, *others)
+    assert (through == 3).all()
+    with pytest.raises(OSError, match="a static graph's attention has no gradient"):
+        through.sum().backward()
+    if mode in TRACED:
+        beside.sum().backward()
+        assert (qkv.grad == 3).all()
+
+
+_LOADERS = {
+    "jit": "run = load(sys.argv[1])",
+    "inference": "predictor = create_predictor(Config(sys.argv[1] + '.json', sys.argv[1] + '.pdiparams'))\n"
+    "run = lambda *inputs: predictor.run(list(inputs))",
+}
+_IMPORTS = [
+    "import fd_attention",
+    "from paddle.jit import load; from paddle.inference import Config, create_predictor",
+]
+_CALL_SAVED = f"""
+import paddle
+paddle.set_device("cpu")
+caches = [paddle.zeros({CACHE_SHAPE}) for _ in "kv"]
+run(paddle.ones([3, 128]), *(paddle.to_tensor(x, "int32") for x in ([3], [0], [[1]])), *caches)
+print(float(caches[0].sum()))
+"""
+
+
+@pytest.mark.parametrize("order", [1, -1], ids=["ours first", "paddle first"])
+@pytest.mark.parametrize("loader", _LOADERS)
+def test_importing_the_package_is_enough_to_run_a_saved_model(loader, order, convert, tmp_path):
+    convert(_write, "loaded", _three_ones())
+    program = "\n".join(["import sys", *_IMPORTS[::order], _LOADERS[loader], _CALL_SAVED])
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    command = [sys.executable, "-c", program, tmp_path / "model"]
+    assert subprocess.check_output(command, env=environment, timeout=300).split()[-1] == b"96.0"
 
 
 def test_the_checks_of_shapes_run_in_the_op(convert):

@@ -1,4 +1,7 @@
-"""Paddle's static graphs, in which a call becomes one native op. Only this file imports without Paddle."""
+"""Paddle's static graphs, in which a call becomes one native op.
+
+Only this file, hooks.py and faults.py import without Paddle.
+"""
 
 import importlib
 
@@ -6,6 +9,6 @@ import importlib
 def load_paddle_op() -> None:
     """Makes the op of static graphs known to Paddle, and compiles it if the cache lacks it.
 
-    Call it before paddle.inference or paddle.jit.load reads a saved model. Tracing calls it by itself.
+    Tracing and Paddle's loaders call it by themselves. Call it to choose when that time is spent.
     """
     importlib.import_module("fd_attention.static.op").load()

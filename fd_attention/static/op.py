@@ -15,21 +15,19 @@ from fd_attention.core import operations
 from fd_attention.core.batch import AdapterBatch
 from fd_attention.core.operands import Operands
 from fd_attention.core.plan import Lengths, Metadata
-from fd_attention.runtime import compile_cache, frameworks, libraries
+from fd_attention.runtime import compile_cache, frameworks, kernels, libraries
 from fd_attention.runtime.faults import FaultFlag
 from fd_attention.runtime.frameworks import Tensor
 from fd_attention.runtime.specs import Device
-from fd_attention.static import description, guards
-
-_flags: dict[Device, FaultFlag] = {}
+from fd_attention.static import description, faults, guards
 
 
 @functools.cache
 def load() -> None:
+    guards.install()
     path = compile_cache.build(libraries.paddle_op())
     tvm_ffi.register_global_func("fd_attention.static.run", _run_on_stream, override=True)
     paddle.utils.cpp_extension.load_op_meta_info_and_register_op(str(path))
-    guards.install()
 
 
 def _run_on_stream(text: str, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -41,17 +39,22 @@ def _run_on_stream(text: str, tensors: Sequence[Tensor]) -> list[Tensor]:
         return _run(text, tensors)
 
 
+def _flags_for(cache: Tensor, table: Tensor) -> dict[Device, FaultFlag]:
+    if cache is None or table is None or cache.device.type != "cuda":
+        return {}  # the op raises by itself, and another thread must not take its fault
+    return faults.flags_for(cache, table, kernels.is_capturing(Device("cuda", cache.device.index), cache))
+
+
 def _run(text: str, tensors: Sequence[Tensor]) -> list[Tensor]:
     """Returns out and the log-sum-exp, either of which may have no columns."""
     work, caller, options, form, fields, wants_lse = description.decode(str(text))
-    for flag in list(_flags.values()):
-        flag.raise_if_set("an earlier op of a static graph")
     given = dict(zip(fields, tensors, strict=True))
 
     def take(kind: Any) -> dict[str, Tensor]:
         return {field: given[field] for field in kind._fields if field in given}
 
-    batch = AdapterBatch(caller, Lengths(form, **take(Lengths)), Metadata(**take(Metadata)), _flags)
+    flags = _flags_for(given.get("key_cache"), given.get("table"))
+    batch = AdapterBatch(caller, Lengths(form, **take(Lengths)), Metadata(**take(Metadata)), flags)
     arguments = (caller, batch, Operands(**take(Operands)), options)
     if work == "attend":
         results = operations.attend(*arguments, lse=wants_lse)

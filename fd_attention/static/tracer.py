@@ -9,7 +9,6 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import paddle
-from paddle.base.dygraph.base import in_sot_simulation_mode
 from paddle.jit.dy2static.convert_operators import convert_load
 from paddle.jit.dy2static.parameter_recorder import _global_inplace_map
 from paddle.pir import Value
@@ -32,10 +31,6 @@ class _Result(NamedTuple):
     sizes: list[int]  # after the axis of tokens
     dtype: str
     lse: bool = False
-
-
-def is_traced(tensor: Tensor) -> bool:
-    return in_sot_simulation_mode() or type(tensor) is Value
 
 
 def backend_layer(backend: Any, qkv: Tensor, layer: Any, forward_meta: Any) -> Tensor:
@@ -110,7 +105,7 @@ def _append(
         text, out.sizes, out.dtype, out.sizes[0] if out.lse and out.sizes else 0,
     )  # fmt: skip
     for value in (result, sums, *updated[: len(written)]):
-        value.stop_gradient = True  # as in an eager call
+        value.stop_gradient = True  # guards.py refuses the gradient when the graph runs
     for before, after in zip(written.values(), updated, strict=False):  # as Paddle's own x[i] = y does
         _global_inplace_map.add(paddle.static.default_main_program(), before, after)
     return result, sums

@@ -5,7 +5,7 @@ from fd_attention.core.layout import Layout
 from fd_attention.core.operands import Caller, Operands, Options
 from fd_attention.core.plan import Plan
 from fd_attention.core.signature import check_call
-from fd_attention.runtime import frameworks, native, tracing
+from fd_attention.runtime import frameworks, gradients, native, tracing
 from fd_attention.runtime.frameworks import Tensor
 
 
@@ -22,13 +22,24 @@ def _prepare(
     return batch._plan(caller.call, layout, operands.key_cache), layout, numbers, records
 
 
+def _refuse_gradient(caller: Caller, batch: Batch, t: Operands, writes: bool, *results: Tensor) -> None:
+    stored = (
+        t._replace(q=t.q if t.k is None else None, q_norm=None, sinks=None, slopes=None) if writes else ()
+    )
+    gradients.refuse(caller.call, results, t, (t.key_cache, t.value_cache), stored, batch)
+
+
 def write(caller: Caller, batch: Batch, operands: Operands, options: Options) -> None:
     """Stores k and v as they are."""
     if tracing.is_traced(operands.k):
         tracing.tracer.write(caller, batch, operands, options)
         return
+    if tracing.copies:
+        tracing.refuse_copies(caller.call, operands.key_cache, operands.value_cache)
     plan, _, numbers, _ = _prepare(caller, batch, operands, options, "write")
     plan.run(True, numbers, operands)
+    if gradients.are_due(operands.key_cache, operands):
+        _refuse_gradient(caller, batch, operands, True)
 
 
 def attend(
@@ -44,6 +55,8 @@ def attend(
         out = frameworks.empty(operands.q, (*rows, layout.v_dim), layout.dtype)
     sums = frameworks.empty(operands.q, rows, "float32") if lse else None
     plan.run(False, numbers, operands, out, sums)
+    if gradients.are_due(operands.key_cache, operands):
+        _refuse_gradient(caller, batch, operands, False, out, sums)
     return out, sums
 
 
@@ -54,12 +67,16 @@ def write_and_attend(
 
     `out` must not overlap the inputs.
     """
+    if tracing.copies:
+        tracing.refuse_copies(caller.call, operands.key_cache, operands.value_cache)
     # A step's layers mostly differ in addresses alone. Leaving that test to the native call saves a fifth
     # of the host's time.
     if out is None and (earlier := batch._repeats.get(options)):
         allocate, repeat = earlier
         result = allocate()
         if repeat(result, None, None, None, *operands):
+            if gradients.are_due(operands.key_cache, operands):
+                _refuse_gradient(caller, batch, operands, options.stores, result)
             return result
     plan, layout, numbers, records = _prepare(caller, batch, operands, options, "write_attend", out)
     shape = (layout.tokens, layout.q_heads * layout.v_dim)
@@ -75,6 +92,8 @@ def write_and_attend(
         if batch._kernels.arch and layout.tokens and spare is None:  # the CPU plans again on every call
             repeat = plan.repeater(records, batch._kernels.capture_id, batch._plans[0], numbers)
             batch._repeats[options] = (frameworks.allocator(batch._any, shape, layout.dtype), repeat)
+    if gradients.are_due(operands.key_cache, operands):
+        _refuse_gradient(caller, batch, operands, options.stores, out)
     return out
 
 
@@ -87,10 +106,14 @@ def write_and_gather(
         The fused rows after the prologue, and k and v [key_rows, kv_heads, dim]: each sequence's earlier
         tokens, dequantised, and then its new ones. Rows that belong to no live sequence are 0.
     """
+    if tracing.copies:
+        tracing.refuse_copies(caller.call, operands.key_cache, operands.value_cache)
     plan, layout, numbers, _ = _prepare(caller, batch, operands, options, "write_gather")
     width = (layout.q_heads + 2 * layout.kv_heads) * layout.qk_dim
     finished = frameworks.zeros(operands.q, (layout.tokens, width), layout.dtype)
     shape = (batch._lengths.key_rows, layout.kv_heads, layout.qk_dim)
     k, v = (frameworks.zeros(operands.q, shape, layout.dtype) for _ in range(2))
     plan.write_and_gather(numbers, finished, k, v, operands)
+    if gradients.are_due(operands.key_cache, operands):
+        _refuse_gradient(caller, batch, operands, True, finished, k, v)
     return finished, k, v

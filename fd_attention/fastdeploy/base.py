@@ -11,6 +11,7 @@ from fd_attention.runtime.faults import FaultFlag
 from fd_attention.runtime.frameworks import Tensor
 from fd_attention.runtime.specs import Device
 from fd_attention.signals.backend import BackendSignals
+from fd_attention.static.faults import raise_graph_faults
 
 _DECODE, _MIXED, _NATIVE = 2, 3, 4  # of ForwardMode. FastDeploy's GPU runner uses only MIXED
 
@@ -50,6 +51,7 @@ class Backend(CacheAllocation):
         if first is not None and first is not self and first._config is self._config:
             self._signals, self._announces = first._signals, False
         else:
+            raise_graph_faults(self._call, getattr(forward_meta, "caches", None))
             step = forward_meta.fd_attention_metadata = self._begin_step(forward_meta)
             self._signals.begin_step(forward_meta)
             step._begun_by = self

@@ -13,7 +13,7 @@ from fd_attention.core.untraced import between_graphs
 from fd_attention.fastdeploy import flash_mask
 from fd_attention.ops._batch import OpBatch
 from fd_attention.ops._mask import key_bounds
-from fd_attention.runtime import frameworks, settings
+from fd_attention.runtime import frameworks, gradients, settings
 from fd_attention.runtime.frameworks import Tensor
 
 _CALL = "flash_attn_func"
@@ -108,7 +108,10 @@ def flash_attn_func(
     if chosen == 4 and keys and q.shape[0]:
         if attn_mask_q is None:
             attn_mask_q = key_bounds(_CALL, cu_seqlens_q, cu_seqlens_k, None, keys, bool(causal))
-        return flash_mask.attend(q, k, v, attn_mask_q)
+        results = flash_mask.attend(q, k, v, attn_mask_q)
+        if gradients.are_due(q, (q, k, v)):
+            gradients.refuse(_CALL, results, (q, k, v))
+        return results
 
     if attn_mask_q is None:
         lengths = Lengths(LengthsForm.PACKED, cu_seqlens_q, key_starts=cu_seqlens_k, key_rows=keys)

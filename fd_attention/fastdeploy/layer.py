@@ -126,7 +126,7 @@ def attend_with_full_heads(
     """
     full = operations.write_and_attend(caller, batch, operands, without_window(options))
     out = operations.write_and_attend(caller, batch, operands, options)
-    frameworks.copy_columns(out, full, full_columns)
+    frameworks.copy_columns(out.detach(), full.detach(), full_columns)
     return out
 
 

@@ -14,7 +14,7 @@ from fd_attention.core.operands import Operands, Options
 from fd_attention.fastdeploy import config
 from fd_attention.fastdeploy.latent import LatentBackend, Write
 from fd_attention.fastdeploy.latent_step import LatentStep
-from fd_attention.runtime import frameworks
+from fd_attention.runtime import frameworks, gradients
 from fd_attention.runtime.frameworks import Tensor
 from fd_attention.runtime.libraries import Variant
 
@@ -118,6 +118,8 @@ class MLAAttentionBackend(LatentBackend):
         batch, operands = step.packed(tokens, k.shape[0]), Operands(q, None, None, k, v[..., : self._v_dim])
         out = frameworks.zeros(q, (tokens, *v.shape[1:]), dtype)
         operations.attend(self._caller, batch, operands, Options(scale=scale), out[..., : self._v_dim])
+        if gradients.are_due(q, operands):  # Paddle does not pass a view's history on to `out`
+            gradients.refuse(self._call, [out], operands)
         write_mla_cache(*write, step.prompts)
         return out
 

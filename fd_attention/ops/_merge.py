@@ -3,7 +3,7 @@
 from fd_attention.core.checks import describe, whole_number
 from fd_attention.core.untraced import between_graphs
 from fd_attention.ops._host import count_entries, count_of
-from fd_attention.runtime import frameworks
+from fd_attention.runtime import frameworks, gradients
 from fd_attention.runtime.frameworks import Tensor
 
 _CALL = "merge_prefill_decode_output"
@@ -39,7 +39,8 @@ def merge_prefill_decode_output(
         # Every row against every slot: no search, since the tail of cu_seq_q may be stale.
         place = frameworks.arange(cu_seq_q, tokens)[:, None] - starts
         chosen = ((place >= 0) & (place < max_token) & (place < new) & ((prompt <= 0) & (cached > 0))).any(1)
-        frameworks.copy_rows(
-            encoder_res.reshape([tokens, width]), decoder_res.reshape([tokens, width]), chosen
-        )
+        target, source = (x.detach().reshape([tokens, width]) for x in (encoder_res, decoder_res))
+        frameworks.copy_rows(target, source, chosen)
+    if gradients.are_due(encoder_res, (encoder_res, decoder_res)):
+        gradients.refuse(_CALL, [encoder_res], (encoder_res, decoder_res))
     return encoder_res

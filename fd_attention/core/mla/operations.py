@@ -5,7 +5,7 @@ from fd_attention.core.checks import UnsupportedOptionError
 from fd_attention.core.layout import Layout
 from fd_attention.core.mla.signature import MLA_DIM, Operands, Options, check_call
 from fd_attention.core.operands import split_scale
-from fd_attention.runtime import frameworks, native
+from fd_attention.runtime import frameworks, gradients, native, tracing
 from fd_attention.runtime.frameworks import Tensor
 
 
@@ -19,6 +19,8 @@ class Operation:
             raise UnsupportedOptionError(f"{call}: MLA takes neither a tree mask nor mask offsets")
         if work != "write":  # so that what the write has refused for its RoPE table is not read
             options = options._replace(max_positions=batch._max_positions)
+        elif tracing.copies:
+            tracing.refuse_copies(call, operands.latent_cache, operands.index_cache)
         records = native.binding().describe(*operands)
         self.layout, latent_format, self._top_k, self._numbers = check_call(
             call, records, batch._device, options, work
@@ -34,6 +36,13 @@ class Operation:
         self._plan.run_mla(self._entry, self._top_k, flag, self._numbers, self._operands._replace(**results))
         if not self._batch._kernels.arch:
             flag.raise_if_set(self._call)
+        t = self._operands
+        if gradients.are_due(
+            t.latent_cache, t
+        ):  # a choice of keys has no gradient, so the indexer's needs none
+            stored = () if results else (t.latent, t.k_rope, t.k_scale, t.cos_sin, t.norm)
+            read = t._replace(out=None)
+            gradients.refuse(self._call, [*results.values()], read, [t.latent_cache], stored, self._batch)
 
 
 def gather(

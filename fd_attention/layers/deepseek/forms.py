@@ -19,7 +19,7 @@ from fd_attention.core.operands import Caller, Operands, Options
 from fd_attention.core.plan import Lengths, LengthsForm, Metadata
 from fd_attention.layers.deepseek.algebra import joined, linear
 from fd_attention.layers.deepseek.config import CALL, LayerConfig
-from fd_attention.runtime import frameworks
+from fd_attention.runtime import frameworks, gradients
 from fd_attention.runtime.frameworks import Tensor
 
 GROUP_KEYS = 2**15  # sequences are expanded together up to this many keys
@@ -119,4 +119,6 @@ def expanded(
     together = max(GROUP_BYTES // (keys * (qk_dim + v_dim) * q.element_size()), 1)
     for first in range(0, heads, together):
         attend(slice(first, first + together))
+    if gradients.are_due(q, read := (q, cached, w_uk, w_uv)):  # Paddle does not pass a view's history on
+        gradients.refuse(CALL, [out], read)
     return out

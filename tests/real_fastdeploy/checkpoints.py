@@ -114,6 +114,7 @@ def _make_vision_model(folder):
     def flatten(saved):
         flat = _as_published(saved.pop("text_config") | saved)
         flat["vision_config"] |= {"in_chans": 3, "spatial_patch_size": 14}
+        flat |= {"rope_3d": True, "freq_allocation": _SECTIONS[0]}  # which FastDeploy 2.4 has its users add
         return flat | {"rope_scaling": {"type": "mrope", "mrope_section": _SECTIONS}}
 
     _edit_config(folder, flatten)

@@ -67,6 +67,9 @@ def _pack(input_ids, new, prompt=None, cached=None, drafts=None, tokens=None):
 def get_padding_offset(input_ids, *arguments):
     if len(arguments) == 5:  # after 2.6, where a prompt's keys include its cached ones
         return _pack(input_ids, *arguments)
+    if len(arguments) == 4 and isinstance(arguments[-1], int):
+        new, drafts, prompt, tokens = arguments
+        return _pack(input_ids, new, prompt, drafts=drafts, tokens=tokens)
     if isinstance(arguments[-1], int):
         return _pack(input_ids, arguments[0], tokens=arguments[-1])
     return _pack(input_ids, arguments[-1])

@@ -31,7 +31,7 @@ from benchmarks.step import SOFT_CAP, Step
 from benchmarks.timing import Run
 from benchmarks.workloads import Workload
 from fd_attention.core import operations
-from fd_attention.core.batch import AdapterBatch
+from fd_attention.core.batch import AdapterBatch, FixedBatch
 from fd_attention.core.operands import Caller, Operands, Options
 from fd_attention.core.plan import Lengths, LengthsForm, Metadata
 
@@ -52,7 +52,9 @@ _CALLER = Caller("benchmark")
 
 def _batch(step: Step) -> fda.Batch:
     if step.tree is None and step.offsets is None:
-        return fda.Batch(step.cu_q, step.lens, step.table)
+        return FixedBatch(
+            step.cu_q, step.lens, step.table
+        )  # a Batch would take a cache's next turn for a step
     new = step.cu_q.diff()  # these come with FastDeploy's form of lengths alone
     metadata = Metadata(step.table, step.offsets, step.tree, prompt=new * 0)
     return AdapterBatch(_CALLER, Lengths(LengthsForm.SLOTS, new, step.lens - new), metadata, {})

@@ -89,6 +89,7 @@ void plan(ffi::PackedArgs arguments, ffi::Any*) {
   args.described_tokens = int(
       std::min<int64_t>({tokens(slots, 1), tokens(positions, 1), tokens(p.metadata.offsets, 2), INT32_MAX}));
   args.fault = {reinterpret_cast<uint64_t*>(r.next<int64_t>()), r.next<uint32_t>()};
+  args.claims_slots = r.next<bool>();
   call<PlanFunction>(p.header.plan, &args);
 }
 
@@ -123,6 +124,13 @@ WriteArgs write_args(const Planned& p, const Operands& t, const Numbers& n) {
   return args;
 }
 
+// On a GPU the kernels look for themselves.
+bool refuses_scales(const Planned& p, const Operands& t, const Numbers& n) {
+  const bool bad = p.launch.device < 0 && has_bad_scale(p.shape, p.key_cache(t, n), p.value_cache(t, n));
+  if (bad) report(*plan_flag(p.plan, p.shape), Fault::kScale, 0);
+  return bad;
+}
+
 // A layer's work, in one call to spare the host's time: the write if asked for, attention if there is an
 // `out`, and then the quantised copy of that if there is one. The write leaves q in `spare`, or else in
 // `out`.
@@ -135,6 +143,7 @@ void run(ffi::PackedArgs arguments, ffi::Any*) {
   const Argument& finished_q = spare ? spare : out;
   const Operands t = {r};
   const Shape& s = p.shape;
+  if (refuses_scales(p, t, n)) return;
   if (writes) {
     WriteArgs args = write_args(p, t, n);
     args.q_out = finished_q.rows(s.qk_dim);
@@ -157,7 +166,9 @@ void run(ffi::PackedArgs arguments, ffi::Any*) {
                              p.plan,
                              plan_settled || writes,
                              p.header.layout.blocks};
+    TVM_FFI_ICHECK(args.mask.is_plain() || args.q.data != args.out.data);
     call<AttendFunction>(p.header.attend, &args);
+    if (!args.mask.is_plain()) call<AttendFunction>(p.header.recompute, &args);
   }
   if (quantised) {
     const QuantiseArgs args = {p.launch,
@@ -197,6 +208,7 @@ void write_and_gather(ffi::PackedArgs arguments, ffi::Any*) {
   const Argument finished = r, k = r, v = r;
   const Operands t = {r};
   const Shape& s = p.shape;
+  if (refuses_scales(p, t, n)) return;
   WriteArgs write = write_args(p, t, n);
   write.q_out = finished.rows(s.qk_dim);
   write.k_out = finished.rows(s.qk_dim, s.fused_column(s.q_heads));

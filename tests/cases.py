@@ -341,7 +341,7 @@ class Case:
                 cache.scale = scales[side]
             window = (
                 None if masked or options.get("sink_keys") else options.get("window")
-            )  # such masks need finite hidden keys
+            )  # which may see any
             self.caches.append(step.fill_history(rng, cache, dtype, window, size))
         self.key_cache, self.value_cache = (cache.data for cache in self.caches)
 

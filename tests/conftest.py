@@ -7,7 +7,7 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # the reference's idle threa
 import pytest
 from devices import available_devices
 
-from fd_attention.runtime import frameworks
+from fd_attention.runtime import faults, frameworks
 
 pytest.register_assert_rewrite("cases", "latent_runner", "runner")
 DEVICES = available_devices()
@@ -19,6 +19,12 @@ def _use(request, monkeypatch):
     empty = frameworks.empty  # of outputs, plans and scratch
     monkeypatch.setattr(frameworks, "empty", lambda *args: device.poisoned(empty(*args), args[2]))
     return device
+
+
+@pytest.fixture(autouse=True)
+def _no_earlier_faults(monkeypatch):
+    """A GPU's fault that a test leaves unread would be raised in the next one."""
+    monkeypatch.setattr(faults._thread, "ring", None)
 
 
 def _fixture(name, wanted):

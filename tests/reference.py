@@ -21,6 +21,16 @@ def empty(tokens, heads, v_dim):
     return Attention(np.zeros((*rows, v_dim)), np.full(rows, -np.inf), *np.zeros((3, *rows)))
 
 
+def depths(tree, nodes):
+    """Each node's distance from the root, which a tree never hides."""
+    return np.array([node and 1 + (~tree[node, 1:node]).sum() for node in range(nodes)], int)
+
+
+def key_positions(cached, new, tree):
+    """A tree's node stands at its depth, and any other key at its index."""
+    return np.append(np.arange(cached), cached + (np.arange(new) if tree is None else depths(tree, new)))
+
+
 def hidden_keys(positions, keys, causal=True, window=None, offsets=None, sink_keys=0, tree=None):
     """[rows, keys], for one sequence's new tokens. `offsets` is [rows, 2]; `tree` is True where it hides."""
     if offsets is not None:
@@ -29,7 +39,11 @@ def hidden_keys(positions, keys, causal=True, window=None, offsets=None, sink_ke
         start, end = 0, positions[:, None] + 1 if causal else np.full((len(positions), 1), np.inf)
     hidden = (keys < start) | (keys >= end)
     if window:
-        hidden |= (keys >= start + sink_keys) & (keys < end - window)
+        places, lags = keys, 0
+        if tree is not None:
+            stand = key_positions(positions[0], len(positions), tree)
+            places, lags = stand[keys], (positions - stand[positions])[:, None]
+        hidden |= (places >= start + sink_keys) & (places < end - lags - window)
     if tree is not None:
         drafts = keys > positions[0]  # never the root
         hidden[:, drafts] |= tree[: len(positions), keys[drafts] - positions[0]]
@@ -111,14 +125,15 @@ def attention(
         own_offsets = None if offsets is None else offsets.reshape(-1, 2)[rows]
         own_tree = None if tree is None or step.prompt[seq] > 0 else tree[seq]
         hidden = hidden_keys(positions, keys, causal, window, own_offsets, sink_keys, own_tree)
+        stand = key_positions(cached, new, own_tree)
         if block_sparse:
             hidden = hidden[:, None] | hidden_blocks(
-                positions, keys, q.shape[1], key_cache.shape[1], block_sparse
+                stand[positions], stand[keys], q.shape[1], key_cache.shape[1], block_sparse
             )
         keys = keys[~hidden.reshape(-1, len(keys)).all(0)]  # the others may hold anything
         pages, places = step.slots(seq, keys)
         k, v = key_cache[pages, :, places], value_cache[pages, :, places]
-        distance = None if alibi_slopes is None else keys - positions[:, None]
+        distance = None if alibi_slopes is None else stand[keys] - stand[positions, None]
         part = attend(q[rows], k, v, hidden[..., keys], distance, slopes=alibi_slopes, **options)
         for whole, piece in zip(result, part, strict=True):
             whole[rows] = piece

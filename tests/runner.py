@@ -251,6 +251,12 @@ class Runner:
             assert_same_bits(self.device.numpy(self.tensors[name]), array, name)
 
     def _prologue(self, i, rows, positions):
+        if (trees := self.arrays.get("attn_mask")) is not None:
+            step, stand = self.step, np.zeros(self.step.tokens, int)
+            for seq in step.live():
+                (cached, new), tree = step.lengths[seq], None if step.prompt[seq] > 0 else trees[seq]
+                stand[step.rows(seq)] = reference.key_positions(cached, new, tree)[cached:]
+            positions = stand[rows]
         """The exact q, k and v of these rows."""
         options, (q_heads, kv_heads) = self.options[i], self.heads
         qkv = self.arrays[f"qkv{i}"][rows].astype(np.float64)

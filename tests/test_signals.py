@@ -324,3 +324,37 @@ def test_signalling_reads_nothing_from_the_gpu(gpu, instance, mode):
 def test_a_step_cannot_start_inside_a_capture(gpu, instance):
     with pytest.raises(RuntimeError, match="cannot be started in a CUDA graph"):
         gpu.capture(instance.runner(gpu, DECODES, "per_chunk").run)
+
+
+def _with_a_refused_prompt(gpu, instance, mode, route=None):
+    runner = instance.runner(gpu, MIXED, mode, route=route)
+    table = MIXED.block_tables.copy()
+    table[2, 0] = MIXED.num_pages
+    return runner, lambda: gpu.assign(runner.tensors["block_tables"], table)
+
+
+@pytest.mark.parametrize(("route", "replayed"), [("fused", False), ("fused", True), ("staged", False)])
+def test_per_chunk_withholds_a_prompt_that_the_gpu_refused(gpu, instance, route, replayed):
+    runner, spoil = _with_a_refused_prompt(gpu, instance, "per_chunk", route)
+    runner.backend.init_attention_metadata(runner.meta)
+    run = gpu.capture(runner.forward) if replayed else runner.forward
+    instance.messages(gpu)
+    spoil()
+    runner.backend.init_attention_metadata(runner.meta)
+    run()
+    assert instance.messages(gpu) == [(i, [(0, 0, 37), (6, 0, 1)]) for i in ALL]
+    with pytest.raises(ValueError, match="sequence 2 has bad metadata"):
+        runner.backend.init_attention_metadata(runner.meta)
+
+
+def test_per_query_withholds_the_whole_step(gpu, instance):
+    runner, spoil = _with_a_refused_prompt(gpu, instance, "per_query")
+    spoil()
+    runner.run()
+    assert not instance.heard(gpu, "per_query")
+    for error in ("sequence 2 has bad metadata", "was not announced"):
+        with pytest.raises(ValueError, match=error):
+            runner.backend.init_attention_metadata(runner.meta)
+    runner.load(MIXED)
+    runner.run()
+    assert instance.heard(gpu, "per_query")[-1] == ALL[-1]

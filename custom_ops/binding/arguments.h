@@ -102,7 +102,7 @@ struct Operands {
 
 // What Plan in fd_attention/core/plan.py packs once.
 struct PlanHeader {
-  int64_t plan_bytes, plan, write, gather, quantise, attend, tiling;  // addresses of functions
+  int64_t plan_bytes, plan, write, gather, quantise, recompute, attend, tiling;  // addresses of functions
   int device;
   int workers;  // threads on the CPU. On a GPU the most SMs to use, or 0 for all
   int num_seqs;

@@ -54,6 +54,7 @@ inline void mla(ffi::PackedArgs arguments, ffi::Any*) {
   const bool prepared = r.next<bool>();
   MlaArgs args = read_mla(r);
   args.scratch = scratch.data(), args.prepared = prepared;
+  if (args.launch.device < 0 && refuses_scale(args, true)) return;
   call<MlaFunction>(function, &args);
 }
 

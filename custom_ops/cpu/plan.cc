@@ -2,6 +2,7 @@
 #include "rules/plan.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "rules/reach.h"
 #include "rules/team.h"
@@ -21,6 +22,7 @@ FDA_EXPORT const char* fda_plan(const PlanArgs* args) {
   };
   TokenSlot* slots = plan_slots(args->plan, args->shape);
   std::fill_n(slots, args->shape.tokens, TokenSlot{-1, -1});
+  *plan_flag(args->plan, args->shape) = args->fault;
   LoopTeam team;
   bool reported = false;
   int64_t start = 0;
@@ -38,6 +40,11 @@ FDA_EXPORT const char* fda_plan(const PlanArgs* args) {
       slots[token] = token_slot(*args, seq, sequence, token);
     }
     if (args->mask.reach && sequence.q_len > 0) find_reach(team, args->mask, seq, sequence);
+  }
+  if (args->claims_slots && !reported) {
+    std::fill_n(plan_claims(args->plan, args->shape), 2 * int64_t(args->shape.tokens), 0);
+    const auto take = [](int& entry, int value) { return entry ? entry : std::exchange(entry, value); };
+    for (int token = 0; token < args->shape.tokens; ++token) claim_slot(*args, token, take);
   }
   return nullptr;
 }

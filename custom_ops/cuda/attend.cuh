@@ -206,6 +206,13 @@ FDA_DEVICE void clear_dead_rows(const Params& p) {
   }
 }
 
+// Checks this CTA's part of the cache's scales. Called by one warp.
+FDA_DEVICE void check_scales(const Params& p) {
+  if (kQuantised && !kByToken &&
+      has_bad_scale(p.shape, p.key_cache, p.value_cache, blockIdx.x * 32 + lane_id(), gridDim.x * 32))
+    report(*plan_flag(p.plan, p.shape), Fault::kScale, 0);
+}
+
 // An item's sequence may have been refused after all (cuda/plan.cu).
 FDA_DEVICE bool is_refused(const Params& p, const Item& item) {
   return item.rows && plan_sequences(p.plan)[item.seq].q_len == 0;

@@ -44,6 +44,10 @@ __device__ void check_sequence(const PlanArgs& args, const Schedule& schedule, T
   const int thread = threadIdx.x;
   for (int i = seq * kThreads + thread; i < schedule.num_counters; i += (args.shape.num_seqs + 1) * kThreads)
     schedule.counters[kWide][i] = 0;
+  for (int i = seq * kThreads + thread; args.claims_slots && i < 2 * args.shape.tokens;
+       i += (args.shape.num_seqs + 1) * kThreads)
+    plan_claims(args.plan, args.shape)[i] = 0;
+  if (seq == args.shape.num_seqs && thread == 0) *plan_flag(args.plan, args.shape) = args.fault;
 
   int64_t start = 0;
   for (int i = thread; i <= seq; i += kThreads)
@@ -60,6 +64,7 @@ __device__ void check_sequence(const PlanArgs& args, const Schedule& schedule, T
     resolved = resolve(args, seq, start);
     check_entries(args, seq, resolved, [&](int n, auto holds) { return team.any(n, holds); });
     if (thread == 0) plan_sequences(args.plan)[seq] = resolved.sequence;
+    if (thread == 0) plan_refused(args.plan, args.shape)[seq] = resolved.fault != Fault::kNone;
     if (thread == 0 && resolved.fault != Fault::kNone) report(args.fault, resolved.fault, seq);
   }
   const Sequence& sequence = resolved.sequence;
@@ -120,6 +125,14 @@ __global__ void __launch_bounds__(kThreads, 2)
   scheduler.run();
 }
 
+__global__ void __launch_bounds__(kThreads) claim_kernel(const __grid_constant__ PlanArgs args) {
+  wait_for_earlier();
+  allow_later();
+  const int token = blockIdx.x * kThreads + threadIdx.x;
+  if (token < args.shape.tokens)
+    claim_slot(args, token, [](int& entry, int value) { return atomicCAS(&entry, 0, value); });
+}
+
 Tiling tiling_for(const PlanArgs& args) {
   Tiling tiling;
   if (const char* error = args.tiling(&args.launch, &tiling)) throw std::runtime_error(error);
@@ -156,8 +169,14 @@ FDA_EXPORT const char* fda_plan(const PlanArgs* args) {
              schedule, teams);
     };
     const unsigned teams = !args->tiling ? 0 : num_seqs <= kMostSharedSeqs ? kScheduleTeams : 1;
-    if (teams != 1 && !(teams && args->mask.reach)) return run(teams, num_seqs + 1);
-    run(0, num_seqs + 1);  // the scheduler needs what these write
-    run(teams, 0);
+    if (teams != 1 && !(teams && args->mask.reach)) {
+      run(teams, num_seqs + 1);
+    } else {
+      run(0, num_seqs + 1);  // the scheduler needs what these write
+      run(teams, 0);
+    }
+    if (args->claims_slots && args->shape.tokens > 1)
+      launch("claiming slots", claim_kernel, ceil_div(args->shape.tokens, kThreads), kThreads, 0,
+             args->launch.stream, *args);
   });
 }

@@ -164,7 +164,7 @@ __global__ void __launch_bounds__(kThreads, kGeneral ? 2 : 3)
   const bool integers = kGeneral && steps.input_scale;
   wait_for_earlier();
   allow_later();
-  const TokenSlot slot = plan_slots(args.plan, shape)[token];
+  TokenSlot slot = plan_slots(args.plan, shape)[token];
   const auto exists = [&](int head) {
     return head < heads && channel < (head < first_v ? shape.qk_dim : shape.v_dim);
   };
@@ -184,6 +184,12 @@ __global__ void __launch_bounds__(kThreads, kGeneral ? 2 : 3)
     }
   };
   load(0);  // before the slot has arrived
+  if (kGeneral &&
+      __syncthreads_or(has_bad_scale(shape, args.key_cache, args.value_cache,
+                                     threadIdx.y * blockDim.x + threadIdx.x, blockDim.x * blockDim.y))) {
+    if (token + threadIdx.x + threadIdx.y == 0) report(*plan_flag(args.plan, shape), Fault::kScale, 0);
+    slot.page = -1;
+  }
   if (slot.seq < 0) return;
   const ChunkPrologue<T, kGeneral> prologue(steps, shape.qk_dim, slot);
 

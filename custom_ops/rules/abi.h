@@ -61,6 +61,7 @@ struct Range {
 struct Reach {
   Range any;  // covers the keys that it sees
   Range all;  // it sees each of these, unless a tree hides them
+  int lag;    // its tree_lag()
 };
 
 // rules/mask.h has the rule. Any of the pointers may be null.
@@ -80,7 +81,8 @@ struct Mask {
 
   const Reach* reach;  // [tokens], in the plan, if needs_reach(): see rules/reach.h
 
-  FDA_INLINE bool needs_reach() const { return offsets || sink_keys || key_bounds; }
+  FDA_INLINE bool may_see_any_key() const { return offsets || sink_keys || key_bounds; }
+  FDA_INLINE bool needs_reach() const { return may_see_any_key() || (tree && window); }
   FDA_INLINE bool is_plain() const { return !needs_reach() && !tree; }
 };
 
@@ -197,6 +199,7 @@ struct PlanArgs {
   bool attends;            // false for a plan that only writes or gathers
   TilingFunction* tiling;  // of the GPU kernel whose queues the plan is to hold, or null
   FaultFlag fault;
+  bool claims_slots;  // two tokens for one slot are a fault
   void* plan;
   BlockPattern blocks;
 };
@@ -283,8 +286,9 @@ using PlanBytesFunction = const char*(const PlanArgs* args, int64_t* bytes);  //
 using PlanFunction = const char*(const PlanArgs* args);                       // fda_plan
 using WriteFunction = const char*(const WriteArgs* args);                     // fda_write
 using GatherFunction = const char*(const GatherArgs* args);                   // fda_gather
-using AttendFunction = const char*(const AttendArgs* args);                   // fda_attend
+using AttendFunction = const char*(const AttendArgs* args);                   // fda_attend, fda_recompute
 using QuantiseFunction = const char*(const QuantiseArgs* args);               // fda_quantise
+// CPU only: fda_attend_bytes, in cpu/attend.cc.
 // GPU only. The first gives the id of the graph capture under way on a stream, or 0.
 using CaptureIdFunction = const char*(void* stream, uint64_t* id);                 // fda_capture_id
 using MappedWordsFunction = const char*(int device, int count, uint64_t** words);  // fda_mapped_words

@@ -40,6 +40,37 @@ FDA_INLINE uint8_t encode_e4m3(float x) {
 #endif
 }
 
+// A channel of a row of codes, before its zero point and scale. The tiled kernels have faster ways.
+FDA_INLINE float decode(Format format, const uint8_t* row, int channel) {
+  const int code = format == Format::kInt4 ? row[channel / 2] >> channel % 2 * 4 & 15 : row[channel];
+  if (!is_fp8(format)) return code - code_bias(format);
+  const int exponent = code >> 3 & 15, units = exponent ? (8 + code % 8) << (exponent - 1) : code % 8;
+  return code % 128 == 127 ? NAN : units * (code < 128 ? 0x1p-9f : -0x1p-9f);
+}
+
+// Whether an entry of a tensor of scales, if there is one, is 0, negative, infinite or NaN.
+FDA_INLINE bool is_bad_scale(const Floats& scales, int64_t i) {
+  if (!scales.data) return false;
+  if (scales.dtype == Dtype::kFloat32) return static_cast<const uint32_t*>(scales.data)[i] - 1 >= 0x7f7fffffu;
+  return static_cast<const uint16_t*>(scales.data)[i] - 1u >=
+         (scales.dtype == Dtype::kFloat16 ? 0x7bffu : 0x7f7fu);
+}
+FDA_INLINE bool is_bad_scale(const Scales& scales, int64_t i) {
+  return is_bad_scale(scales.read, i) | is_bad_scale(scales.write, i);
+}
+
+// Looks at every `step`-th scale of K and V from `first` on. Scales by token are the write's own results.
+FDA_INLINE bool has_bad_scale(const Shape& shape, const Pages& keys, const Pages& values, int first = 0,
+                              int step = 1) {
+  if (shape.format == Format::kPlain || by_token(shape.format)) return false;
+  bool bad = false;
+  for (int i = first; i < shape.kv_heads * keys.scales.head_stride; i += step)
+    bad |= is_bad_scale(keys.scales, i);
+  for (int i = first; i < shape.kv_heads * values.scales.head_stride; i += step)
+    bad |= is_bad_scale(values.scales, i);
+  return bad;
+}
+
 // Where a value's scale and zero point are.
 FDA_INLINE int64_t scale_index(Format format, const Scales& scales, int page, int head, int offset,
                                int channel) {

@@ -30,6 +30,14 @@ FDA_INLINE Range visible_keys(const Mask& mask, int position, int kv_len) {
 
 FDA_INLINE bool has_tree(const Mask& mask, int seq) { return mask.tree && mask.prompt[seq] <= 0; }
 
+// How far a tree's node stands before its index: a node's position is the root's plus its depth.
+FDA_INLINE int tree_lag(const Mask& mask, int seq, int node) {
+  const bool* hidden = mask.tree + (int64_t(seq) * mask.tree_size + node) * mask.tree_size;
+  int lag = 0;
+  for (int earlier = 1; earlier < node; ++earlier) lag += hidden[earlier];
+  return lag;
+}
+
 // Covers the keys that any of a sequence's new tokens from `first` to `last` sees, and is never empty.
 FDA_INLINE Range keys_of_any(const Mask& mask, const Sequence& s, int first, int last) {
   if (mask.reach) {
@@ -66,16 +74,21 @@ class RowMask {
 
   FDA_INLINE RowMask(const Mask& mask, int seq, const Sequence& s, int token)
       : mask_(mask), row_(s.q_start + token), first_new_(s.first_position()) {
-    if (mask.offsets || mask.sink_keys) {
+    if (has_tree(mask, seq)) tree_row_ = mask.tree + (int64_t(seq) * mask.tree_size + token) * mask.tree_size;
+    if (tree_row_ && mask.window) nodes_ = mask.reach + s.q_start;
+    if (mask.offsets || mask.sink_keys || nodes_) {
       const int start = mask.offsets ? most(mask.offsets[2 * row_], 0) : 0;
       const int end = mask.offsets ? most(mask.offsets[2 * row_ + 1], 0) : first_new_ + token + 1;
-      const int window_start = mask.window ? most(start, end - mask.window) : start;
+      const int window_start =
+          mask.window ? most(start, end - (nodes_ ? nodes_[token].lag : 0) - mask.window) : start;
       keys = {least(mask.sink_keys ? start : window_start, s.kv_len), least(end, s.kv_len)};
-      if (mask.sink_keys) gap_ = {keys.begin + least(mask.sink_keys, s.kv_len - keys.begin), window_start};
+      if (mask.sink_keys)
+        gap_ = {keys.begin + least(mask.sink_keys, s.kv_len - keys.begin), window_start};
+      else if (nodes_ && window_start > start)
+        gap_ = {start, window_start};
     } else {
       keys = visible_keys(mask, first_new_ + token, s.kv_len);
     }
-    if (has_tree(mask, seq)) tree_row_ = mask.tree + (int64_t(seq) * mask.tree_size + token) * mask.tree_size;
   }
 
   // The keys that the offsets and the window leave in one run.
@@ -92,7 +105,8 @@ class RowMask {
       const HiddenRows hidden = hidden_rows(mask_, key);
       return hidden.a.contains(row_) || hidden.b.contains(row_);
     }
-    return gap_.contains(key) || (tree_row_ && key > first_new_ && tree_row_[key - first_new_]);
+    if (!tree_row_ || key <= first_new_) return gap_.contains(key);
+    return tree_row_[key - first_new_] || gap_.contains(key - (nodes_ ? nodes_[key - first_new_].lag : 0));
   }
 
   FDA_INLINE bool sees(int key) const { return keys.contains(key) && !hides(key); }
@@ -100,8 +114,9 @@ class RowMask {
  private:
   const Mask& mask_;
   const int row_, first_new_;
-  Range gap_ = {};  // between the sink keys and the window
+  Range gap_ = {};  // the positions between the sink keys, if any, and the window
   const bool* tree_row_ = nullptr;
+  const Reach* nodes_ = nullptr;  // of a tree under a window
 };
 
 }  // namespace fda

@@ -102,7 +102,7 @@ struct MlaArgs {
   PageTable table;
   const int* prompt;
   const void* plan;
-  FaultFlag fault;  // for a bad entry of `indices`
+  FaultFlag fault;  // for a bad scale, or a bad entry of `indices`
   LatentPages latent_cache;
   IndexPages index_cache;
   Rows latent, k_rope, index_k, q, out;
@@ -122,6 +122,13 @@ using MlaFunction = const char*(const MlaArgs* args);
 // fda_mla_scratch_bytes, of a GPU's attend and select libraries. It reads shapes, and no memory of the
 // device.
 using MlaBytesFunction = const char*(const MlaArgs* args, int64_t* bytes);
+
+// Whether the latent cache's scale is bad, which one `reporter` among the callers makes known.
+FDA_INLINE bool refuses_scale(const MlaArgs& args, bool reporter) {
+  const bool bad = is_bad_scale(args.latent_cache.scale, 0);
+  if (bad && reporter) report(args.fault, Fault::kScale, 0);
+  return bad;
+}
 
 // Calls f(page, offset) for one of a sequence's keys.
 template <class F>

@@ -1,7 +1,8 @@
 // The part of a plan that every back end shares: the step's sequences, checked, and each token's place in the
 // cache. A sequence that fails a check is kept with no tokens, so no later kernel needs to check anything.
 //
-//   plan = Sequence[num_seqs] | TokenSlot[tokens] | Reach[tokens] | whatever the back end adds
+//   plan = Sequence[num_seqs] | TokenSlot[tokens] | Reach[tokens] | claims: int[2 * tokens]
+//          | FaultFlag | refused: bool[num_seqs] | whatever the back end adds
 #pragma once
 
 #include <cstdint>
@@ -43,9 +44,24 @@ FDA_INLINE TokenSlot* plan_slots(const void* plan, const Shape& shape) {
 FDA_INLINE Reach* plan_reach(const void* plan, const Shape& shape) {
   return reinterpret_cast<Reach*>(plan_slots(plan, shape) + shape.tokens);
 }
+// A hash table of the slots that are written: 1 more than the token that has each, or 0.
+FDA_INLINE int* plan_claims(const void* plan, const Shape& shape) {
+  return reinterpret_cast<int*>(plan_reach(plan, shape) + shape.tokens);
+}
+FDA_INLINE int64_t plan_array_bytes(const Shape& shape) {
+  constexpr int64_t kPerToken = sizeof(TokenSlot) + sizeof(Reach) + 2 * sizeof(int);
+  return align_up(shape.num_seqs * sizeof(Sequence) + shape.tokens * kPerToken, 16);
+}
+// For what later kernels find.
+FDA_INLINE FaultFlag* plan_flag(const void* plan, const Shape& shape) {
+  return reinterpret_cast<FaultFlag*>(reinterpret_cast<char*>(plan_sequences(plan)) +
+                                      plan_array_bytes(shape));
+}
+FDA_INLINE bool* plan_refused(const void* plan, const Shape& shape) {
+  return reinterpret_cast<bool*>(plan_flag(plan, shape) + 1);
+}
 FDA_INLINE int64_t plan_common_bytes(const Shape& shape) {
-  return align_up(shape.num_seqs * sizeof(Sequence) + shape.tokens * (sizeof(TokenSlot) + sizeof(Reach)) + 1,
-                  256);
+  return align_up(plan_array_bytes(shape) + sizeof(FaultFlag) + shape.num_seqs, 256);
 }
 // The page table of contiguous K and V.
 FDA_INLINE PageTable plan_table(const void* plan) {
@@ -64,7 +80,9 @@ enum class Fault : int {
   kPastTree,
   kUndescribed,
   kSlot,
-  kIndex
+  kIndex,
+  kSharedSlot,
+  kScale
 };
 
 FDA_INLINE void report(FaultFlag flag, Fault fault, int seq) {
@@ -149,7 +167,7 @@ FDA_INLINE Resolved resolve(const PlanArgs& args, int seq, int64_t start) {
 // The entries of a live sequence's table row that must be pages: those that are read, or only those written.
 FDA_INLINE Range needed_entries(const PlanArgs& args, const Sequence& s) {
   if (args.shape.contiguous()) return {};
-  const int first = args.mask.needs_reach() || args.lengths.key_starts ? 0
+  const int first = args.mask.may_see_any_key() || args.lengths.key_starts ? 0
                     : args.attends ? visible_keys(args.mask, s.first_position(), s.kv_len).begin
                                    : s.first_position();
   return {first >> args.shape.page_size_log2, ((s.kv_len - 1) >> args.shape.page_size_log2) + 1};
@@ -165,10 +183,29 @@ FDA_INLINE TokenSlot token_slot(const PlanArgs& args, int seq, const Sequence& s
   if (s.q_len == 0 || token < s.q_start) return {-1, -1};
   if (args.shape.contiguous()) return {seq, -1};
   const int place = s.first_position() + token - s.q_start, log2 = args.shape.page_size_log2;
-  const int position = args.positions.data ? int(args.positions[token]) : place, last = (1 << log2) - 1;
+  const int lag = has_tree(args.mask, seq) ? tree_lag(args.mask, seq, token - s.q_start) : 0;
+  const int position = args.positions.data ? int(args.positions[token]) : place - lag, last = (1 << log2) - 1;
   if (!args.slots.data) return {seq, args.table.row(seq)[place >> log2], place & last, position};
   const int64_t slot = args.slots[token];
   return {seq, slot < 0 ? -1 : int(slot >> log2), int(slot & last), position};
+}
+
+// Once every token has its slot. Of the tokens for one slot, all but one lose it. `take(entry, value)` sets
+// an entry that is 0, atomically, and returns what it was.
+template <class Take>
+FDA_INLINE void claim_slot(const PlanArgs& args, int token, Take take) {
+  TokenSlot* slots = plan_slots(args.plan, args.shape);
+  const TokenSlot own = slots[token];
+  if (own.page < 0) return;
+  const uint32_t entries = 2u * args.shape.tokens;
+  const uint32_t hash = ((uint32_t(own.page) << args.shape.page_size_log2) + own.offset) * 0x9e3779b1u;
+  for (uint32_t i = uint64_t(hash) * entries >> 32;; i = i + 1 < entries ? i + 1 : 0) {
+    const int other = take(plan_claims(args.plan, args.shape)[i], token + 1) - 1;
+    if (other < 0) return;
+    if (slots[other].page != own.page || slots[other].offset != own.offset) continue;
+    slots[token].page = -1;
+    return report(args.fault, Fault::kSharedSlot, own.seq);
+  }
 }
 
 // Checks what resolve() cannot: the sequence's pages, slots and positions. `any(n, f)` is whether f(i) holds

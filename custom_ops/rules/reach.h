@@ -47,8 +47,10 @@ template <class Team>
 FDA_INLINE void find_reach(Team& team, const Mask& mask, int seq, const Sequence& s) {
   Reach* reach = const_cast<Reach*>(mask.reach) + s.q_start;
   team.each(s.q_len, [&](int token) {
+    reach[token].lag = has_tree(mask, seq) ? tree_lag(mask, seq, token) : 0;
     const RowMask row(mask, seq, s, token);
-    reach[token] = {!mask.key_bounds && row.keys.size() > 0 ? row.keys : Range{s.kv_len, 0}, row.after_gap()};
+    reach[token].any = !mask.key_bounds && row.keys.size() > 0 ? row.keys : Range{s.kv_len, 0};
+    reach[token].all = row.after_gap();
   });
   team.each(mask.key_bounds ? s.kv_len : 0,
             [&](int key) { mark_key(team, hidden_rows(mask, key), key, s.q_len, reach); });

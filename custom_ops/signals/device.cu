@@ -20,6 +20,13 @@ __global__ void land_kernel(int layer, const int* prompt, int slots) {
   land_layer(cursor, layer, prompt, slots);
 }
 
+__global__ void withhold_kernel(const void* plan, int sequences, int tokens, const int* prompt,
+                                bool by_slot) {
+  wait_for_earlier();
+  allow_later();
+  withhold(cursor, plan, sequences, tokens, prompt, by_slot, threadIdx.x, blockDim.x);
+}
+
 }  // namespace
 
 FDA_EXPORT const char* fda_begin_step(int device, void* stream, Progress* step, int first, int end,
@@ -34,6 +41,15 @@ FDA_EXPORT const char* fda_land_layer(int device, void* stream, int layer, const
   return guarded([&] {
     DeviceGuard guard(device);
     launch("signalling a layer", land_kernel, 1, 1, 0, stream, layer, prompt, slots);
+  });
+}
+
+FDA_EXPORT const char* fda_withhold(int device, void* stream, const void* plan, int sequences, int tokens,
+                                    const int* prompt, int by_slot) {
+  return guarded([&] {
+    DeviceGuard guard(device);
+    launch("withholding refused prompts", withhold_kernel, 1, 256, 0, stream, plan, sequences, tokens, prompt,
+           by_slot != 0);
   });
 }
 

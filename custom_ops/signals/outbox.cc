@@ -21,6 +21,7 @@ using namespace std::chrono_literals;
 
 constexpr int kRingSteps = 64;
 constexpr int kStepModulus = 100003;
+constexpr int kWithheld = -1;
 
 struct Message {
   long type;
@@ -51,7 +52,7 @@ class Outbox {
     std::lock_guard lock(mutex_);
     if (pending_.size() == kRingSteps) return nullptr;
     Progress* step = (ring ? ring : ring_) + posted_ % kRingSteps;
-    step->begun = 0, step->landed = first;
+    step->begun = step->refused = 0, step->landed = first;
     return step;
   }
 
@@ -69,7 +70,7 @@ class Outbox {
     return blocked_ ? std::chrono::duration<double>(Clock::now() - *blocked_).count() : -1;
   }
 
-  // An errno, or minus a number of prefills that no message can hold, or 0.
+  // An errno, kWithheld, minus a number of prefills that no message can hold, or 0.
   int take_failure() {
     std::lock_guard lock(mutex_);
     const int failure = failure_;
@@ -88,12 +89,18 @@ class Outbox {
   }
 
   void drain() {
-    for (; !pending_.empty(); pending_.pop_front()) {
+    for (; !pending_.empty() && failure_ != kWithheld; pending_.pop_front()) {
       Pending& p = pending_.front();
       // In this order: once the next step has begun, this one's numbers are final.
       const bool superseded = pending_.size() > 1 && observe(&pending_[1].step->begun);
       if (!observe(&p.step->begun)) return;
       const int landed = observe(&p.step->landed);
+      // The words stand for all of a step's prompts, and a later step's for this one's too. So nothing more
+      // goes out until the caller has been told.
+      if (p.layer_word && observe(&p.step->refused)) {
+        failure_ = kWithheld;
+        continue;
+      }
       if (p.layer_word) write_words(p, landed);
       if (p.queue >= 0 && !send_messages(p, landed)) return;
       if (!superseded && p.step->prefills && landed < p.end) return;
@@ -115,8 +122,11 @@ class Outbox {
   bool send_messages(Pending& p, int landed) {
     if (p.step->prefills > kMaxPrefills) return fail(p, -p.step->prefills);
     for (; p.sent < landed; ++p.sent) {
-      Message message = {1, p.step->prefills, p.sent - p.first, {}};
-      std::copy_n(p.step->list, message.prefills, message.list);
+      Message message = {1, 0, p.sent - p.first, {}};
+      for (int i = 0; i < p.step->prefills; ++i)
+        if (const Prefill prefill = p.step->list[i]; prefill.prompt)
+          message.list[message.prefills++] = prefill;
+      if (!message.prefills) continue;
       if (msgsnd(p.queue, &message, kPayloadBytes, IPC_NOWAIT)) {
         if (errno != EAGAIN) return fail(p, errno);
         if (!blocked_) blocked_ = Clock::now();

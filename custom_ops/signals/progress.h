@@ -2,12 +2,13 @@
 // signals/outbox.cc passes it on. A step has one record however many layers it has, so the device never
 // waits.
 //
-// The host library and the CUDA one both export these two, which run the functions below on their side:
+// These run the functions below. The host library has the first two, since the CPU raises for a refusal:
 //   const char* fda_begin_step(device, stream, step, first, end, prompt, cached, slots)
 //   const char* fda_land_layer(device, stream, layer, prompt, slots)
+//   const char* fda_withhold(device, stream, plan, sequences, tokens, prompt, by_slot)
 #pragma once
 
-#include "rules/abi.h"
+#include "rules/plan.h"
 
 namespace fda::signals {
 
@@ -19,10 +20,11 @@ struct Prefill {
 };
 
 struct Progress {
-  int begun;     // once set, the list is whole and every earlier step has ended
-  int landed;    // the layers below this one are in the cache
-  int prefills;  // may exceed the list
-  Prefill list[kMaxPrefills];
+  int begun;                   // once set, the list is whole and every earlier step has ended
+  int landed;                  // the layers below this one are in the cache
+  int prefills;                // may exceed the list
+  int refused;                 // whether the planner has refused one of them
+  Prefill list[kMaxPrefills];  // a prompt of 0 is withheld
 };
 
 // The step that layers now belong to. It lives on the device, so a graph's layers name no step.
@@ -54,6 +56,20 @@ FDA_INLINE void begin_step(Cursor& cursor, Progress* step, int first, int end, c
   step->prefills = prefills;
   if (prefills) cursor = {step, first, end};
   publish(&step->begun, 1);
+}
+
+// Withholds the prompts that a plan of the step has refused, looking at every `stride`-th sequence from
+// `first` on. Unless its sequences are the step's slots, as a micro-batch's are not, one stands for all.
+FDA_INLINE void withhold(const Cursor& cursor, const void* plan, int sequences, int tokens, const int* prompt,
+                         bool by_slot, int first = 0, int stride = 1) {
+  Shape shape = {};
+  shape.num_seqs = sequences, shape.tokens = tokens;
+  for (int seq = first; cursor.step && seq < sequences; seq += stride) {
+    if (!plan_refused(plan, shape)[seq] || (prompt && prompt[seq] <= 0)) continue;
+    for (int i = 0; i < least(cursor.step->prefills, kMaxPrefills); ++i)
+      if (!by_slot || cursor.step->list[i].slot == seq) publish(&cursor.step->list[i].prompt, 0);
+    publish(&cursor.step->refused, 1);
+  }
 }
 
 // Every write of this layer has finished. To say so again changes nothing.

@@ -128,7 +128,7 @@ __global__ void __launch_bounds__(kThreads, 2) attend_kernel(const __grid_consta
     take(p.schedule.items[blockIdx.x].rows ? int(blockIdx.x) : -1);
     if (kSparse) shared.take_run(p, shared.whole.keys.begin);
   }
-  if (warp_id() == 1) clear_dead_rows(p);
+  if (warp_id() == 1) clear_dead_rows(p), check_scales(p);
   __syncthreads();
   while (uniform(shared.item.rows)) {
     if (kInvariant || uniform(shared.item.kind) == kWide)

@@ -197,6 +197,7 @@ FDA_DEVICE void load_queries(const Params& p, Shared& shared) {
     if (kSparse) shared.item_ring.release(item_at);
   }
   clear_dead_rows(p);
+  check_scales(p);
 }
 
 }  // namespace fda

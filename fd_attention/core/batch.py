@@ -2,6 +2,8 @@
 
 import functools
 import math
+import threading
+from collections.abc import Callable
 from typing import Any
 
 from fd_attention.core.checks import INT32_MAX, Arguments
@@ -9,22 +11,26 @@ from fd_attention.core.layout import Layout
 from fd_attention.core.operands import Caller, Options
 from fd_attention.core.plan import Lengths, LengthsForm, Metadata, Plan
 from fd_attention.core.signature import BatchKind
-from fd_attention.runtime import native, tracing
-from fd_attention.runtime.faults import FaultFlag
+from fd_attention.runtime import frameworks, native, tracing
+from fd_attention.runtime.faults import FaultFlag, ThreadFlag, raise_pending
 from fd_attention.runtime.frameworks import Tensor
 from fd_attention.runtime.kernels import kernels_for
 from fd_attention.runtime.specs import Device
 
 MAX_SEQUENCES = 16384
 _BATCH = Caller("Batch", new="cu_seqlens_q", kv="kv_lens", table="block_tables")
+_BY_SLOT = (LengthsForm.SLOTS, LengthsForm.ROW_BY_SLOT)
+
+# Once a process signals, this is told of each GPU plan of FastDeploy's slots, and of its context.
+watch_slots: Callable[[Plan, int], None] | None = None
 
 
 class Batch:
     """One step: for each sequence, its new tokens, its length and its pages.
 
-    All three are int32 tensors on the device of q and the cache. Make a new Batch for each step, and leave
-    the tensors alone meanwhile: a Batch plans once for each kind of layer. A CUDA graph plans again on every
-    replay, from what the tensors hold then.
+    All three are int32 tensors on the device of q and the cache. Each call follows what they hold then, and
+    so does each replay of a CUDA graph. Making a Batch raises ValueError, once, if a GPU has refused a
+    sequence in one of this thread's earlier ones.
 
     Args:
         cu_seqlens_q: [sequences + 1], the running sum of new tokens, from 0. A sequence may have none.
@@ -34,19 +40,19 @@ class Batch:
             ignored, and those wholly behind a window may be -1.
     """
 
+    _is_fixed, _claims_slots = False, True
+
     def __init__(self, cu_seqlens_q: Tensor, kv_lens: Tensor, block_tables: Tensor) -> None:
         tracing.leave_sot(recursive=True)
-        self._start(
-            _BATCH, Lengths(LengthsForm.BATCH, cu_seqlens_q, kv_lens), Metadata(block_tables), {}, None
-        )
+        self._start(_BATCH, Lengths(LengthsForm.BATCH, cu_seqlens_q, kv_lens), Metadata(block_tables))
 
     def _start(
         self,
         caller: Caller,
         lengths: Lengths,
         metadata: Metadata,
-        flags: dict[Device, FaultFlag],
-        family: str | None,
+        flags: dict[Device, FaultFlag] | None = None,
+        family: str | None = None,
     ) -> None:
         tensors = (lengths.new, lengths.kv, lengths.key_starts, lengths.slots, lengths.positions, *metadata)
         if tracing.any_symbolic(tensors):  # each op of the graph starts a batch of its own when it runs
@@ -57,10 +63,14 @@ class Batch:
         self._lengths, self._metadata, self._device = lengths, metadata, self._kind.device
         self._any = metadata.key_bounds if lengths.new is None else lengths.new
         self._kernels = kernels_for(self._device, self._any, family)
-        self._flag = flags.get(self._device) or flags.setdefault(
-            self._device, FaultFlag(self._kernels, self._device.number)
-        )
-        self._plans: tuple[int, dict[Layout, Plan]] = (0, {})
+        if flags is None:
+            raise_pending(caller.call)
+            self._flag = (ThreadFlag if self._kernels.arch else FaultFlag)(self._kernels, self._device.number)
+        else:
+            self._flag = flags.get(self._device) or flags.setdefault(
+                self._device, FaultFlag(self._kernels, self._device.number)
+            )
+        self._plans: tuple[int, dict[object, Plan]] = (0, {})
         self._repeats: dict[Options, Any] = {}  # for operations.write_and_attend()
         self._max_positions = INT32_MAX  # of the latest write_mla_cache()
 
@@ -78,28 +88,58 @@ class Batch:
             return 0
         return native.binding().context(self._any, self._kernels.capture_id)
 
-    def _plan(self, call: str, layout: Layout, like: Tensor) -> Plan:
+    def _plan(self, call: str, layout: Layout, cache: Tensor, writes: bool = False) -> Plan:
         context = self._context()
         planned_in, plans = self._plans
         if context != planned_in:
             plans = {}
             self._plans = (context, plans)
-        plan = plans.get(layout)
-        if plan is not None and self._kernels.arch:
-            return plan
-        if context < 0:
-            self._flag.keep_for_replays()
+        on_gpu = self._kernels.arch
+        is_kept = on_gpu and self._is_fixed
+        claims = writes and self._claims_slots
+        key = layout if is_kept else (layout, claims, threading.get_ident())  # no thread refills another's
+        plan = plans.get(key)
         if plan is None:
+            if context < 0:
+                self._flag.keep_for_replays()
             plan = Plan(self._kernels, self._device, layout, self._num_seqs)
-            plan.allocate(like, self._metadata)
-        plan.fill(self._lengths, self._flag)  # on every CPU call: cheap, and no stale length reaches memory
-        if not self._kernels.arch:
-            self._flag.raise_if_set(call)
-        plans[layout] = plan
+            plan.allocate(cache, self._metadata, self._flag if on_gpu else FaultFlag(self._kernels, 0))
+        elif is_kept:
+            return plan
+        if not on_gpu or is_kept or self._may_have_changed(call, plan, cache, context < 0):
+            plan.fill(self._lengths, claims)
+        if not on_gpu:
+            plan.flag.raise_if_set(call)
+        elif self._lengths.form in _BY_SLOT and watch_slots:
+            watch_slots(plan, context)
+        plans[key] = plan
         return plan
 
+    def _may_have_changed(self, call: str, plan: Plan, cache: Tensor, is_captured: bool) -> bool:
+        """Any kernel may have written the tensors, so only a graph's layers share a plan: until a cache
+        comes round again, or the framework has counted a write."""
+        address = cache.data_ptr()
+        if is_next_step := address in plan.served:
+            plan.served.clear()
+            if not is_captured:
+                self._flag.raise_if_set(f"{call}, in an earlier call")
+        plan.served.add(address)
+        if not is_captured:
+            return True
+        counts = [
+            frameworks.count_writes(t) for t in (self._lengths.new, self._lengths.kv, self._metadata.table)
+        ]
+        earlier, plan.versions = plan.versions, counts
+        return counts != earlier or is_next_step
 
-class AdapterBatch(Batch):
+
+class FixedBatch(Batch):
+    """One that its maker replaces when the tensors change, so that a GPU plans once for all layers."""
+
+    _is_fixed, _claims_slots = True, False
+
+
+class AdapterBatch(FixedBatch):
     """A batch in any of the forms that the planner reads. _check() below has their shapes."""
 
     def __init__(

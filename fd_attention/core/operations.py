@@ -3,6 +3,7 @@
 from fd_attention.core.batch import Batch
 from fd_attention.core.layout import Layout
 from fd_attention.core.operands import Caller, Operands, Options
+from fd_attention.core.overlap import check_apart
 from fd_attention.core.plan import Plan
 from fd_attention.core.signature import check_call
 from fd_attention.runtime import frameworks, gradients, native, tracing
@@ -19,7 +20,7 @@ def _prepare(
             f"{caller.call}: {caller.name_of('rope')} has tables for {rope_tables} sequences, "
             f"but the step has {batch._num_seqs}"
         )
-    return batch._plan(caller.call, layout, operands.key_cache), layout, numbers, records
+    return batch._plan(caller.call, layout, operands.key_cache, work == "write"), layout, numbers, records
 
 
 def _refuse_gradient(caller: Caller, batch: Batch, t: Operands, writes: bool, *results: Tensor) -> None:
@@ -27,6 +28,17 @@ def _refuse_gradient(caller: Caller, batch: Batch, t: Operands, writes: bool, *r
         t._replace(q=t.q if t.k is None else None, q_norm=None, sinks=None, slopes=None) if writes else ()
     )
     gradients.refuse(caller.call, results, t, (t.key_cache, t.value_cache), stored, batch)
+
+
+def _raise_on_cpu(caller: Caller, batch: Batch, plan: Plan) -> None:
+    """For a bad scale."""
+    if not batch._kernels.arch:
+        plan.flag.raise_if_set(caller.call)
+
+
+def _check_apart(caller: Caller, out: Tensor, t: Operands, twin: str = "") -> None:
+    inputs = {caller.name_of(field): x for field, x in zip(t._fields, t, strict=True) if x is not None}
+    check_apart(caller.call, caller.name_of("out"), out, inputs, twin)
 
 
 def write(caller: Caller, batch: Batch, operands: Operands, options: Options) -> None:
@@ -38,6 +50,7 @@ def write(caller: Caller, batch: Batch, operands: Operands, options: Options) ->
         tracing.refuse_copies(caller.call, operands.key_cache, operands.value_cache)
     plan, _, numbers, _ = _prepare(caller, batch, operands, options, "write")
     plan.run(True, numbers, operands)
+    _raise_on_cpu(caller, batch, plan)
     if gradients.are_due(operands.key_cache, operands):
         _refuse_gradient(caller, batch, operands, True)
 
@@ -53,8 +66,11 @@ def attend(
     rows = (layout.tokens, layout.q_heads)
     if out is None:
         out = frameworks.empty(operands.q, (*rows, layout.v_dim), layout.dtype)
+    else:
+        _check_apart(caller, out, operands, twin=caller.name_of("q"))
     sums = frameworks.empty(operands.q, rows, "float32") if lse else None
     plan.run(False, numbers, operands, out, sums)
+    _raise_on_cpu(caller, batch, plan)
     if gradients.are_due(operands.key_cache, operands):
         _refuse_gradient(caller, batch, operands, False, out, sums)
     return out, sums
@@ -63,10 +79,7 @@ def attend(
 def write_and_attend(
     caller: Caller, batch: Batch, operands: Operands, options: Options, out: Tensor = None
 ) -> Tensor:
-    """The prologue, the write and attention: [tokens, heads * v_dim], quantised if options.output says so.
-
-    `out` must not overlap the inputs.
-    """
+    """The prologue, the write and attention: [tokens, heads * v_dim], quantised if options.output says so."""
     if tracing.copies:
         tracing.refuse_copies(caller.call, operands.key_cache, operands.value_cache)
     # A step's layers mostly differ in addresses alone. Leaving that test to the native call saves a fifth
@@ -82,16 +95,19 @@ def write_and_attend(
     shape = (layout.tokens, layout.q_heads * layout.v_dim)
     if out is None:
         out = frameworks.empty(operands.q, shape, options.output[0] if options.output else layout.dtype)
+    else:
+        _check_apart(caller, out, operands)
     spare = None
-    if layout.qk_dim != layout.v_dim:
+    if layout.qk_dim != layout.v_dim or layout.sink_keys or not batch._kind.plain_mask:  # q must outlive it
         spare = frameworks.empty(operands.q, (layout.tokens, layout.q_heads * layout.qk_dim), layout.dtype)
     if options.output:
         plan.run(True, numbers, operands, frameworks.empty(operands.q, shape, layout.dtype), None, out, spare)
     else:
         plan.run(True, numbers, operands, out, spare=spare)
-        if batch._kernels.arch and layout.tokens and spare is None:  # the CPU plans again on every call
+        if batch._kernels.arch and batch._is_fixed and layout.tokens and spare is None:
             repeat = plan.repeater(records, batch._kernels.capture_id, batch._plans[0], numbers)
             batch._repeats[options] = (frameworks.allocator(batch._any, shape, layout.dtype), repeat)
+    _raise_on_cpu(caller, batch, plan)
     if gradients.are_due(operands.key_cache, operands):
         _refuse_gradient(caller, batch, operands, options.stores, out)
     return out
@@ -114,6 +130,7 @@ def write_and_gather(
     shape = (batch._lengths.key_rows, layout.kv_heads, layout.qk_dim)
     k, v = (frameworks.zeros(operands.q, shape, layout.dtype) for _ in range(2))
     plan.write_and_gather(numbers, finished, k, v, operands)
+    _raise_on_cpu(caller, batch, plan)
     if gradients.are_due(operands.key_cache, operands):
         _refuse_gradient(caller, batch, operands, True, finished, k, v)
     return finished, k, v

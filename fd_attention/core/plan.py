@@ -14,7 +14,7 @@ from fd_attention.runtime.frameworks import Tensor
 from fd_attention.runtime.kernels import Kernels, Mla
 from fd_attention.runtime.specs import Device
 
-_HEADER = struct.Struct("7q3i")  # PlanHeader in custom_ops/binding/arguments.h, up to its layout
+_HEADER = struct.Struct("8q3i")  # PlanHeader in custom_ops/binding/arguments.h, up to its layout
 
 # As their namesakes in custom_ops/rules/abi.h.
 LengthsForm = enum.IntEnum("LengthsForm", "BATCH SLOTS PACKED SINGLETON ROW_BY_SLOT", start=0)
@@ -55,15 +55,28 @@ class Plan:
             _HEADER.pack(*kernels.common, *attend, device.number, workers, num_seqs) + layout.packed
         )
         self.num_bytes = self._binding.plan_bytes(self._header)
+        self.num_seqs, self.tokens = num_seqs, layout.tokens
         self._has_tokens, self._settled = layout.tokens > 0, False
         self._mla_scratch: dict[tuple[Mla, int], Tensor] = {}
+        self._scheduled: set[tuple[Mla, int]] = set()
+        # For a Batch that follows its tensors: their counts of writes, and the caches served.
+        self.versions: object = None
+        self.served: set[int] = set()
 
-    def allocate(self, like: Tensor, metadata: Metadata) -> None:
+    def allocate(self, like: Tensor, metadata: Metadata, flag: FaultFlag) -> None:
         """The framework's allocator keeps the buffer to one stream, and in place for a graph's replays."""
-        self._opening = (frameworks.empty(like, (self.num_bytes,), "uint8"), self._header, *metadata)
+        self.buffer, self.metadata, self.flag = (
+            frameworks.empty(like, (self.num_bytes,), "uint8"),
+            metadata,
+            flag,
+        )
+        self._opening = (self.buffer, self._header, *metadata)
 
-    def fill(self, lengths: Lengths, flag: FaultFlag) -> None:
-        self._binding.plan(*self._opening, *lengths, flag.address, flag.tag)
+    def fill(self, lengths: Lengths, claims_slots: bool = False) -> None:
+        """With `claims_slots`, two tokens for one slot are a fault."""
+        self._settled = False
+        self._scheduled.clear()
+        self._binding.plan(*self._opening, *lengths, self.flag.address, self.flag.tag, claims_slots)
 
     def run(
         self,
@@ -87,20 +100,19 @@ class Plan:
         again = self._binding.run_again
         return functools.partial(again, records, capture_id, context, *self._opening, True, True, numbers)
 
-    def run_mla(
-        self, entry: Mla, top_k: int, flag: FaultFlag, numbers: bytes, operands: Sequence[Tensor]
-    ) -> None:
+    def run_mla(self, entry: Mla, top_k: int, numbers: bytes, operands: Sequence[Tensor]) -> None:
         """A step's layers share the scratch, in which the first of them may leave its schedule."""
         if not self._has_tokens:
             return
-        arguments = (*self._opening, flag.address, flag.tag, numbers, *operands)
+        arguments = (*self._opening, self.flag.address, self.flag.tag, numbers, *operands)
         scratch = self._mla_scratch.get((entry, top_k))
-        prepared = scratch is not None
-        if entry.scratch_bytes and not prepared:
+        prepared = scratch is not None and (entry, top_k) in self._scheduled
+        if entry.scratch_bytes and scratch is None:
             num_bytes = self._binding.mla_scratch_bytes(entry.scratch_bytes, *arguments)
             scratch = frameworks.empty(self._opening[0], (num_bytes,), "uint8")
         self._binding.mla(entry.function, scratch, prepared, *arguments)
         self._mla_scratch[entry, top_k] = scratch
+        self._scheduled.add((entry, top_k))
 
     def write_and_gather(
         self, numbers: bytes, finished: Tensor, k: Tensor, v: Tensor, operands: Operands

@@ -37,20 +37,6 @@ def by_head(call: str, name: str, tensor: Tensor, heads: int, dim: int) -> Tenso
     return tensor.reshape([math.prod(shape) // (heads * dim), heads, dim])
 
 
-def _span(tensor: Tensor) -> tuple[int, int]:
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()
-
-
-def check_apart(call: str, name: str, output: Tensor, *inputs: Tensor | None) -> None:
-    """The write leaves the finished q in `output` while it still reads the inputs."""
-    if 0 in _shape_of(call, name, output):
-        return
-    begin, end = _span(output)
-    if any(first < end and begin < last for first, last in (_span(x) for x in inputs if x is not None)):
-        raise ValueError(f"{call}: {name} lies in the memory of the inputs; give it a tensor of its own")
-
-
 def zeros(call: str, q: Tensor, heads: int, dim: int, output: Tensor | None) -> Tensor:
     """A dummy run's result."""
     if output is None:

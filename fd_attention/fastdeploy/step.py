@@ -4,12 +4,14 @@ from typing import Any
 
 from fd_attention.core.batch import AdapterBatch
 from fd_attention.core.checks import UnsupportedOptionError
+from fd_attention.core.layout import Layout
 from fd_attention.core.operands import Caller
-from fd_attention.core.plan import Lengths, LengthsForm, Metadata, Select
+from fd_attention.core.plan import Lengths, LengthsForm, Metadata, Plan, Select
 from fd_attention.fastdeploy.layer import NAMES
 from fd_attention.ops._host import host_view, read
 from fd_attention.ops._tiles import max_lengths
 from fd_attention.runtime.faults import FaultFlag
+from fd_attention.runtime.frameworks import Tensor
 from fd_attention.runtime.specs import Device
 
 CALL = "FlashAttentionBackend"
@@ -44,6 +46,14 @@ class SlotBatch(AdapterBatch):
             )
         lengths = Lengths(LengthsForm.SLOTS, new, cached, select)
         super().__init__(caller, lengths, Metadata(table, offsets, tree, prompt), flags)
+        self._bounds = getattr(getattr(forward_meta, "_step", None), "_bounds", None)  # of a serving Step
+
+    def _plan(self, call: str, layout: Layout, cache: Tensor, writes: bool = False) -> Plan:
+        if self._bounds is None:
+            return super()._plan(call, layout, cache, writes)
+        with self._bounds.noting_refusal():
+            self._bounds.check_layout(call, layout)
+            return super()._plan(call, layout, cache, writes)
 
     def describes(self, forward_meta: Any) -> bool:
         """False once a model has given later layers other masks or pages, or a micro-batch other lengths."""

@@ -144,8 +144,6 @@ class PagedAttentionImpl:
                 raise ValueError(f"{_CALL}: pass attn_metadata, or call the layer within forward_context()")
             attn_metadata = step.attn_metadata
         q, k, v = self._inputs(query, key, value, qkv)
-        if output is not None:
-            tensors.check_apart(_CALL, "output", output, q, k, v)
         if context.is_dummy_run(_CALL, attn_metadata, q):
             return tensors.zeros(_CALL, q, self.num_heads, self.head_dim, output)
 

@@ -1,5 +1,6 @@
 """The three signalling ops, and the signal that the write ops send."""
 
+import functools
 import importlib
 import sys
 from collections.abc import Callable
@@ -78,7 +79,7 @@ def prepare_signal(
                 "step's open_shm_and_get_meta_signal()"
             )
     slots = slots_of(call, new, prompt, cached)
-    return lambda: outbox().announce(call, layer, slots)
+    return functools.partial(outbox().announce, call, layer, slots)  # which is to see the write's plan
 
 
 def _read(call: str, name: str, tensor: Tensor) -> list[int]:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fd_attention.core.attention import paged_attention
-from fd_attention.core.batch import Batch
+from fd_attention.core.batch import Batch, FixedBatch
 from fd_attention.core.write import write_cache
 from fd_attention.paddleformers.pages import PAGE_SIZE, Extension, extend
 from fd_attention.runtime import frameworks
@@ -90,8 +90,8 @@ class PagedCache:
         lengths = [
             frameworks.from_numpy(like, a) for a in (np.cumsum([0, *new], dtype=np.int32), cached + new)
         ]
-        batches = {
-            window: Batch(lengths[0], lengths[1], frameworks.from_numpy(like, extension.table))
+        batches: dict[Window, Batch] = {
+            window: FixedBatch(lengths[0], lengths[1], frameworks.from_numpy(like, extension.table))
             for window, extension in extensions.items()
         }
         tokens = None if added.all() else frameworks.from_numpy(like, np.flatnonzero(added))

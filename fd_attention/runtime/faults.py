@@ -3,12 +3,16 @@
 import collections
 import ctypes
 import itertools
+import threading
 import weakref
+from typing import Any
 
 from fd_attention.runtime import native
 from fd_attention.runtime.kernels import Kernels
 
 _BAD_INDEX = "it has an entry of indices that is neither -1 nor one of its keys"
+_SHARED_SLOT = "one of its new tokens has the same page and offset as another new token of the step"
+_BAD_SCALE = "a tensor of the cache's scales holds a value that is 0, negative, infinite or NaN"
 # In the order of Fault in custom_ops/rules/plan.h.
 _REASONS = (
     "",
@@ -24,11 +28,21 @@ _REASONS = (
     "it has rows past the end of the mask offsets, the slots or the positions",
     "it has a slot outside the cache",
     _BAD_INDEX,
+    _SHARED_SLOT,
+    _BAD_SCALE,
 )
+# On a GPU, where it is not that the sequence is refused.
+_OUTCOMES = {
+    _BAD_INDEX: "That entry was not read and counted as -1; so for any other such entry.",
+    _SHARED_SLOT: "Only one of them was written; so for any other such slot.",
+    _BAD_SCALE: "Nothing was written to that cache, and what was computed from it is wrong.",
+}
 _WORDS_PER_BLOCK = 512
-_TAG_BITS = 24
+_TAG_BITS, _TURN_BITS = 24, 12
+_NO_FAULTS = bytes(8 * _WORDS_PER_BLOCK)
 
 _free_mapped_words: collections.deque[int] = collections.deque()
+_free_blocks: collections.deque[int] = collections.deque()
 _tags = itertools.count()
 
 
@@ -42,7 +56,9 @@ class FaultFlag:
             word = _take_mapped_word(kernels, device_number)
             self._word = ctypes.c_uint64.from_address(word)
             self._word.value = 0
-            self._release = weakref.finalize(self, _free_mapped_words.append, word)
+            self._release: weakref.finalize[..., Any] = weakref.finalize(
+                self, _free_mapped_words.append, word
+            )
         else:
             self._word = ctypes.c_uint64()
         self.address = ctypes.addressof(self._word)
@@ -61,19 +77,78 @@ class FaultFlag:
             return
         self._word.value = 0
         if word >> 40 == self.tag:
-            reason = _REASONS[word >> 32 & 0xFF]
-            outcome = "Its tokens were not written and its output rows are 0; so for any other such sequence."
-            if not self._on_gpu:
-                outcome = "Nothing was written."
-            elif reason is _BAD_INDEX:
-                outcome = "That entry was not read and counted as -1; so for any other such entry."
-            raise ValueError(f"{call}: sequence {word & 0xFFFFFFFF} has bad metadata: {reason}. {outcome}")
+            raise _error(call, word, self._on_gpu)
+
+
+class ThreadFlag(FaultFlag):
+    """A GPU's flag that outlives its owner: raise_pending() finds it on the thread that made it."""
+
+    def __init__(self, kernels: Kernels, device_number: int) -> None:
+        self._ring = ring = _thread.ring = _thread.ring or _Ring(kernels, device_number)
+        turn = next(ring.turns)
+        self.tag = ring.number << _TURN_BITS | turn % (1 << _TURN_BITS)
+        self.address = ctypes.addressof(ring.words) + 8 * (turn % _WORDS_PER_BLOCK)
+        self._word, self._on_gpu, self._release = (
+            ctypes.c_uint64.from_address(self.address),
+            True,
+            ring.release,
+        )
+
+    def raise_if_set(self, call: str) -> None:
+        if self._word.value >> 40 == self.tag:  # another batch's is left for raise_pending()
+            super().raise_if_set(call)
+
+
+class _Ring:
+    """A thread's words, which its flags take in turn."""
+
+    def __init__(self, kernels: Kernels, device_number: int) -> None:
+        block = _take_block(kernels, device_number)
+        ctypes.memset(block, 0, len(_NO_FAULTS))
+        self.words = (ctypes.c_uint64 * _WORDS_PER_BLOCK).from_address(block)
+        self.number, self.turns = next(_tags) % (1 << _TAG_BITS - _TURN_BITS), itertools.count()
+        self.release = weakref.finalize(self, _free_blocks.append, block)
+
+
+class _Thread(threading.local):
+    ring: _Ring | None = None
+
+
+_thread = _Thread()
+
+
+def raise_pending(call: str) -> None:
+    """Raises ValueError, once, for what a GPU has so far refused in this thread's batches."""
+    ring = _thread.ring
+    if ring is None or bytes(ring.words) == _NO_FAULTS:
+        return
+    found = {index: word for index, word in enumerate(ring.words) if word}
+    for index in found:
+        ring.words[index] = 0
+    for word in found.values():
+        if word >> 40 + _TURN_BITS == ring.number:
+            raise _error(f"{call}, in an earlier step", word, True)
+
+
+def _error(call: str, word: int, on_gpu: bool) -> ValueError:
+    reason = _REASONS[word >> 32 & 0xFF]
+    refused = "Its tokens were not written and its output rows are 0; so for any other such sequence."
+    outcome = _OUTCOMES.get(reason, refused) if on_gpu else "Nothing was written."
+    subject = "" if reason is _BAD_SCALE else f"sequence {word & 0xFFFFFFFF} has bad metadata: "
+    return ValueError(f"{call}: {subject}{reason}. {outcome}")
+
+
+def _take_block(kernels: Kernels, device_number: int) -> int:
+    try:
+        return _free_blocks.popleft()
+    except IndexError:
+        return native.binding().mapped_words(kernels.mapped_words, device_number, _WORDS_PER_BLOCK)
 
 
 def _take_mapped_word(kernels: Kernels, device_number: int) -> int:
     try:
         return _free_mapped_words.popleft()
     except IndexError:
-        block = native.binding().mapped_words(kernels.mapped_words, device_number, _WORDS_PER_BLOCK)
+        block = _take_block(kernels, device_number)
         _free_mapped_words.extend(range(block + 8, block + 8 * _WORDS_PER_BLOCK, 8))
         return block

@@ -116,6 +116,13 @@ def copy_rows(target: Tensor, source: Tensor, chosen: Tensor) -> None:
     words[:] = framework.where(chosen[:, None], source.view(framework.int32), words)
 
 
+def count_writes(tensor: Tensor) -> int:
+    """The writes in place that its framework has counted. Each misses some, such as Paddle's copy_()."""
+    if is_paddle(tensor):
+        return int(tensor.inplace_version)
+    return 0 if tensor.is_inference() else int(tensor._version)
+
+
 def is_paddle(tensor: Tensor) -> bool:
     return _framework_name(tensor.__class__) == "paddle"
 

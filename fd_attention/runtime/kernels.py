@@ -29,7 +29,7 @@ class Kernels:
     def __init__(self, family: str, arch: int) -> None:
         self.family, self.arch = family, arch
         self._common = common = libraries.gpu_common(arch, family) if arch else libraries.cpu(family)
-        names = ("plan_bytes", "plan", "write", "gather", "quantise")
+        names = ("plan_bytes", "plan", "write", "gather", "quantise", "recompute")
         self.common = [native.address(common, f"fda_{name}") for name in names]
         if arch:
             self.capture_id = native.address(common, "fda_capture_id")

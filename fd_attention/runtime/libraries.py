@@ -60,7 +60,9 @@ def paddle_op() -> Library:
 
 def cpu(family: str) -> Library:
     """Plan, write and attend for one instruction set, at every dtype and shape."""
-    sources = ("cpu/plan.cc", "cpu/write.cc", "cpu/gather.cc", "cpu/attend.cc", "cpu/quantise.cc")
+    sources = tuple(
+        f"cpu/{name}.cc" for name in ("plan", "write", "gather", "attend", "quantise", "recompute")
+    )
     mla = ("cpu/mla/write.cc", "cpu/mla/attend.cc", "cpu/mla/indexer.cc", "cpu/mla/indices.cc")
     return Library(f"cpu_{family}", "c++", sources + mla, ("-fopenmp", *CPU_FLAGS[family]))
 
@@ -91,7 +93,9 @@ def _any_shape(name: str, sources: tuple[str, ...], family: str | None, arch: in
 
 def gpu_common(arch: int, family: str | None = None) -> Library:
     """Plan and write for an architecture (90 is sm_90) and a family, by default its best, at every shape."""
-    sources = ("cuda/device.cu", "cuda/plan.cu", "cuda/write.cu", "cuda/gather.cu", "cuda/quantise.cu")
+    sources = tuple(
+        f"cuda/{name}.cu" for name in ("device", "plan", "write", "gather", "quantise", "recompute")
+    )
     return _any_shape("cuda", sources, family, arch)
 
 

@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from fd_attention.core.batch import Batch
+from fd_attention.core.batch import FixedBatch
 from fd_attention.core.layout import Layout
 from fd_attention.core.plan import Plan
 from fd_attention.runtime import frameworks
@@ -82,7 +82,7 @@ def _check_count(call: str, name: str, count: int, unit: str, needed: int) -> No
         raise ValueError(f"{call}: {name} has {count} {unit}, but the step needs {needed}")
 
 
-class StepBatch(Batch):
+class StepBatch(FixedBatch):
     """A Step's batch, which holds every layer to the step's bounds."""
 
     def __init__(self, bounds: Bounds, cu_seqlens_q: Tensor, kv_lens: Tensor, block_tables: Tensor) -> None:
@@ -93,7 +93,7 @@ class StepBatch(Batch):
         with self._bounds.noting_refusal():
             super().check()
 
-    def _plan(self, call: str, layout: Layout, like: Tensor) -> Plan:
+    def _plan(self, call: str, layout: Layout, cache: Tensor, writes: bool = False) -> Plan:
         with self._bounds.noting_refusal():
             self._bounds.check_layout(call, layout)
-            return super()._plan(call, layout, like)
+            return super()._plan(call, layout, cache, writes)

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from fd_attention.core.batch import Batch
 from fd_attention.core.checks import whole_number
 from fd_attention.runtime import frameworks
+from fd_attention.runtime.faults import raise_pending
 from fd_attention.runtime.frameworks import Tensor
 from fd_attention.serving.bounds import Bounds, StepBatch
 from fd_attention.serving.pages import PagedSequence, PagePool, pool_lock
@@ -149,6 +150,7 @@ class Step(Generic[_Sequence]):
         with contextlib.suppress(ValueError), self._bounds.noting_refusal():
             for batch in self._batches:
                 batch.check()
+            raise_pending("Step.commit")
         if self._bounds.refusal:
             raise ValueError(
                 f"Step.commit: a layer refused this step, so make a new one. {self._bounds.refusal}"

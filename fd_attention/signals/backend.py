@@ -85,6 +85,7 @@ class BackendSignals:
             return
         half = getattr(forward_meta, "tbo_microbatch_id", None)
         if half is not None and getattr(forward_meta, "seq_lens_this_time", None) is not self._whole:
+            outbox().withhold_refused(self._slots, by_slot=False)
             with self._lock:
                 if self._halves.pop(layer_id, half) == half:
                     self._halves[layer_id] = half

@@ -14,6 +14,9 @@ _BOTH: dict[str, tuple[Any, ...]] = {
     "fda_begin_step": (c_char_p, c_int, c_void_p, c_void_p, c_int, c_int, c_void_p, c_void_p, c_int),
     "fda_land_layer": (c_char_p, c_int, c_void_p, c_int, c_void_p, c_int),
 }
+_GPU: dict[str, tuple[Any, ...]] = {
+    "fda_withhold": (c_char_p, c_int, c_void_p, c_void_p, c_int, c_int, c_void_p, c_int),
+}
 _HOST: dict[str, tuple[Any, ...]] = {
     "fda_new_outbox": (c_void_p,),
     "fda_ring_bytes": (c_int,),
@@ -36,7 +39,7 @@ def library(arch: int) -> Library:
 @functools.cache
 def load(arch: int) -> ctypes.CDLL:
     loaded = ctypes.CDLL(str(compile_cache.build(library(arch))))
-    for name, (result, *arguments) in (_BOTH if arch else _BOTH | _HOST).items():
+    for name, (result, *arguments) in (_BOTH | (_GPU if arch else _HOST)).items():
         function = getattr(loaded, name)
         function.restype, function.argtypes = result, arguments
     return loaded

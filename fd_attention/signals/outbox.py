@@ -1,6 +1,7 @@
 """The process's one sequence of steps, which every backend and op shares, as in FastDeploy."""
 
 import atexit
+import collections
 import functools
 import math
 import os
@@ -8,7 +9,9 @@ import threading
 import time
 from typing import NamedTuple
 
+from fd_attention.core import batch
 from fd_attention.core.checks import INT32_MAX, Arguments
+from fd_attention.core.plan import Plan
 from fd_attention.runtime import native
 from fd_attention.runtime.frameworks import Tensor
 from fd_attention.runtime.kernels import Kernels, is_capturing, kernels_for
@@ -17,6 +20,7 @@ from fd_attention.signals import destinations, libraries
 from fd_attention.signals.destinations import Destination, Word
 
 NEXT_LAYER, _NO_LENGTHS = -1, -1  # as in custom_ops/signals/progress.h
+_WITHHELD = -1  # as in custom_ops/signals/outbox.cc
 _FIELDS = "seq_lens_this_time seq_lens_encoder seq_lens_decoder"
 _EVERY_LAYER = range(INT32_MAX)
 
@@ -31,6 +35,9 @@ class Side:
             words = -(-libraries.load(0).fda_ring_bytes() // 8)
             self.ring = native.binding().mapped_words(kernels.mapped_words, device.number, words)
             self._ignore_capture = native.address(libraries.library(kernels.arch), "fda_ignore_capture")
+
+    def context(self, like: Tensor) -> int | None:
+        return native.binding().context(like, self._kernels.capture_id) if self._kernels else None
 
     def run(self, function: str, like: Tensor, *arguments: int | None) -> None:
         """On the current stream of the framework that `like` is from."""
@@ -75,6 +82,13 @@ def _check(call: str, records: bytes) -> tuple[Device, int]:
     return arguments.device, slots
 
 
+class _Thread(threading.local):
+    """The GPU plans that this thread has made since its last announcement, and their contexts."""
+
+    def __init__(self) -> None:
+        self.plans: collections.deque[tuple[Plan, int]] = collections.deque(maxlen=8)  # a layer makes fewer
+
+
 class Outbox:
     """custom_ops/signals/outbox.cc, and the calls that feed it from either side."""
 
@@ -85,6 +99,8 @@ class Outbox:
         self.destination: Destination | None = None  # the current step's, unless that is silent
         self._layers, self._queue_name = _EVERY_LAYER, ""
         self._slots = Slots(_side(Device("cpu", 0), None))
+        self._thread = _Thread()
+        batch.watch_slots = lambda plan, context: self._thread.plans.append((plan, context))
 
     def begin(
         self, call: str, destination: Destination | None, slots: Slots | None, layers: range = _EVERY_LAYER
@@ -95,6 +111,7 @@ class Outbox:
         """
         with self._lock:
             slots = slots or self._slots.unread()
+            self._thread.plans.clear()
             if is_capturing(slots.side.device, slots.prompt):
                 raise RuntimeError(
                     f"{call}: a step's signals cannot be started in a CUDA graph. Capture the layers alone, "
@@ -104,6 +121,18 @@ class Outbox:
             self._begin(call, destination, slots, layers)
             self._check(call)
 
+    def withhold_refused(self, slots: Slots, by_slot: bool = True) -> None:
+        """Keeps from the reader the prompts that this thread's new plans refuse.
+
+        Without `by_slot` their sequences are not the step's slots, and one refusal withholds every prompt.
+        """
+        while self._thread.plans:
+            plan, context = self._thread.plans.popleft()
+            if slots.side.context(plan.buffer) == context:
+                prompt = plan.metadata.prompt
+                sizes = (plan.num_seqs, plan.tokens, None if prompt is None else prompt.data_ptr())
+                slots.side.run("fda_withhold", plan.buffer, plan.buffer.data_ptr(), *sizes, by_slot)
+
     def announce(self, call: str, layer: int, slots: Slots) -> None:
         """Announces the layers up to this one, once the stream's earlier work has finished."""
         with self._lock:
@@ -111,6 +140,7 @@ class Outbox:
                 raise ValueError(f"{call}: layer {layer} is past the step's last, {self._layers.stop - 1}")
             if slots.side is not self._slots.side:
                 self._follow(call, slots)
+            self.withhold_refused(slots)
             slots.side.run("fda_land_layer", slots.prompt, layer, slots.address(slots.prompt), slots.size)
             if not slots.side.ring:
                 self._host.fda_deliver(self._handle)
@@ -153,7 +183,9 @@ class Outbox:
     def _check(self, call: str) -> bool:
         """Raises for what has gone wrong since the last check. Returns whether a full queue holds us up."""
         blocked_seconds = self._host.fda_deliver(self._handle)
-        if (failure := self._host.fda_take_failure(self._handle)) < 0:
+        if (failure := self._host.fda_take_failure(self._handle)) == _WITHHELD:
+            raise ValueError(f"{call}: an earlier step was not announced, as a prompt of it had bad metadata")
+        if failure < 0:
             raise ValueError(
                 f"{call}: a step with {-failure} prefill slots was not announced, as a message holds 512"
             )

@@ -14,7 +14,7 @@ import tvm_ffi
 from fd_attention.core import operations
 from fd_attention.core.batch import AdapterBatch
 from fd_attention.core.operands import Operands
-from fd_attention.core.plan import Lengths, Metadata
+from fd_attention.core.plan import Lengths, LengthsForm, Metadata
 from fd_attention.runtime import compile_cache, frameworks, kernels, libraries
 from fd_attention.runtime.faults import FaultFlag
 from fd_attention.runtime.frameworks import Tensor
@@ -55,6 +55,7 @@ def _run(text: str, tensors: Sequence[Tensor]) -> list[Tensor]:
 
     flags = _flags_for(given.get("key_cache"), given.get("table"))
     batch = AdapterBatch(caller, Lengths(form, **take(Lengths)), Metadata(**take(Metadata)), flags)
+    batch._claims_slots = form == LengthsForm.BATCH  # as the core's own
     arguments = (caller, batch, Operands(**take(Operands)), options)
     if work == "attend":
         results = operations.attend(*arguments, lse=wants_lse)

@@ -31,6 +31,7 @@ __global__ void __launch_bounds__(kChunks* kKeysAtOnce) gather_kernel(const __gr
   const LatentPages& cache = args.latent_cache;
   const Sequence s = plan_sequences(args.plan)[blockIdx.y];
   const float scale = load_float<T>(cache.scale, 0, cache.number);
+  if (refuses_scale(args, blockIdx.x + threadIdx.x + threadIdx.y == 0)) return;
   for (int first = blockIdx.x * kKeys; first < s.kv_len; first += gridDim.x * kKeys) {
     const uint8_t* from =
         at_key(args, blockIdx.y, first, [&](int page, int offset) { return cache.at(page, offset); });

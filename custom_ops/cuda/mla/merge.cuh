@@ -93,6 +93,7 @@ __global__ void __launch_bounds__(kMergeWarps * 32, 1) merge_kernel(const __grid
     const int row = at / kRowChunks % totals.most_merged_rows;
     if (row < merge.rows) merge_chunks(p, totals.gang, merge, row, at % kRowChunks, chunks_log2);
   }
+  if (kFormat == LatentFormat::kFp8 && warp == warps - 1) refuses_scale(p, lane_id() == 0);
   for (int token = warp; totals.has_padding && token < p.shape.tokens; token += warps) {
     if (plan_slots(p.plan, p.shape)[token].seq >= 0) continue;
     for (int i = lane_id(); i < heads * kRowChunks; i += 32)

@@ -93,7 +93,7 @@ __global__ void __launch_bounds__(kWarps * 32) write_kernel(const __grid_constan
   const int token = blockIdx.x * kWarps + threadIdx.x / 32, lane = threadIdx.x % 32;
   wait_for_earlier();
   allow_later();
-  if (token >= args.shape.tokens) return;
+  if (token >= args.shape.tokens || refuses_scale(args, token + lane == 0)) return;
   const TokenSlot slot = plan_slots(args.plan, args.shape)[token];
   const auto load = [&](const Rows& rows, int chunk) {
     return reinterpret_cast<const uint4*>(rows.at<T>(token, 0))[chunk];

@@ -5,6 +5,7 @@ from fd_attention.core.checks import UnsupportedOptionError
 from fd_attention.core.layout import Layout
 from fd_attention.core.mla.signature import MLA_DIM, Operands, Options, check_call
 from fd_attention.core.operands import split_scale
+from fd_attention.core.overlap import check_apart
 from fd_attention.runtime import frameworks, gradients, native, tracing
 from fd_attention.runtime.frameworks import Tensor
 
@@ -25,21 +26,24 @@ class Operation:
         self.layout, latent_format, self._top_k, self._numbers = check_call(
             call, records, batch._device, options, work
         )
+        if operands.out is not None or operands.chosen is not None:
+            inputs = operands._replace(out=None, chosen=None)._asdict()
+            out, twin = (operands.chosen, "") if operands.out is None else (operands.out, "q")
+            check_apart(call, "out", out, inputs, twin)
         if work == "write":
             batch._max_positions = self.layout.max_positions
         self._entry = batch._kernels.mla(work, self.layout.dtype, latent_format)
-        self._plan = batch._plan(call, self.layout, batch._any)
+        cache = operands.index_cache if operands.latent_cache is None else operands.latent_cache
+        self._plan = batch._plan(call, self.layout, cache, work == "write")
         self._call, self._batch, self._operands = call, batch, operands
 
     def run(self, **results: Tensor) -> None:
-        flag = self._batch._flag
-        self._plan.run_mla(self._entry, self._top_k, flag, self._numbers, self._operands._replace(**results))
+        self._plan.run_mla(self._entry, self._top_k, self._numbers, self._operands._replace(**results))
         if not self._batch._kernels.arch:
-            flag.raise_if_set(self._call)
+            self._plan.flag.raise_if_set(self._call)
         t = self._operands
-        if gradients.are_due(
-            t.latent_cache, t
-        ):  # a choice of keys has no gradient, so the indexer's needs none
+        # A choice of keys has no gradient, so the indexer's needs none.
+        if gradients.are_due(t.latent_cache, t):
             stored = () if results else (t.latent, t.k_rope, t.k_scale, t.cos_sin, t.norm)
             read = t._replace(out=None)
             gradients.refuse(self._call, [*results.values()], read, [t.latent_cache], stored, self._batch)

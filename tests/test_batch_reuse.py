@@ -1,0 +1,117 @@
+"""A Batch that is used again: after its tensors have changed, by several threads, and after a fault."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from cases import Case, Step, assert_same_bits, batch_of
+from latents import LatentCase
+
+import fd_attention as fda
+from fd_attention.core.plan import Plan
+
+SIZES = {"tokens": 56, "width": 3, "num_pages": 20}
+FIRST = [(70, 1), (128, 1), (100, 28), (0, 20)]
+SECOND = [(3, 30), (9, 2), (150, 1), (64, 1)]
+METADATA = ("cu_seqlens_q", "kv_lens", "block_tables")
+
+
+def test_a_call_follows_tensors_changed_in_place(device):
+    first, second = Case(Step(FIRST, **SIZES)), Case(Step(SECOND, seed=1, **SIZES))
+    t = first.upload(device)
+    batch = batch_of(t)
+    first.verify(device, t, first.launch(t, batch))
+    second.load_into(device, t)
+    second.verify(device, t, second.launch(t, batch))
+
+
+def test_mla_follows_them_too(device):
+    first, second = LatentCase(Step(FIRST, **SIZES)), LatentCase(Step(SECOND, seed=1, **SIZES))
+    t = first.upload(device)
+    batch = batch_of(t)
+    first.launch(t, batch)
+    second.load_into(device, t)
+    second.verify(device, *map(device.numpy, second.launch(t, batch)))
+
+
+@pytest.mark.parametrize("same_cache", [True, False])
+def test_a_graph_follows_a_change_between_its_calls(gpu, same_cache):
+    first, second = Case(Step(FIRST, **SIZES)), Case(Step(SECOND, seed=1, **SIZES))
+    a, b, old, new = first.upload(gpu), second.upload(gpu), first.upload(gpu), second.upload(gpu)
+    batch = batch_of(a)
+
+    def change(source):
+        for name in METADATA:  # torch does not count a write through .data, as it would not a kernel's
+            target = getattr(a, name)
+            (target.data if same_cache else target)[...] = getattr(source, name)
+
+    def run():
+        change(old)
+        first.attend(b if same_cache else a, batch)
+        change(new)
+        return second.attend(b, batch)
+
+    second.write(b, batch_of(b))
+    second.verify(gpu, b, gpu.capture(run)())
+
+
+def test_a_graph_s_layers_share_one_plan(gpu, monkeypatch):
+    case, fills, fill = Case(Step(FIRST)), [], Plan.fill
+    layers = [case.upload(gpu) for _ in range(3)]
+    batch = batch_of(layers[0])
+    monkeypatch.setattr(Plan, "fill", lambda *args: fills.append(batch._context() < 0) or fill(*args))
+    results = gpu.capture(lambda: [case.launch(t, batch) for t in layers])()
+    assert sum(fills) == 2  # the write's and attention's
+    case.verify(gpu, layers[-1], results[-1])
+
+
+def test_threads_share_a_batch(cpu_or_gpu):
+    device, case = cpu_or_gpu, Case(Step([(0, 8192)]), (1, 1), 64)
+    batch = batch_of(alone := case.upload(device))
+    case.write(alone, batch)
+    want = device.numpy(alone.key_cache)
+
+    def write(t):
+        for _ in range(12):
+            device.assign(t.key_cache, case.key_cache)
+            case.write(t, batch)
+            assert_same_bits(device.numpy(t.key_cache), want)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(write, [case.upload(device) for _ in range(4)]))
+
+
+def _refused(gpu):
+    case = Case(Step(FIRST, **SIZES))
+    case.step.block_tables[1, 2] = 20
+    t = case.upload(gpu)
+    batch = batch_of(t)
+    case.launch(t, batch)
+    gpu.synchronize()
+    return case, t, batch
+
+
+def test_the_thread_s_next_batch_raises_once_and_no_other_thread_s(gpu):
+    _, t, batch = _refused(gpu)
+    del batch
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(batch_of, t).result()
+    with pytest.raises(ValueError, match=r"Batch, in an earlier step: sequence 1 .*page id"):
+        batch_of(t)
+    batch_of(t)
+
+
+def test_a_batch_s_next_step_raises(gpu):
+    case, t, batch = _refused(gpu)
+    with pytest.raises(ValueError, match=r"write_cache, in an earlier call: sequence 1 .*page id"):
+        case.launch(t, batch)
+
+
+def test_a_step_is_not_committed_after_a_fault(gpu):
+    pool, sequence = fda.PagePool(4, 64), fda.PagedSequence(np.arange(70))
+    pool.reserve(sequence)
+    step = fda.Step([sequence])
+    _refused(gpu)
+    with pytest.raises(ValueError, match=r"Step\.commit: .*page id"):
+        step.commit()
+    assert sequence.num_cached == 0

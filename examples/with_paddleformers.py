@@ -1,5 +1,6 @@
 """A paddleformers model on paged attention, through its own generate()."""
 
+import paddle
 from huggingface_hub import snapshot_download
 from paddleformers.transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -8,7 +9,8 @@ import fd_attention as fda
 name, revision = "HuggingFaceTB/SmolLM2-135M-Instruct", "12fd25f77366fa6b3b4b768ec3050bf629380bac"
 folder = snapshot_download(name, revision=revision, allow_patterns=["*.json", "*.safetensors"])
 tokenizer = AutoTokenizer.from_pretrained(folder, padding_side="left")
-model = AutoModelForCausalLM.from_pretrained(folder, dtype="float32", convert_from_hf=True)
+dtype = "float32" if paddle.get_device() == "cpu" else "bfloat16"
+model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, convert_from_hf=True)
 model.config.fuse_rms_norm = False  # Paddle has that kernel only for GPUs
 fda.use_paged_attention(model)
 

@@ -6,9 +6,19 @@ from pathlib import Path
 
 import pytest
 
+from fd_attention.core import layout, signature
+from fd_attention.core.mla import signature as mla_signature
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 EXTRAS = {"paddleformers": "paddleformers", "disaggregation": "nixl"}
+
+
+def take_the_gpu_s_dtypes(monkeypatch):
+    """In every module that has imported the rule, and with no earlier verdict remembered."""
+    monkeypatch.setattr(layout.model_dtypes, "__code__", (lambda _: ("float16", "bfloat16")).__code__)
+    signature.check_call.cache_clear()
+    mla_signature.check_call.cache_clear()
 
 
 def snippets(page):
@@ -19,6 +29,8 @@ def snippets(page):
 def test_a_pages_snippets_run_in_order(page, tmp_path, monkeypatch):
     pytest.importorskip(EXTRAS.get(page.stem, "paddle"))
     monkeypatch.chdir(tmp_path)
+    if page.stem != "paddleformers":  # which chooses by device, as Paddle's CPU runs no 16-bit model
+        take_the_gpu_s_dtypes(monkeypatch)
     script = tmp_path / "page.py"  # a file, since to_static reads its functions' source
     script.write_text("\n".join(snippets(page)))
     assert "fda" in runpy.run_path(str(script))

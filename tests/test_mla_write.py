@@ -149,13 +149,14 @@ def test_a_gpu_skips_a_refused_sequence_and_replays_with_other_lengths(gpu):
     ):
         gpu.assign(tensor, array)
     replay()
+    gpu.synchronize()
+    with pytest.raises(ValueError, match=r"sequence 1 .* page id outside the cache"):
+        batch.check()
     for name, want in case.run(gpu).items():
         got = gpu.numpy(t[name])
         assert_same_bits(got, want, name)
         written = np.flatnonzero((got != 0xFF).any((1, 2)))
         assert written.tolist() == sorted(case.step.pages[[0, 2], 0])
-    with pytest.raises(ValueError, match=r"sequence 1 .* page id outside the cache"):
-        batch.check()
 
 
 @pytest.mark.parametrize(("format", "dtype"), [("plain", FP16), ("fp8", BF16), ("fp8_ds_mla", FP16)], ids=str)

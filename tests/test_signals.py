@@ -328,8 +328,8 @@ def test_a_step_cannot_start_inside_a_capture(gpu, instance):
 
 def _with_a_refused_prompt(gpu, instance, mode, route=None):
     runner = instance.runner(gpu, MIXED, mode, route=route)
-    table = MIXED.block_tables.copy()
-    table[2, 0] = MIXED.num_pages
+    table = runner.step.block_tables.copy()
+    table[2, 0] = runner.step.num_pages
     return runner, lambda: gpu.assign(runner.tensors["block_tables"], table)
 
 
@@ -351,10 +351,11 @@ def test_per_query_withholds_the_whole_step(gpu, instance):
     runner, spoil = _with_a_refused_prompt(gpu, instance, "per_query")
     spoil()
     runner.run()
-    assert not instance.heard(gpu, "per_query")
+    gpu.synchronize()
     for error in ("sequence 2 has bad metadata", "was not announced"):
         with pytest.raises(ValueError, match=error):
             runner.backend.init_attention_metadata(runner.meta)
-    runner.load(MIXED)
+    assert not instance.heard(gpu, "per_query")
+    runner.load(runner.step)
     runner.run()
     assert instance.heard(gpu, "per_query")[-1] == ALL[-1]

@@ -14,6 +14,7 @@ from fd_attention.runtime.specs import Spec, read_specs
 
 def check_apart(call: str, name: str, out: Tensor, inputs: Mapping[str, Tensor], twin: str = "") -> None:
     """`out` may lie row for row on the input that `twin` names. Inputs may be None."""
+    inputs = {key: tensor for key, tensor in inputs.items() if tensor is not None}
     out_spec, *specs = _specs(call, native.binding().describe(out, *inputs.values()), (name, *inputs))
     start = out.data_ptr()
     for spec, tensor in zip(specs, inputs.values(), strict=True):

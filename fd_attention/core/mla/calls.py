@@ -34,8 +34,7 @@ def write_mla_cache(
         latent, k_rope: [tokens, 512] and [tokens, 64].
         latent_cache: [pages, page_size, 576] in the dtype of `latent`, or in float8_e4m3fn or uint8 for fp8.
             With 656 bytes a token it is fp8_ds_mla.
-        k_scale: an fp8 cache holds x / k_scale. A number above 0 (1 by default), or a tensor of one such,
-            whose value is not checked.
+        k_scale: an fp8 cache holds x / k_scale. A number above 0 (1 by default), or a tensor of one such.
         norm, eps: the weight [512] of an RMS norm on `latent`.
         cos_sin: [positions, 64], 32 cosines and then 32 sines. It turns `k_rope` in interleaved pairs, and
             the first 64 channels of `index_k`.

@@ -10,7 +10,7 @@ Suites:
   formats    each quantised cache against our bf16, and on decode against XQA with an fp8 cache
   invariant  the bf16 rows in invariant mode, against our default
   options    a soft cap, ALiBi, mask offsets and trees, against our kernel without them
-  previous   the bf16 rows against the commit that --previous holds
+  previous   the main rows against the commit that --previous holds
 
 Each contender is a CUDA graph of 32 calls. Ours plans once in it, FlashInfer plans outside it.
 """
@@ -45,7 +45,7 @@ SUITES = {  # workloads and peers
     "formats": (workloads.QUANTISED, ["fi_xqa"]),
     "invariant": (workloads.BF16, []),
     "options": (workloads.ADJUSTED, []),
-    "previous": (workloads.BF16, []),
+    "previous": (list(workloads.MAIN.values()), []),
 }
 _CALLER = Caller("benchmark")
 
@@ -92,10 +92,14 @@ def ours_at(checkout: Path, step: Step) -> Run:
     package, out = previous.load(checkout), step.new_output()
 
     def run(call: int) -> object:
-        return package.paged_attention(step.q, *step.cache(call), batch, out=out)
+        k_scale, v_scale = (x.scale_of(call % step.copies) for x in (step.stored_k, step.stored_v))
+        return package.paged_attention(
+            step.q, *step.cache(call), batch, out=out, k_scale=k_scale, v_scale=v_scale
+        )
 
     with mock.patch.dict(os.environ, FDA_CACHE_DIR=str(checkout / "kernels")):
-        batch = package.Batch(step.cu_q, step.lens, step.table)
+        module = package.core.batch  # at commits with no FixedBatch, a Batch plans once
+        batch = getattr(module, "FixedBatch", module.Batch)(step.cu_q, step.lens, step.table)
         run(0)  # loads all its libraries
     return run
 

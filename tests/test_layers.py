@@ -391,7 +391,7 @@ NO_INPUTS = {"query": None, "key": None, "value": None}
         (lambda t: {"key": None, "value": None}, TypeError, "key must be"),
         (lambda t: {"value": t.v[:3]}, ValueError, r"value has shape \[3, 2, 128\]"),
         (lambda t: NO_INPUTS | {"qkv": t.q}, ValueError, r"qkv has shape .* \[tokens, 1536\]"),
-        (lambda t: {"output": t.q}, ValueError, "output lies in the memory of the inputs"),
+        (lambda t: {"output": t.q}, ValueError, "output overlaps query"),
         (lambda t: {"output": t.q.clone()[:3]}, ValueError, "output has shape"),
         (lambda t: {"position": t.position.reshape([2, 2])}, ValueError, "position has shape"),
         (lambda t: {"position": t.position.float()}, TypeError, "position has dtype float32"),

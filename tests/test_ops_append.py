@@ -259,7 +259,7 @@ def test_bad_arguments_are_named_and_nothing_is_written(cpu, op, given, message)
 def test_an_out_that_overlaps_qkv_is_refused(cpu):
     runner = Runner(cpu, MIXED)
     out = runner.tensors["qkv0"][:, 512:]
-    with pytest.raises(ValueError, match="append_attention_with_output: out lies in the memory"):
+    with pytest.raises(ValueError, match="append_attention_with_output: out overlaps qkv"):
         bind(ops.append_attention_with_output, runner, out=out)()
     runner.assert_untouched()
 

@@ -116,11 +116,13 @@ def test_a_message_holds_512_prefills(cpu, instance):
 
 
 _EXITING = """
-import os, sys
+import ctypes, os, sys, types
 from fd_attention.signals import destinations, outbox
 destinations.open_words(3, sys.argv[1])
 box = outbox.outbox()
-box.begin("test", destinations.open_queue(3), None, range(9))
+one = ctypes.c_int(1)
+length = types.SimpleNamespace(data_ptr=lambda: ctypes.addressof(one))
+box.begin("test", destinations.open_queue(3), outbox.Slots(box._slots.side, length, length, 1), range(9))
 for layer in range(9):
     box.announce("test", layer, box._slots)
 if not os.fork():
@@ -162,12 +164,12 @@ def test_what_is_created_is_open_to_its_owner_alone(cpu, instance, monkeypatch, 
 
 @pytest.mark.parametrize("mode", MODES)
 def test_steps_leak_no_descriptor(cpu, instance, mode):
-    runner, counts = instance.runner(cpu, [(0, 5)], mode, [{}]), set()
+    runner, counts = instance.runner(cpu, [(0, 5)], mode, [{}]), []
     for _ in range(100):
         runner.run()
         assert instance.heard(cpu, mode) == [0]
-        counts.add(len(os.listdir("/proc/self/fd")))
-    assert len(counts) == 1
+        counts.append(len(os.listdir("/proc/self/fd")))
+    assert max(counts) == counts[0]  # the collector may close an earlier test's
 
 
 def test_a_key_can_be_given_for_each_rank(cpu, instance, monkeypatch):

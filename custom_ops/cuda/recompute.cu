@@ -1,4 +1,4 @@
-// Finds the rows that need rules/recompute.h. A CTA takes one token, and a warp some of its heads.
+// Finds the rows that need rules/recompute.h. A warp takes some heads of one token.
 #include "rules/recompute.h"
 
 #include "cuda/codes.cuh"
@@ -7,7 +7,7 @@
 namespace fda {
 namespace {
 
-constexpr int kWarps = 8, kHeadsInFlight = 4;
+constexpr int kWarps = 4, kLoads = 8;  // of each lane
 
 template <class T>
 struct WarpLanes {
@@ -31,28 +31,38 @@ FDA_DEVICE bool is_finite(uint4 chunk) {
   return !((carries(chunk.x) | carries(chunk.y) | carries(chunk.z) | carries(chunk.w)) & 0x80008000);
 }
 
+// 2^lanes_log2 lanes share a head.
 template <class T>
-__global__ void __launch_bounds__(kWarps * 32) recompute_kernel(const __grid_constant__ AttendArgs args) {
+__global__ void __launch_bounds__(kWarps * 32)
+    recompute_kernel(const __grid_constant__ AttendArgs args, int lanes_log2) {
+  const WarpLanes<T> lanes;
+  const int token = blockIdx.x * kWarps + threadIdx.x / 32, side_by_side = 32 >> lanes_log2;
+  const int first = blockIdx.y * kLoads * side_by_side,
+            end = min(first + kLoads * side_by_side, args.shape.q_heads);
+  const auto load = [&](int head, int chunk) {
+    return head < end && chunk * 8 < args.shape.v_dim
+               ? reinterpret_cast<const uint4*>(args.out.at<T>(token, head))[chunk]
+               : uint4{};
+  };
   wait_for_earlier();
   allow_later();
-  const WarpLanes<T> lanes;
-  const int token = blockIdx.x, heads = args.shape.q_heads;
+  if (token >= args.shape.tokens) return;
   const int seq = plan_slots(args.plan, args.shape)[token].seq;
-  for (int first = threadIdx.x / 32 * kHeadsInFlight; first < heads; first += kWarps * kHeadsInFlight) {
-    uint4 chunks[kHeadsInFlight] = {};
+  uint4 chunks[kLoads];
 #pragma unroll
-    for (int i = 0; i < kHeadsInFlight; ++i) {
-      if (first + i < heads && lanes.index() * 8 < args.shape.v_dim)
-        chunks[i] = reinterpret_cast<const uint4*>(args.out.at<T>(token, first + i))[lanes.index()];
-    }
-    if (seq < 0) return;
-    unsigned wrong = is_misplaced(args, seq, token) ? ~0u : 0;
+  for (int i = 0; i < kLoads; ++i)
+    chunks[i] = load(first + i * side_by_side + (lanes.index() >> lanes_log2),
+                     lanes.index() & ((1 << lanes_log2) - 1));
+  if (seq < 0) return;
+  const bool misplaced = is_misplaced(args, seq, token);
+  bool finite = true;
 #pragma unroll
-    for (int i = 0; i < kHeadsInFlight; ++i) wrong |= lanes.any(!is_finite<T>(chunks[i])) << i;
+  for (const uint4& chunk : chunks) finite &= is_finite<T>(chunk);
+  if (!lanes.any(misplaced || !finite)) return;
 #pragma unroll 1
-    for (int i = 0; wrong && i < min(kHeadsInFlight, heads - first); ++i)
-      if (wrong >> i & 1) recompute_row(args, seq, token, first + i, lanes);
-  }
+  for (int head = first; head < end; ++head)
+    if (lanes.any(misplaced || !is_finite<T>(load(head, lanes.index()))))
+      recompute_row(args, seq, token, head, lanes);
 }
 
 }  // namespace
@@ -64,9 +74,11 @@ FDA_EXPORT const char* fda_recompute(const AttendArgs* args) {
   return guarded([&] {
     DeviceGuard guard(args->launch.device);
     const Shape& shape = args->shape;
+    int lanes_log2 = 0;
+    while (8 << lanes_log2 < shape.v_dim) ++lanes_log2;
+    const dim3 grid(ceil_div(shape.tokens, kWarps), ceil_div(shape.q_heads, kLoads * (32 >> lanes_log2)));
     launch("checking the output",
-           shape.dtype == Dtype::kFloat16 ? recompute_kernel<__half> : recompute_kernel<__nv_bfloat16>,
-           shape.tokens, 32 * std::min(kWarps, ceil_div(shape.q_heads, kHeadsInFlight)), 0,
-           args->launch.stream, *args);
+           shape.dtype == Dtype::kFloat16 ? recompute_kernel<__half> : recompute_kernel<__nv_bfloat16>, grid,
+           kWarps * 32, 0, args->launch.stream, *args, lanes_log2);
   });
 }

@@ -103,7 +103,8 @@ class Batch:
             if context < 0:
                 self._flag.keep_for_replays()
             plan = Plan(self._kernels, self._device, layout, self._num_seqs)
-            plan.allocate(cache, self._metadata, self._flag if on_gpu else FaultFlag(self._kernels, 0))
+            is_shared = not (on_gpu or isinstance(self, AdapterBatch))  # perhaps, by threads that each raise
+            plan.allocate(cache, self._metadata, FaultFlag(self._kernels, 0) if is_shared else self._flag)
         elif is_kept:
             return plan
         if not on_gpu or is_kept or self._may_have_changed(call, plan, cache, context < 0):

@@ -26,7 +26,7 @@ class _Modes(dict[type, tuple[Callable[[], bool], bool]]):
     def __missing__(self, kind: type) -> tuple[Callable[[], bool], bool]:
         self[kind] = bool, False  # the views in a static graph's op have no autograd
         for name in ("paddle", "torch"):
-            if name in sys.modules and issubclass(kind, sys.modules[name].Tensor):
+            if sys.modules.get(name) and issubclass(kind, sys.modules[name].Tensor):
                 self[kind] = sys.modules[name].is_grad_enabled, name == "paddle"
         return self[kind]
 

@@ -72,13 +72,17 @@ class TorchDevice(Device):
         if self.is_gpu:
             self.framework.cuda.synchronize()
 
+    def delay(self):
+        """Queues about 50 ms of work."""
+        self.framework.cuda._sleep(100_000_000)
+
     @contextlib.contextmanager
     def busy_side_stream(self):
-        """Runs the block on a new stream, behind about 50 ms of queued work."""
+        """Runs the block on a new stream, behind a delay."""
         cuda = self.framework.cuda
         cuda.synchronize()
         with cuda.stream(cuda.Stream()):
-            cuda._sleep(100_000_000)
+            self.delay()
             yield
         cuda.synchronize()
 
@@ -120,16 +124,20 @@ class PaddleDevice(Device):
         if self.is_gpu:
             self.framework.device.synchronize()
 
+    def delay(self):
+        """Queues 4 TFLOP of work."""
+        slow = self.framework.zeros([4096, 4096], "float32")
+        for _ in range(30):
+            slow = slow @ slow
+
     @contextlib.contextmanager
     def busy_side_stream(self):
-        """Runs the block on a new stream, behind 4 TFLOP of queued work."""
+        """Runs the block on a new stream, behind a delay."""
         paddle = self.framework
-        slow = self.tensor(np.eye(4096, dtype=np.float32))
         self.synchronize()
         self._stream = paddle.cuda.Stream()  # it must outlive the tensors made on it
         with paddle.cuda.stream(self._stream):
-            for _ in range(30):
-                slow = slow @ slow
+            self.delay()
             yield
         self.synchronize()
 

@@ -18,7 +18,10 @@ def check(device, case, token, poison, lost):
     case.v[token, :, 5] = poison
     case.load_into(device, t)
     out, lse = map(device.numpy, case.launch(t))
-    assert np.flatnonzero(~np.isfinite(out.astype(np.float32)).all((1, 2))).tolist() == lost
+    saturates = device.kernels == "sm80" and case.format != "plain"  # it reads fp8's NaN as 480
+    assert np.flatnonzero(~np.isfinite(out.astype(np.float32)).all((1, 2))).tolist() == (
+        [] if saturates else lost
+    )
     out[lost], lse[lost] = clean.out[lost], clean.lse[lost]
     assert_output(out, clean.want, case.step)
     assert_lse(lse, clean.want, case.step)

@@ -266,20 +266,18 @@ def test_a_reader_in_another_process_copies_finished_pages(
 def test_no_stale_page_is_copied_behind_50_ms_of_queued_work(
     gpu, instance, mode, graphed, format, monkeypatch
 ):
-    torch = pytest.importorskip("torch")
-    if gpu.framework is not torch:
-        pytest.skip("streams are tested through torch")
+    cuda = gpu.framework.cuda
     monkeypatch.setenv("FDA_ALL_INSTANCES", "1")
     runner = instance.runner(gpu, shaped([(9, 1)]), mode, [random_cache(format, 1, 128)] * LAYERS, dim=128)
 
     def model():
-        return [(torch.cuda._sleep(100_000_000), layer(runner, i))[1] for i in ALL]
+        return [(gpu.delay(), layer(runner, i))[1] for i in ALL]
 
     def copy(i):
         return [gpu.numpy(runner.tensors[name]) for name in layer_names(runner, i)]
 
     def copy_at_each_signal(next_event):
-        with torch.cuda.stream(torch.cuda.Stream()):
+        with cuda.stream(cuda.Stream()):
             return [copy(next_event()["layer"]) for _ in ALL]
 
     runner.backend.init_attention_metadata(runner.new_meta(is_dummy_or_profile_run=True))

@@ -3,7 +3,7 @@
 // Narrow: each warp owns 16 keys of a tile (cuda/narrow.cuh), and the ring grows over Q's buffer.
 // Budget: at head size 128, Q 32 + ring 3 x 16 KB, so two CTAs share an A100's SM.
 // Sync:   K and V tiles alternate in one ring. One barrier a tile publishes it and frees the one before.
-#define FDA_AS_SM80  // so that a later GPU tests the conversion that sm_80 needs
+#define FDA_AS_SM80  // so that later GPUs run the conversion that has been tested
 #include "cuda/entry.cuh"
 #include "sm80/stream.cuh"
 

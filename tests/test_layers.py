@@ -203,6 +203,14 @@ def test_a_dummy_run_gives_zeros_and_needs_no_cache(device, flagged):
     assert_untouched(device, case, t)
 
 
+def test_a_dummy_run_does_not_zero_its_own_query(device):
+    case = LayerCase(MIXED)
+    t = case.upload(device)
+    with pytest.raises(ValueError, match="PagedAttention: output overlaps query"):
+        case.call(case.layer(device, t), t, attn_metadata=None, output=t.q)
+    assert_same_bits(device.numpy(t.q), case.q)
+
+
 def padded(lengths, seed=0, **options):
     """Decodes in eight rows. The others have slot -1 and NaN inputs, and garbage wherever it is not read."""
     step = Step([*lengths, *[(0, 1)] * (8 - len(lengths))], width=20, num_pages=40, seed=seed)

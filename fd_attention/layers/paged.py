@@ -12,6 +12,7 @@ from fd_attention.core.checks import UnsupportedOptionError, positive_number, re
 from fd_attention.core.formats import are_by_token
 from fd_attention.core.layout import MAX_HEADS, PAGE_SIZES, check_head_and_page, check_window
 from fd_attention.core.operands import Caller, Operands, Options, split_scale
+from fd_attention.core.overlap import check_apart
 from fd_attention.core.untraced import between_graphs
 from fd_attention.layers import context
 from fd_attention.runtime import frameworks
@@ -145,6 +146,8 @@ class PagedAttentionImpl:
             attn_metadata = step.attn_metadata
         q, k, v = self._inputs(query, key, value, qkv)
         if context.is_dummy_run(_CALL, attn_metadata, q):
+            if output is not None:  # any other run leaves this to the core
+                check_apart(_CALL, "output", output, {"query": q, "key": k, "value": v})
             return tensors.zeros(_CALL, q, self.num_heads, self.head_dim, output)
 
         k_cache, v_cache, *scales = self._cache(layer, kv_cache, step)

@@ -52,9 +52,8 @@ _CALLER = Caller("benchmark")
 
 def _batch(step: Step) -> fda.Batch:
     if step.tree is None and step.offsets is None:
-        return FixedBatch(
-            step.cu_q, step.lens, step.table
-        )  # a Batch would take a cache's next turn for a step
+        # A Batch would plan again whenever a cache came round.
+        return FixedBatch(step.cu_q, step.lens, step.table)
     new = step.cu_q.diff()  # these come with FastDeploy's form of lengths alone
     metadata = Metadata(step.table, step.offsets, step.tree, prompt=new * 0)
     return AdapterBatch(_CALLER, Lengths(LengthsForm.SLOTS, new, step.lens - new), metadata, {})

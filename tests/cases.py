@@ -56,6 +56,7 @@ GPU_SPARSE_VARIANTS = [
         ("float16", 64, 64, "int4"),
     ]
 ]
+SMALL_STEP = "bench 3x1:100 1x20:40 --heads 4 --kv-heads 2 --head-dim 32 --page-size 16 --cpu --repeats 1"
 # A prompt, decodes, a chunk that crosses pages and tiles, an empty slot, a draft and a one-token prompt.
 MIXED = [(0, 37), (200, 1), (70, 75), (0, 0), (129, 4), (63, 1), (0, 1)]
 DECODES = [(5, 1), (63, 1), (64, 1), (300, 1)]

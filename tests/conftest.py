@@ -7,6 +7,7 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # the reference's idle threa
 import pytest
 from devices import available_devices
 
+from fd_attention.commands.target import find_targets
 from fd_attention.runtime import faults, frameworks
 
 pytest.register_assert_rewrite("cases", "latent_runner", "runner")
@@ -25,6 +26,11 @@ def _use(request, monkeypatch):
 def _no_earlier_faults(monkeypatch):
     """A GPU's fault that a test leaves unread would be raised in the next one."""
     monkeypatch.setattr(faults._thread, "ring", None)
+
+
+@pytest.fixture(scope="module")
+def target():
+    return next(target for target in find_targets(None) if not target.is_gpu)
 
 
 def _fixture(name, wanted):

@@ -8,9 +8,9 @@ import subprocess
 import sys
 
 import pytest
+from cases import SMALL_STEP
 
 from fd_attention.__main__ import main
-from fd_attention.commands.target import find_targets
 from fd_attention.runtime import compile_cache
 
 SIZES = {"num_attention_heads": 9, "num_key_value_heads": 3, "hidden_size": 576}
@@ -19,12 +19,6 @@ GEMMA_3_12B = {"hidden_size": 3840, "num_attention_heads": 16, "num_key_value_he
 QWEN = {"hidden_size": 896, "num_attention_heads": 14, "num_key_value_heads": 2}
 DEEPSEEK = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128}
 DEEPSEEK |= {"dtype": "bfloat16"}
-SMALL_STEP = "bench 3x1:100 1x20:40 --heads 4 --kv-heads 2 --head-dim 32 --page-size 16 --cpu --repeats 1"
-
-
-@pytest.fixture(scope="module")
-def target():
-    return next(target for target in find_targets(None) if not target.is_gpu)
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ import re
 import shlex
 
 import pytest
+from cases import SMALL_STEP
 from deepseek import record_kernels
 
 import fd_attention as fda
@@ -12,13 +13,6 @@ from fd_attention.__main__ import main
 from fd_attention.commands import bench, trials
 from fd_attention.commands.target import find_targets
 from fd_attention.runtime import libraries
-
-SMALL_STEP = "bench 3x1:100 1x20:40 --heads 4 --kv-heads 2 --head-dim 32 --page-size 16 --cpu --repeats 1"
-
-
-@pytest.fixture(scope="module")
-def target():
-    return next(target for target in find_targets(None) if not target.is_gpu)
 
 
 @pytest.fixture

@@ -109,9 +109,8 @@ class Batch:
             return plan
         if not on_gpu or is_kept or self._may_have_changed(call, plan, cache, context < 0):
             plan.fill(self._lengths, claims)
-        if not on_gpu:
-            plan.flag.raise_if_set(call)
-        elif self._lengths.form in _BY_SLOT and watch_slots:
+        plan.raise_on_cpu(call)
+        if on_gpu and self._lengths.form in _BY_SLOT and watch_slots:
             watch_slots(plan, context)
         plans[key] = plan
         return plan

@@ -50,9 +50,7 @@ class Options(NamedTuple):
     v_scale: float | None = None
     causal: bool = True
     window: int | None = None
-    sink_keys: int = (
-        0  # with a window: keys at the start of the sequence, or of the offsets, that stay visible
-    )
+    sink_keys: int = 0  # with a window: the first keys of the sequence or the offsets, which stay visible
     blocks: BlockSparse | None = None
     max_kv_len: int | None = None  # a longer sequence is refused
     scale: float | None = None

@@ -30,12 +30,6 @@ def _refuse_gradient(caller: Caller, batch: Batch, t: Operands, writes: bool, *r
     gradients.refuse(caller.call, results, t, (t.key_cache, t.value_cache), stored, batch)
 
 
-def _raise_on_cpu(caller: Caller, batch: Batch, plan: Plan) -> None:
-    """For a bad scale."""
-    if not batch._kernels.arch:
-        plan.flag.raise_if_set(caller.call)
-
-
 def _check_apart(caller: Caller, out: Tensor, t: Operands, twin: str = "") -> None:
     inputs = {caller.name_of(field): x for field, x in zip(t._fields, t, strict=True) if x is not None}
     check_apart(caller.call, caller.name_of("out"), out, inputs, twin)
@@ -50,7 +44,7 @@ def write(caller: Caller, batch: Batch, operands: Operands, options: Options) ->
         tracing.refuse_copies(caller.call, operands.key_cache, operands.value_cache)
     plan, _, numbers, _ = _prepare(caller, batch, operands, options, "write")
     plan.run(True, numbers, operands)
-    _raise_on_cpu(caller, batch, plan)
+    plan.raise_on_cpu(caller.call)
     if gradients.are_due(operands.key_cache, operands):
         _refuse_gradient(caller, batch, operands, True)
 
@@ -70,7 +64,7 @@ def attend(
         _check_apart(caller, out, operands, twin=caller.name_of("q"))
     sums = frameworks.empty(operands.q, rows, "float32") if lse else None
     plan.run(False, numbers, operands, out, sums)
-    _raise_on_cpu(caller, batch, plan)
+    plan.raise_on_cpu(caller.call)
     if gradients.are_due(operands.key_cache, operands):
         _refuse_gradient(caller, batch, operands, False, out, sums)
     return out, sums
@@ -107,7 +101,7 @@ def write_and_attend(
         if batch._kernels.arch and batch._is_fixed and layout.tokens and spare is None:
             repeat = plan.repeater(records, batch._kernels.capture_id, batch._plans[0], numbers)
             batch._repeats[options] = (frameworks.allocator(batch._any, shape, layout.dtype), repeat)
-    _raise_on_cpu(caller, batch, plan)
+    plan.raise_on_cpu(caller.call)
     if gradients.are_due(operands.key_cache, operands):
         _refuse_gradient(caller, batch, operands, options.stores, out)
     return out
@@ -130,7 +124,7 @@ def write_and_gather(
     shape = (batch._lengths.key_rows, layout.kv_heads, layout.qk_dim)
     k, v = (frameworks.zeros(operands.q, shape, layout.dtype) for _ in range(2))
     plan.write_and_gather(numbers, finished, k, v, operands)
-    _raise_on_cpu(caller, batch, plan)
+    plan.raise_on_cpu(caller.call)
     if gradients.are_due(operands.key_cache, operands):
         _refuse_gradient(caller, batch, operands, True, finished, k, v)
     return finished, k, v

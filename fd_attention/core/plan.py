@@ -56,7 +56,7 @@ class Plan:
         )
         self.num_bytes = self._binding.plan_bytes(self._header)
         self.num_seqs, self.tokens = num_seqs, layout.tokens
-        self._has_tokens, self._settled = layout.tokens > 0, False
+        self._on_gpu, self._settled = bool(kernels.arch), False
         self._mla_scratch: dict[tuple[Mla, int], Tensor] = {}
         self._scheduled: set[tuple[Mla, int]] = set()
         # For a Batch that follows its tensors: their counts of writes, and the caches served.
@@ -65,18 +65,20 @@ class Plan:
 
     def allocate(self, like: Tensor, metadata: Metadata, flag: FaultFlag) -> None:
         """The framework's allocator keeps the buffer to one stream, and in place for a graph's replays."""
-        self.buffer, self.metadata, self.flag = (
-            frameworks.empty(like, (self.num_bytes,), "uint8"),
-            metadata,
-            flag,
-        )
+        self.buffer = frameworks.empty(like, (self.num_bytes,), "uint8")
+        self.metadata, self._flag = metadata, flag
         self._opening = (self.buffer, self._header, *metadata)
 
     def fill(self, lengths: Lengths, claims_slots: bool = False) -> None:
         """With `claims_slots`, two tokens for one slot are a fault."""
         self._settled = False
         self._scheduled.clear()
-        self._binding.plan(*self._opening, *lengths, self.flag.address, self.flag.tag, claims_slots)
+        self._binding.plan(*self._opening, *lengths, self._flag.address, self._flag.tag, claims_slots)
+
+    def raise_on_cpu(self, call: str) -> None:
+        """For a fault of the latest native call. A GPU's come later, and are for the batch to raise."""
+        if not self._on_gpu:
+            self._flag.raise_if_set(call)
 
     def run(
         self,
@@ -89,7 +91,7 @@ class Plan:
         spare: Tensor = None,
     ) -> None:
         """The write leaves the finished q in `spare`, or else in `out`."""
-        if self._has_tokens:
+        if self.tokens:
             results = (out, lse, quantised, spare)
             self._binding.run(*self._opening, self._settled, writes, numbers, *results, *operands)
             self._settled = True
@@ -102,14 +104,14 @@ class Plan:
 
     def run_mla(self, entry: Mla, top_k: int, numbers: bytes, operands: Sequence[Tensor]) -> None:
         """A step's layers share the scratch, in which the first of them may leave its schedule."""
-        if not self._has_tokens:
+        if not self.tokens:
             return
-        arguments = (*self._opening, self.flag.address, self.flag.tag, numbers, *operands)
+        arguments = (*self._opening, self._flag.address, self._flag.tag, numbers, *operands)
         scratch = self._mla_scratch.get((entry, top_k))
         prepared = scratch is not None and (entry, top_k) in self._scheduled
         if entry.scratch_bytes and scratch is None:
             num_bytes = self._binding.mla_scratch_bytes(entry.scratch_bytes, *arguments)
-            scratch = frameworks.empty(self._opening[0], (num_bytes,), "uint8")
+            scratch = frameworks.empty(self.buffer, (num_bytes,), "uint8")
         self._binding.mla(entry.function, scratch, prepared, *arguments)
         self._mla_scratch[entry, top_k] = scratch
         self._scheduled.add((entry, top_k))
@@ -117,5 +119,5 @@ class Plan:
     def write_and_gather(
         self, numbers: bytes, finished: Tensor, k: Tensor, v: Tensor, operands: Operands
     ) -> None:
-        if self._has_tokens:
+        if self.tokens:
             self._binding.write_and_gather(*self._opening, numbers, finished, k, v, *operands)

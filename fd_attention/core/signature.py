@@ -108,9 +108,13 @@ def _check_new_keys(arguments: Arguments, inputs: _Inputs) -> _Inputs:
     return inputs._replace(kv_heads=v.shape[1], v_dim=v.shape[2])
 
 
+def _fused_width(q_heads: int, kv_heads: int, qk_dim: int, v_dim: int) -> int:
+    return (q_heads + kv_heads) * qk_dim + kv_heads * v_dim
+
+
 def _check_fused(arguments: Arguments, options: Options, q_heads: int, kv_heads: int, dim: int) -> _Inputs:
     v_dim = options.v_dim or dim
-    width, dtypes = (q_heads + kv_heads) * dim + kv_heads * v_dim, model_dtypes(arguments.device)
+    width, dtypes = _fused_width(q_heads, kv_heads, dim, v_dim), model_dtypes(arguments.device)
     qkv = arguments.expect("q", ("tokens", width), *dtypes, "int32")
     dtype = qkv.dtype
     if (dtype == "int32") != ("input_scale" in arguments):
@@ -168,7 +172,7 @@ def _check_rope(arguments: Arguments, options: Options, dtype: str, dim: int) ->
 
 def _check_vectors(arguments: Arguments, dtype: str, q_heads: int, cache: Cache) -> None:
     if "bias" in arguments:
-        columns = (q_heads + cache.kv_heads) * cache.qk_dim + cache.kv_heads * cache.v_dim
+        columns = _fused_width(q_heads, cache.kv_heads, cache.qk_dim, cache.v_dim)
         arguments.expect("bias", (columns,), dtype)
         arguments.expect_aligned("bias")
     for names, size in (

@@ -51,8 +51,7 @@ class SlotBatch(AdapterBatch):
     def _plan(self, call: str, layout: Layout, cache: Tensor, writes: bool = False) -> Plan:
         if self._bounds is None:
             return super()._plan(call, layout, cache, writes)
-        with self._bounds.noting_refusal():
-            self._bounds.check_layout(call, layout)
+        with self._bounds.planning(call, layout):
             return super()._plan(call, layout, cache, writes)
 
     def describes(self, forward_meta: Any) -> bool:

@@ -5,7 +5,6 @@ from typing import Any
 from fd_attention.core import operations
 from fd_attention.core.checks import whole_number
 from fd_attention.core.operands import Caller
-from fd_attention.core.overlap import check_apart
 from fd_attention.core.plan import Lengths, LengthsForm, Metadata, Select
 from fd_attention.core.untraced import between_graphs
 from fd_attention.fastdeploy.layer import NAMES, attend_with_full_heads, translate
@@ -87,8 +86,6 @@ def _append(
 ) -> Tensor:
     call = caller.call
     device, sizes = layer_of(call, given["qkv"], given["key_cache"], given["cache_quant_type"])
-    if out is not None:
-        check_apart(call, "out", out, {name: given[name] for name in ("qkv", "key_cache", "value_cache")})
     full_columns = whole_number(call, "head_wise_full_hidden", full_columns, 0, sizes[0] * sizes[2])
     caller, operands, options = translate(
         caller,

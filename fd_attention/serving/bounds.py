@@ -64,7 +64,14 @@ class Bounds:
         elif name == "attn_mask_offsets" and shape:
             _check_count(call, name, math.prod(shape), "entries", 2 * self._tokens)
 
-    def check_layout(self, call: str, layout: Layout) -> None:
+    @contextlib.contextmanager
+    def planning(self, call: str, layout: Layout) -> Iterator[None]:
+        """Checks a layer before the block makes its plan, and notes what either refuses."""
+        with self.noting_refusal():
+            self._check_layout(call, layout)
+            yield
+
+    def _check_layout(self, call: str, layout: Layout) -> None:
         pool = self._pool
         if pool and (layout.num_pages < pool.num_pages or layout.page_size != pool.page_size):
             raise ValueError(
@@ -94,6 +101,5 @@ class StepBatch(FixedBatch):
             super().check()
 
     def _plan(self, call: str, layout: Layout, cache: Tensor, writes: bool = False) -> Plan:
-        with self._bounds.noting_refusal():
-            self._bounds.check_layout(call, layout)
+        with self._bounds.planning(call, layout):
             return super()._plan(call, layout, cache, writes)

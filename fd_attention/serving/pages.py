@@ -47,9 +47,7 @@ class PagedSequence:
         self._num_cached = 0
         self._prefill_end = 0  # the length when it last got its first pages
         self._version = 0  # changes when a Step that holds this sequence goes stale
-        self._salts: dict[int, bytes] = (
-            {} if salt is None else {0: _hashed("PagedSequence", salt)}
-        )  # by start
+        self._salts = {} if salt is None else {0: _hashed("PagedSequence", salt)}  # by start
         self._is_stray = False  # a copy of a sequence that held pages
 
     def __getstate__(self) -> dict[str, Any]:

@@ -80,6 +80,12 @@ def host(start_host):
         yield host
 
 
+@pytest.fixture(scope="module")
+def stock_host(start_host):
+    with start_host() as host:
+        yield host
+
+
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
     """checkpoint(family) is the folder of a model from checkpoints.py."""

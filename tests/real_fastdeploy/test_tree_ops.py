@@ -47,12 +47,6 @@ EXCEPTIONS = {
 NAMES = re.compile(rf"\b({'|'.join(fda.ops.__all__)}|flash_attn_func)\b")
 
 
-@pytest.fixture(scope="module")
-def stock_host(start_host):
-    with start_host() as host:
-        yield host
-
-
 def names_an_op(path):
     return path.exists() and NAMES.search(path.read_text(encoding="utf-8"))
 

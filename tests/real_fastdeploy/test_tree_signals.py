@@ -27,12 +27,6 @@ MODE_SWITCHES = {
 }
 
 
-@pytest.fixture(scope="module")
-def stock_host(start_host):
-    with start_host() as host:
-        yield host
-
-
 @pytest.fixture
 def address(tree, instance):
     """A rank and an engine's port whose queue and segments are this test's own, by the tree's reader."""

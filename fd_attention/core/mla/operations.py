@@ -39,8 +39,7 @@ class Operation:
 
     def run(self, **results: Tensor) -> None:
         self._plan.run_mla(self._entry, self._top_k, self._numbers, self._operands._replace(**results))
-        if not self._batch._kernels.arch:
-            self._plan.flag.raise_if_set(self._call)
+        self._plan.raise_on_cpu(self._call)
         t = self._operands
         # A choice of keys has no gradient, so the indexer's needs none.
         if gradients.are_due(t.latent_cache, t):

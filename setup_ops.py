@@ -1,8 +1,8 @@
-"""Compiles the kernels ahead of time. See `python setup_ops.py --help` and docs/building.md."""
+"""Compiles the kernels ahead of time, as `python -m fd_attention build` does."""
 
 import sys
 
-from fd_attention.runtime.precompile import main
+from fd_attention.__main__ import main
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(["build", *sys.argv[1:]]))

@@ -9,7 +9,8 @@ Suites:
   context    a decode and a chunk at 13k to 130k tokens, to compare with the floor
   formats    each quantised cache against our bf16, and on decode against XQA with an fp8 cache
   invariant  the bf16 rows in invariant mode, against our default
-  options    a soft cap, ALiBi, mask offsets and trees, against our kernel without them
+  options    a soft cap, ALiBi, key ranges and trees, against our kernel without them
+  masks      chunks, sink tokens and a window for each head, against full attention
   previous   the main rows against the commit that --previous holds
 
 Each contender is a CUDA graph of 32 calls. Ours plans once in it, FlashInfer plans outside it.
@@ -20,6 +21,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 import fd_attention as fda
@@ -27,12 +29,10 @@ from benchmarks import previous, workloads
 from benchmarks.peers import PEERS
 from benchmarks.results import OURS
 from benchmarks.runner import Contender, Runner, make_parser, peer_kind
-from benchmarks.step import SOFT_CAP, Step
+from benchmarks.step import MASKS, SOFT_CAP, Step
 from benchmarks.timing import Run
 from benchmarks.workloads import Workload
-from fd_attention.core import operations
-from fd_attention.core.batch import AdapterBatch, FixedBatch
-from fd_attention.core.operands import Caller, Operands, Options
+from fd_attention.core.batch import CALLER
 from fd_attention.core.plan import Lengths, LengthsForm, Metadata
 
 SUITES = {  # workloads and peers
@@ -45,18 +45,15 @@ SUITES = {  # workloads and peers
     "formats": (workloads.QUANTISED, ["fi_xqa"]),
     "invariant": (workloads.BF16, []),
     "options": (workloads.ADJUSTED, []),
+    "masks": (workloads.MASKED, []),
     "previous": (list(workloads.MAIN.values()), []),
 }
-_CALLER = Caller("benchmark")
 
 
 def _batch(step: Step) -> fda.Batch:
-    if step.tree is None and step.offsets is None:
-        # A Batch would plan again whenever a cache came round.
-        return FixedBatch(step.cu_q, step.lens, step.table)
-    new = step.cu_q.diff()  # these come with FastDeploy's form of lengths alone
-    metadata = Metadata(step.table, step.offsets, step.tree, prompt=new * 0)
-    return AdapterBatch(_CALLER, Lengths(LengthsForm.SLOTS, new, step.lens - new), metadata, {})
+    """A fixed one: a Batch() would plan again whenever a cache came round."""
+    metadata = Metadata(step.table, tree=None if step.tree is None else ~step.tree)
+    return fda.Batch.of(CALLER, Lengths(LengthsForm.BATCH, step.cu_q, step.lens), metadata)
 
 
 def ours(step: Step, kernels: str | None = None, invariant: bool = False) -> Run:
@@ -64,26 +61,15 @@ def ours(step: Step, kernels: str | None = None, invariant: bool = False) -> Run
         batch = _batch(step)
     out, k, v = step.new_output(), step.stored_k, step.stored_v
     soft_cap = SOFT_CAP if step.adjustment == "cap" else None
-    if k.write is None:
-        return lambda call: fda.paged_attention(
-            step.q, *step.cache(call), batch, out=out,
-            k_scale=k.scale_of(call % step.copies), v_scale=v.scale_of(call % step.copies),
-            alibi_slopes=step.slopes, soft_cap=soft_cap, invariant=invariant,
-        )  # fmt: skip
-
-    # The public API has no integer formats. This is the operation under it and under the backend.
-    options = Options(encoding=k.format.removesuffix("_by_channel"), soft_cap=soft_cap, invariant=invariant)
-    operands = Operands(
-        step.q, k_scale=k.scale, v_scale=v.scale, k_write=k.write, v_write=v.write,
-        k_zero=k.zero, v_zero=v.zero, slopes=step.slopes,
+    stored: dict[str, Any] = {}
+    if k.format.startswith("int"):
+        stored = {"cache_format": k.format, "k_zero": k.zero, "v_zero": v.zero}
+    return lambda call: fda.paged_attention(
+        step.q, *step.cache(call), batch, out=out, key_ranges=step.offsets, chunk=step.chunk,
+        window=step.window, sink_tokens=step.sink_tokens,
+        k_scale=k.scale_of(call % step.copies), v_scale=v.scale_of(call % step.copies),
+        alibi_slopes=step.slopes, soft_cap=soft_cap, invariant=invariant, **stored,
     )  # fmt: skip
-
-    def run(call: int) -> object:
-        keys, values = step.cache(call)
-        with_cache = operands._replace(key_cache=keys, value_cache=values)
-        return operations.attend(_CALLER, batch, with_cache, options, out)[0]
-
-    return run
 
 
 def ours_at(checkout: Path, step: Step) -> Run:
@@ -97,8 +83,7 @@ def ours_at(checkout: Path, step: Step) -> Run:
         )
 
     with mock.patch.dict(os.environ, FDA_CACHE_DIR=str(checkout / "kernels")):
-        module = package.core.batch  # at commits with no FixedBatch, a Batch plans once
-        batch = getattr(module, "FixedBatch", module.Batch)(step.cu_q, step.lens, step.table)
+        batch = getattr(package.Batch, "fixed", package.Batch)(step.cu_q, step.lens, step.table)
         run(0)  # loads all its libraries
     return run
 
@@ -130,6 +115,10 @@ def _ours_by_suite(suite: str, checkout: Path, step: Step) -> dict[str, Contende
         return {"ours_plain": Contender("plain kernel", step, ours)} | {
             f"{OURS}+{name}": Contender(OURS, step.adjusted(name), ours)
             for name in (["tree"] if drafts else ["cap", "alibi", "offsets"])
+        }
+    if suite == "masks":
+        return {"ours_full": Contender("full attention", step, ours)} | {
+            f"{OURS}+{name}": Contender(OURS, step.adjusted(name), ours) for name in MASKS
         }
     if suite == "previous":
         return {

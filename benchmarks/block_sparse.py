@@ -18,7 +18,7 @@ from benchmarks.runner import Contender, matching, measure
 from benchmarks.step import CALLS, Step
 from benchmarks.timing import Run
 from benchmarks.workloads import Workload
-from fd_attention.core.batch import FixedBatch
+from fd_attention.core.batch import Batch
 
 BLOCK, LOCAL, STRIDE = 64, 16, 8
 SHARING = {"by head": {}, "homo_head": {"homo_head": True}, "homo_head_group": {"homo_head_group": True}}
@@ -60,7 +60,7 @@ class SparseStep(Step):
 
 
 def ours(step: Step) -> Run:
-    batch, out = FixedBatch(step.cu_q, step.lens, step.table), step.new_output()
+    batch, out = Batch.fixed(step.cu_q, step.lens, step.table), step.new_output()
     attend = functools.partial(
         fda.paged_attention, batch=batch, out=out, block_sparse=getattr(step, "pattern", None),
         k_scale=step.stored_k.scale, v_scale=step.stored_v.scale,

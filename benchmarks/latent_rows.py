@@ -10,7 +10,7 @@ from torch import Tensor
 import fd_attention as fda
 from benchmarks.runner import matching
 from benchmarks.step import CALLS, COLD_BYTES
-from fd_attention.core.batch import FixedBatch
+from fd_attention.core.batch import Batch
 
 PAGE_SIZE = 64
 
@@ -30,7 +30,7 @@ def calls_and_copies(flops: float, num_bytes: float, graph_flops: float) -> tupl
 
 def batch_planned_once(cu_q: Tensor, lens: Tensor, table: Tensor) -> fda.Batch:
     """A capture keeps the plan of the call before it."""
-    batch = FixedBatch(cu_q, lens, table)
+    batch = Batch.fixed(cu_q, lens, table)
     vars(batch)["_context"] = lambda: 0
     return batch
 

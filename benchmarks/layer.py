@@ -159,7 +159,7 @@ def planning_us(step: LayerStep, seconds: float) -> dict[str, float]:
     counter = torch.zeros(1, device="cuda")
 
     def fill(_: int) -> None:
-        plan.fill(batch._lengths)
+        plan.fill(batch._lengths, batch._metadata)
 
     def other(_: int) -> Tensor:
         return counter.add_(1)

@@ -22,7 +22,8 @@ TITLES = {
     "context": "Long contexts",
     "formats": "Quantised caches against our bf16",
     "invariant": "Invariant mode against the default",
-    "options": "A soft cap, ALiBi, mask offsets and trees against the plain kernel",
+    "options": "A soft cap, ALiBi, key ranges and trees against the plain kernel",
+    "masks": "Chunks, sink tokens and a window for each head against full attention",
     "previous": "This build against the previous one",
     "layer": "A whole layer: plan, RoPE, cache write and attention",
 }

@@ -21,7 +21,7 @@ from benchmarks.runner import OUR_ERROR_LIMIT
 from benchmarks.step import CALLS
 from benchmarks.timing import Graph, time_graphs
 from benchmarks.workloads import Workload
-from fd_attention.signals.outbox import outbox
+from fd_attention.integrations.fastdeploy.signals.outbox import outbox
 
 MODES = ("None", "per_chunk", "per_query")
 _LIMIT = 0.02

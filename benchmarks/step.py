@@ -17,6 +17,8 @@ from benchmarks.workloads import Workload
 CALLS = 32  # in each timed graph: a model's layers
 COLD_BYTES = 300e6  # read between two visits to a cache: six times an H100's L2
 SOFT_CAP = 5.0  # low enough that a result without it fails the check
+# Llama 4's chunks; a window of 4,096 with 4 sink tokens; and that window on three heads in four.
+MASKS = ("chunk", "sinks", "head_windows")
 
 Output: TypeAlias = Tensor | tuple[Tensor, ...]  # several tensors hold consecutive rows
 
@@ -29,6 +31,9 @@ class Step:
     slopes: Tensor | None = None
     offsets: Tensor | None = None
     tree: Tensor | None = None  # [sequences, drafts, drafts]: true hides a draft from a row
+    chunk: int | None = None
+    window: list[int | None] | None = None
+    sink_tokens = 0
 
     def __init__(self, workload: Workload, device: str = "cuda") -> None:
         self.workload, self.device, self.page_size = workload, device, workload.page_size
@@ -92,7 +97,7 @@ class Step:
         return part
 
     def adjusted(self, adjustment: str) -> "Step":
-        """The same tensors with a soft "cap", "alibi", the causal rule as "offsets", or a binary "tree"."""
+        """With a soft "cap", "alibi", the causal rule as "offsets", a binary "tree", or one of MASKS."""
         step = copy.copy(self)
         step.__dict__.pop("reference", None)
         step.adjustment = adjustment
@@ -106,6 +111,12 @@ class Step:
             for draft in range(1, len(sees)):
                 sees[draft] |= sees[(draft - 1) // 2]
             step.tree = (~sees).repeat(len(self.q_lens), 1, 1).to(self.device)
+        if adjustment == "chunk":
+            step.chunk = 8192
+        if adjustment == "sinks":
+            step.window, step.sink_tokens = [4096] * self.q_heads, 4
+        if adjustment == "head_windows":
+            step.window = [None if 4 * head < self.q_heads else 4096 for head in range(self.q_heads)]
         return step
 
     def last_tokens(self, cu_counts: Tensor) -> tuple[Tensor, Tensor]:
@@ -162,6 +173,14 @@ class Step:
                 scores += self.slopes.view(self.kv_heads, -1, 1) * ahead[:, None, None]
             if self.tree is not None:
                 hidden[:, -q_len:] |= self.tree[i, tokens, :q_len]
+            keys = torch.arange(kv_len, device=self.device)
+            if self.chunk:
+                hidden |= keys // self.chunk != (keys - ahead) // self.chunk
+            if self.window:
+                windows = self.ints(window or kv_len for window in self.window).view(self.kv_heads, -1, 1)
+                scores.masked_fill_(
+                    (-ahead[:, None, None] >= windows) & (keys >= self.sink_tokens), -math.inf
+                )
             self.hide_more(scores, tokens + kv_len - q_len)
             weights = scores.masked_fill_(hidden[:, None, None], -math.inf).softmax(-1)
             results.append(torch.einsum("thgn,hnd->thgd", weights, v).flatten(1))

@@ -57,6 +57,7 @@ ADJUSTED = [  # with a soft cap, ALiBi or offsets, or, for drafts, with a tree
     *(MAIN[name] for name in ("prefill_1x8k", "decode_64x4k", "decode_spec4_64x4k")),
     Workload("decode_spec16_16x4k", [(16, 16, 4096)]),
 ]
+MASKED = [Workload("prefill_1x64k", [(1, 65536, 65536)], 10, 2), Workload("decode_16x64k", [(16, 1, 65536)])]
 
 
 def ragged_decodes(count: int) -> list[tuple[int, int, int]]:

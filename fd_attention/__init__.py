@@ -3,24 +3,26 @@
 from typing import Any
 
 from fd_attention import ops, transfer
-from fd_attention.core.attention import paged_attention
 from fd_attention.core.batch import Batch
 from fd_attention.core.blocks import BlockSparse
-from fd_attention.core.mla.calls import mla_attention, select_top_k, write_mla_cache
-from fd_attention.core.scratch import scratch_bytes
-from fd_attention.core.write import write_cache
-from fd_attention.fastdeploy.backend import FlashAttentionBackend, FlashAttentionMetadata
-from fd_attention.fastdeploy.dsa import DSAAttentionBackend
-from fd_attention.fastdeploy.flash import flash_attn_func, init_flash_attn_version
-from fd_attention.fastdeploy.mla import MLAAttentionBackend
-from fd_attention.fastdeploy.page_order import pages_from_stock_order, pages_to_stock_order
+from fd_attention.integrations.fastdeploy.backend import FlashAttentionBackend, FlashAttentionMetadata
+from fd_attention.integrations.fastdeploy.dsa import DSAAttentionBackend
+from fd_attention.integrations.fastdeploy.flash import flash_attn_func, init_flash_attn_version
+from fd_attention.integrations.fastdeploy.mla import MLAAttentionBackend
+from fd_attention.integrations.fastdeploy.page_order import pages_from_stock_order, pages_to_stock_order
+from fd_attention.integrations.paddleformers.model import use_paged_attention
+from fd_attention.integrations.static import hooks as _hooks
+from fd_attention.integrations.static import load_paddle_op
 from fd_attention.layers.context import forward_context
-from fd_attention.paddleformers.model import use_paged_attention
+from fd_attention.operators.attention.calls import paged_attention, write_and_attend, write_cache
+from fd_attention.operators.attention.rope import Rope
+from fd_attention.operators.attention.scratch import scratch_bytes
+from fd_attention.operators.merge import merge_states
+from fd_attention.operators.mla.calls import mla_attention, select_top_k, write_mla_cache
 from fd_attention.serving.pages import OutOfPagesError, PagedSequence, PagePool
 from fd_attention.serving.step import Step
-from fd_attention.static import hooks as _hooks
-from fd_attention.static import load_paddle_op
 
+__version__ = "0.2.0"
 _hooks.install()
 
 # The layers are public too, but a star import of them would load Paddle.
@@ -35,11 +37,13 @@ __all__ = [
     "OutOfPagesError",
     "PagePool",
     "PagedSequence",
+    "Rope",
     "Step",
     "flash_attn_func",
     "forward_context",
     "init_flash_attn_version",
     "load_paddle_op",
+    "merge_states",
     "mla_attention",
     "ops",
     "paged_attention",
@@ -49,6 +53,7 @@ __all__ = [
     "select_top_k",
     "transfer",
     "use_paged_attention",
+    "write_and_attend",
     "write_cache",
     "write_mla_cache",
 ]

@@ -1,4 +1,4 @@
-"""Test an installation of fd_attention, compile a model's kernels, or time a shape."""
+"""Test an installation of fd_attention, compile kernels ahead of time, or time a shape."""
 
 import argparse
 import sys

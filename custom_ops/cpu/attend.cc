@@ -140,12 +140,15 @@ class Attention {
   void clear_padding() const {
     const Shape& shape = args_.shape;
     for (int token = 0; token < shape.tokens; ++token) {
-      if (plan_slots(args_.plan, shape)[token].seq >= 0) continue;
+      const int seq = plan_slots(args_.plan, shape)[token].seq;
+      if (seq >= 0) continue;
       with_element(shape.dtype, [&](auto zero) {
         for (int head = 0; head < shape.q_heads; ++head)
           std::fill_n(args_.out.at<decltype(zero)>(token, head), shape.v_dim, zero);
       });
-      if (args_.lse) std::fill_n(args_.lse + token * shape.q_heads, shape.q_heads, -INFINITY);
+      for (int head = 0; args_.lse && head < shape.q_heads; ++head)
+        args_.lse[token * shape.q_heads + head] =
+            seq == kNoKeys && args_.sinks.data ? widen_one(args_.sinks, head) : -INFINITY;
     }
   }
 
@@ -175,7 +178,7 @@ FDA_EXPORT int64_t fda_attend_bytes(int threads, int tokens, int sequences, int 
   args.shape.q_heads = q_heads, args.shape.kv_heads = kv_heads;
   args.shape.invariant = invariant;
   const int64_t in_float32 = Attention::most_bytes(args);
-  args.shape.dtype = Dtype::kBFloat16;  // which may have kernels of its own
+  args.shape.dtype = Dtype::kBfloat16;  // which may have kernels of its own
   return std::max(in_float32, Attention::most_bytes(args));
 }
 

@@ -22,7 +22,7 @@ FDA_HOT void with_element(Dtype dtype, F f) {
       return f(float{});
     case Dtype::kFloat16:
       return f(Float16{});
-    case Dtype::kBFloat16:
+    case Dtype::kBfloat16:
       return f(BFloat16{});
   }
 }

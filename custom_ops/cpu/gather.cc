@@ -18,8 +18,8 @@ void gather_head(const GatherArgs& args, int seq, int head, int dim, const Pages
   const Format format = shape.format;
   const Sequence sequence = plan_sequences(args.plan)[seq];
   if (sequence.q_len == 0) return;
-  const int cached = sequence.first_position(), last = shape.page_size() - 1;
-  const auto page_of = [&](int key) { return args.table.row(seq)[key >> shape.page_size_log2]; };
+  const int cached = sequence.first_position();
+  const auto page_of = [&](int key) { return args.table.row(seq)[shape.entry_of(key)]; };
 
   with_element(shape.dtype, [&](auto element) {
     using T = decltype(element);
@@ -28,12 +28,12 @@ void gather_head(const GatherArgs& args, int seq, int head, int dim, const Pages
       std::copy_n(fresh.at<T>(sequence.q_start + token, head), dim, row(cached + token));
     if (format == Format::kPlain) {
       for (int key = 0; key < cached; ++key)
-        std::copy_n(cache.at<T>(page_of(key), head, key & last), dim, row(key));
+        std::copy_n(cache.at<T>(page_of(key), head, shape.offset_of(key)), dim, row(key));
       return;
     }
     const HeadScales scales(format, cache.scales, head, dim);
     for (int key = 0; key < cached; ++key) {
-      const int page = page_of(key), offset = key & last;
+      const int page = page_of(key), offset = shape.offset_of(key);
       float x[kMaxDim];
       widen_codes(shape, cache.at<uint8_t>(page, head, offset), dim, x);
       const float own = by_token(format) ? widen_one(cache.scales.read,

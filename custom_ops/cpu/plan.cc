@@ -21,7 +21,10 @@ FDA_EXPORT const char* fda_plan(const PlanArgs* args) {
     return found;
   };
   TokenSlot* slots = plan_slots(args->plan, args->shape);
-  std::fill_n(slots, args->shape.tokens, TokenSlot{-1, -1});
+  std::fill_n(slots, args->shape.tokens, TokenSlot{kPadding, -1});
+  if (args->head_windows)
+    std::copy_n(args->head_windows, count_head_windows(args->shape),
+                plan_head_windows(args->plan, args->shape));
   *plan_flag(args->plan, args->shape) = args->fault;
   LoopTeam team;
   bool reported = false;

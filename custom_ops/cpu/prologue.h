@@ -9,16 +9,17 @@
 
 namespace fda::cpu {
 
-// The rotation at one position, spread over the channels once for all of a token's heads.
+// A token's rotation, spread over the channels once for all of its heads. Only M-RoPE reads `token`.
 class Rotation {
  public:
-  Rotation(const Prologue& prologue, const TokenSlot& slot) : dim_(prologue.rotary_dim) {
-    const int64_t row = slot.seq * prologue.rope_seq_stride + slot.position * prologue.rope_stride;
+  Rotation(const Prologue& prologue, const TokenSlot& slot, int token = 0) : dim_(prologue.rotary_dim) {
     for (int c = 0; c < dim_; ++c) {
       const RopePair pair = rope_pair(c, dim_, prologue.neox);
+      const int64_t entry = rope_entry(
+          prologue, slot.seq, rope_position(prologue, token, slot.position, pair.column), pair.column);
       partner_[c] = pair.partner;
-      cos_[c] = widen_one(prologue.cos, row + pair.column);
-      sin_[c] = widen_one(prologue.sin, row + pair.column) * pair.sign;
+      cos_[c] = widen_one(prologue.cos, entry);
+      sin_[c] = widen_one(prologue.sin, entry) * pair.sign;
     }
   }
 

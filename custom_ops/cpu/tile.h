@@ -52,8 +52,9 @@ struct Tile {
   // at most. Returns whether any row sees any of them.
   __attribute__((noinline)) bool seen_bits(Range of, Range block, uint64_t* to) const {
     uint64_t any = 0;
-    for (int row = of.begin, index = (first_row + row) / heads; row < of.end; ++index) {
-      const RowMask mask(args->mask, seq, sequence, index);
+    for (int row = of.begin; row < of.end;) {
+      const int index = (first_row + row) / heads;
+      const RowMask mask(args->mask, seq, sequence, index, head(row));
       const Range keys = intersect(mask.keys, block);
       uint64_t bits = 0;
       for (Range run = keys; run.size() > 0; run = {run.end, keys.end}) {
@@ -64,19 +65,21 @@ struct Tile {
         for (int key = keys.begin; key < keys.end; ++key)
           bits &= ~(uint64_t(mask.hides(key)) << (key - block.begin));
       }
-      for (; row < std::min(of.end, (index + 1) * heads - first_row); ++row) *to++ = bits;
+      const int alike_end =
+          args->mask.head_windows ? row + 1 : std::min(of.end, (index + 1) * heads - first_row);
+      for (; row < alike_end; ++row) *to++ = bits;
       any |= bits;
     }
     return any;
   }
 
   Range keys_of_any_row(Range of) const {
-    return keys_of_any(args->mask, sequence, token(of.begin) - sequence.q_start,
-                       token(of.end - 1) - sequence.q_start);
+    return keys_of_any_in_group(args->mask, seq, sequence, token(of.begin) - sequence.q_start,
+                                token(of.end - 1) - sequence.q_start, kv_head);
   }
   Range keys_of_all_rows(Range of) const {
-    const Range keys = keys_of_all(args->mask, seq, sequence, token(of.begin) - sequence.q_start,
-                                   token(of.end - 1) - sequence.q_start);
+    const Range keys = keys_of_all_in_group(args->mask, seq, sequence, token(of.begin) - sequence.q_start,
+                                            token(of.end - 1) - sequence.q_start, kv_head);
     return args->blocks ? intersect(keys, {blocks().first_local_key(position(of.end - 1)), keys.end}) : keys;
   }
 
@@ -105,15 +108,14 @@ struct Tile {
   template <class T>
   const T* locate(const Pages& cache, int key) const {
     const Shape& shape = args->shape;
-    return cache.at<T>(args->table.row(seq)[key >> shape.page_size_log2], kv_head,
-                       key & (shape.page_size() - 1));
+    return cache.at<T>(args->table.row(seq)[shape.entry_of(key)], kv_head, shape.offset_of(key));
   }
 
   // The rest is for a cache with scales by token.
   int64_t token_scale_index(const Scales& scales, int key) const {
     const Shape& shape = args->shape;
-    const int page = args->table.row(seq)[key >> shape.page_size_log2];
-    return scale_index(Format::kFp8ByToken, scales, page, kv_head, key & (shape.page_size() - 1), 0);
+    const int page = args->table.row(seq)[shape.entry_of(key)];
+    return scale_index(Format::kFp8ByToken, scales, page, kv_head, shape.offset_of(key), 0);
   }
 
   __attribute__((noinline)) void load_token_scales(const Pages& cache, Range keys, float* to) const {
@@ -121,7 +123,7 @@ struct Tile {
       for (int key = keys.begin, count; key < keys.end; key += count, to += count) {
         const auto* from =
             static_cast<decltype(element)*>(cache.scales.read.data) + token_scale_index(cache.scales, key);
-        count = std::min(keys.end, (key | (args->shape.page_size() - 1)) + 1) - key;
+        count = std::min(keys.end - key, args->shape.page_size() - args->shape.offset_of(key));
         int i = 0;
         for (; i + kLanes <= count; i += kLanes) store(to + i, widen(from + i));
         for (; i < count; ++i) to[i] = widen_one(from[i]);

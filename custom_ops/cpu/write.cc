@@ -46,6 +46,10 @@ void store_codes(Format format, float* x, int dim, const Pages& cache, const Tok
     float factors[kMaxDim];
     spread(format, scales.write, first, dim, factors);
     multiply_in(is_fp8(format) ? Dtype::kFloat32 : scales.write.dtype, x, factors, dim);
+  } else if (by_channel(format)) {
+    float read[kMaxDim];
+    widen_row(scales.read, first, dim, read);
+    for (int c = 0; c < dim; ++c) x[c] = divide_by_scale(x[c], read[c]);
   } else {
     const float read = by_token(format)   ? store_token_scale(x, dim, scales.read, first)
                        : scales.read.data ? widen_one(scales.read, first)
@@ -70,7 +74,7 @@ template <class T>
 class TokenWriter {
  public:
   TokenWriter(const WriteArgs& args, int token, const TokenSlot& slot)
-      : args_(args), token_(token), slot_(slot), rotation_(args.prologue, slot) {}
+      : args_(args), token_(token), slot_(slot), rotation_(args.prologue, slot, token) {}
 
   void run() const {
     const Shape& shape = args_.shape;

@@ -112,7 +112,8 @@ FDA_DEVICE Range plain_keys_of(const Params& p, const Item& item, int row) {
 }
 FDA_DEVICE RowMask mask_of(const Params& p, const Item& item, int row) {
   const Sequence s = plan_sequences(p.plan)[item.seq];
-  return {p.mask, item.seq, s, position_of(p, item, row) - s.first_position()};
+  return {p.mask, item.seq, s, position_of(p, item, row) - s.first_position(),
+          p.mask.head_windows ? row_of(p, item, min(row, item.rows - 1)).head : -1};
 }
 
 // Under a pattern, an item's keys are those of a run (cuda/runs.h). Without one these change nothing.
@@ -188,7 +189,8 @@ FDA_DEVICE void copy_q(const Params& p, const Item& item, uint32_t tile, Range r
   }
 }
 
-// Zeroes this CTA's part of the rows that no item covers: padding, and refused sequences. Called by one warp.
+// Zeroes this CTA's part of the rows that no item covers: padding, refused sequences and those with no key.
+// Called by one warp.
 FDA_DEVICE void clear_dead_rows(const Params& p) {
   const TokenSlot* slots = plan_slots(p.plan, p.shape);
   const int lane = lane_id();
@@ -200,7 +202,9 @@ FDA_DEVICE void clear_dead_rows(const Params& p) {
 #pragma unroll 1
       for (int head = 0; head < p.shape.q_heads; ++head) {
         if (lane * 8 < p.shape.v_dim) reinterpret_cast<uint4*>(p.out.at<Element>(token, head))[lane] = {};
-        if (p.lse && lane == 0) p.lse[token * p.shape.q_heads + head] = -INFINITY;
+        if (p.lse && lane == 0)
+          p.lse[token * p.shape.q_heads + head] =
+              slots[token].seq == kNoKeys ? load_float<Element>(p.sinks, head, -INFINITY) : -INFINITY;
       }
     }
   }

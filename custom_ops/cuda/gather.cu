@@ -41,15 +41,13 @@ __global__ void __launch_bounds__(kThreads) gather_kernel(const __grid_constant_
   const Sequence s = plan_sequences(args.plan)[blockIdx.y];
   const int chunks = shape.qk_dim / 8;
   for (int key = blockIdx.x; key < s.kv_len; key += gridDim.x) {
-    const int page = args.table.row(blockIdx.y)[key >> shape.page_size_log2],
-              token = key - s.first_position();
+    const int page = args.table.row(blockIdx.y)[shape.entry_of(key)], token = key - s.first_position();
     for (int i = threadIdx.x; i < shape.kv_heads * chunks; i += blockDim.x) {
       const int head = i / chunks, channel = i % chunks * 8;
       const auto copy = [&](const Pages& cache, const Rows& new_rows, const Rows& to) {
         *reinterpret_cast<uint4*>(to.at<T>(s.first_key_row + key, head) + channel) =
-            token >= 0
-                ? *reinterpret_cast<const uint4*>(new_rows.at<T>(s.q_start + token, head) + channel)
-                : read_chunk<T>(shape.format, cache, page, head, key & (shape.page_size() - 1), channel);
+            token >= 0 ? *reinterpret_cast<const uint4*>(new_rows.at<T>(s.q_start + token, head) + channel)
+                       : read_chunk<T>(shape.format, cache, page, head, shape.offset_of(key), channel);
       };
       copy(args.key_cache, args.new_k, args.k);
       copy(args.value_cache, args.new_v, args.v);

@@ -48,6 +48,10 @@ __device__ void check_sequence(const PlanArgs& args, const Schedule& schedule, T
        i += (args.shape.num_seqs + 1) * kThreads)
     plan_claims(args.plan, args.shape)[i] = 0;
   if (seq == args.shape.num_seqs && thread == 0) *plan_flag(args.plan, args.shape) = args.fault;
+  if (seq == args.shape.num_seqs && args.head_windows) {
+    for (int i = thread; i < count_head_windows(args.shape); i += kThreads)
+      plan_head_windows(args.plan, args.shape)[i] = args.head_windows[i];
+  }
 
   int64_t start = 0;
   for (int i = thread; i <= seq; i += kThreads)
@@ -95,8 +99,9 @@ struct RowFold {
 };
 
 // With no CTA that checks, the sequences have been checked already. With one team, the lists are in the plan.
-template <bool kOneTeam>
-__global__ void __launch_bounds__(kThreads, 2)
+// A window for each head takes registers that the usual kernel lacks.
+template <bool kOneTeam, bool kHeadWindows>
+__global__ void __launch_bounds__(kThreads, kHeadWindows ? 1 : 2)
     plan_kernel(const __grid_constant__ PlanArgs args, const __grid_constant__ Tiling tiling,
                 const __grid_constant__ Schedule schedule, unsigned teams) {
   extern __shared__ uint4 shared_bytes[];
@@ -107,7 +112,7 @@ __global__ void __launch_bounds__(kThreads, 2)
       team, shared.memory,
       kOneTeam ? schedule.lists : reinterpret_cast<ListEntry*>(shared.sequences + num_seqs),
       kOneTeam ? plan_sequences(args.plan) : shared.sequences, args.shape, args.mask, args.blocks, tiling,
-      schedule);
+      schedule, kHeadWindows);
   wait_for_earlier();
   allow_later();
   if (!kOneTeam && blockIdx.x >= teams) return check_sequence(args, schedule, team, blockIdx.x - teams);
@@ -162,7 +167,10 @@ FDA_EXPORT const char* fda_plan(const PlanArgs* args) {
       return sizeof(Shared) + (seqs + 1) * (sizeof(Sequence) + sizeof(ListEntry));
     };
     const auto run = [&](unsigned teams, int checkers) {
-      const auto kernel = teams == 1 ? plan_kernel<true> : plan_kernel<false>;
+      const auto kernel = teams && args->head_windows
+                              ? teams == 1 ? plan_kernel<true, true> : plan_kernel<false, true>
+                          : teams == 1 ? plan_kernel<true, false>
+                                       : plan_kernel<false, false>;
       const size_t bytes = shared_bytes(teams > 1 ? num_seqs : 0);
       if (bytes > 47 * 1024) allow_shared_bytes(kernel, shared_bytes(kMostSharedSeqs));
       launch("planning", kernel, teams + checkers, kThreads, bytes, args->launch.stream, *args, tiling,

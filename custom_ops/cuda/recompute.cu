@@ -33,7 +33,7 @@ FDA_DEVICE bool is_finite(uint4 chunk) {
 
 // 2^lanes_log2 lanes share a head.
 template <class T>
-__global__ void __launch_bounds__(kWarps * 32)
+__global__ void __launch_bounds__(kWarps * 32, 5)
     recompute_kernel(const __grid_constant__ AttendArgs args, int lanes_log2) {
   const WarpLanes<T> lanes;
   const int token = blockIdx.x * kWarps + threadIdx.x / 32, side_by_side = 32 >> lanes_log2;

@@ -15,10 +15,10 @@
 
 namespace fda {
 
-// Where a key of a run is in its sequence. Only for a key that exists is the result in range.
+// Where a key of a run is in its sequence. For one that does not exist, it is any number from 0.
 FDA_INLINE int sequence_key(const BlockPattern& pattern, Run run, int key) {
   const unsigned skipped = unsigned(key >> pattern.size_log2) * (pattern.stride - 1) + run.first_block();
-  return run.vertical() ? key + (skipped << pattern.size_log2) : key;
+  return run.vertical() ? (key + (skipped << pattern.size_log2)) & INT32_MAX : key;
 }
 
 // The part of a sequence's `keys` that the pattern leaves a row in this run. Its end may lie before its

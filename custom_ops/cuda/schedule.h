@@ -107,7 +107,7 @@ FDA_INLINE constexpr int part_pairs(Kind kind, int v_dim) {
 
 // Sequences in the scheduler's order. A sequence is in one list or in neither.
 struct alignas(8) ListEntry {
-  int64_t narrow_start;  // cost of the narrow sequences before it, for one head
+  int64_t narrow_start;  // cost of the narrow sequences before it
   int narrow_seq;
   int narrow_slot,
       narrow_ticket;  // its first of each for one head, in invariant mode; the slot is -1 if unsplit

@@ -29,7 +29,7 @@ class Scheduler {
  public:
   FDA_INLINE Scheduler(Team& team, SchedulerMemory& memory, ListEntry* lists, const Sequence* sequences,
                        const Shape& shape, const Mask& mask, const BlockPattern& blocks, const Tiling& tiling,
-                       const Schedule& schedule)
+                       const Schedule& schedule, bool has_head_windows)
       : team_(team),
         memory_(memory),
         lists_(lists),
@@ -46,7 +46,9 @@ class Scheduler {
                tiling.tile_rows,
                tiling.tile_keys == 128 ? 7 : 6,
                kSectionBytes / (tiling.tile_keys * (shape.qk_dim + shape.v_dim) * 2),
-               shape.invariant ? kSegmentKeys : tiling.tile_keys} {}
+               shape.invariant ? kSegmentKeys : tiling.tile_keys,
+               shape.invariant,
+               has_head_windows} {}
 
   FDA_INLINE void run() { decide(), publish(); }
 
@@ -55,7 +57,7 @@ class Scheduler {
     const Totals totals = list_sequences();
     const int heads = units_.kv_heads;
     wide_ = {totals.row_tiles * heads, totals.wide_tiles * heads};
-    narrow_ = {totals.narrow_seqs * heads, float(totals.narrow_cost) * heads / kTileCost};
+    narrow_ = {totals.narrow_seqs * heads, float(totals.narrow_cost) / kTileCost};
     on_wide_ = wide_workers(tiling_, wide_, narrow_);
     const float least_ns = step_ns(tiling_, wide_, narrow_);
     if (team_.publishes(kNarrow) && shape_.invariant) {
@@ -64,7 +66,7 @@ class Scheduler {
       const Sharing sharing = !narrow_.units ? Sharing{}
                               : wide_.units  ? share_beside_wide(tiling_, narrow_)
                                              : share_alone(tiling_, narrow_, totals.longest_narrow);
-      narrow_cuts_ = cut(sharing, narrow_.units, totals.narrow_cost * heads);
+      narrow_cuts_ = cut(sharing, narrow_.units, totals.narrow_cost);
     }
     splitting_ = {};
     if (team_.publishes(kWide) && wide_.units) {
@@ -91,7 +93,7 @@ class Scheduler {
   }
 
   struct Totals {
-    int64_t narrow_cost;  // of one head, as are row_tiles and wide_tiles
+    int64_t narrow_cost;  // of all KV heads; row_tiles and wide_tiles are of one
     int narrow_seqs, longest_narrow, wide_seqs, row_tiles, longest_wide;
     float wide_tiles;
 
@@ -110,7 +112,10 @@ class Scheduler {
       if (s.q_len == 0) return {};
       if (s.q_len * units_.group_size <= tiling_.narrow_rows) {
         const int tiles = units_.tiles_seen(s, 0, last);
-        return {cost_of(tiles), 1, tiles};
+        if (!units_.differ_by_head(kNarrow)) return {cost_of(tiles) * units_.kv_heads, 1, tiles};
+        int64_t cost = 0;
+        for (int head = 0; head < units_.kv_heads; ++head) cost += units_.narrow_cost(seq, head);
+        return {cost, 1, tiles};
       }
       const int longest = units_.tiles_seen(s, last, last);
       const float mean_tiles = 0.5f * (units_.tiles_seen(s, 0, 0) + longest);
@@ -248,12 +253,16 @@ class Scheduler {
   // The tile boundary nearest to a cost along the queue, or the end of a unit if one is within `snap` tiles.
   FDA_INLINE Cut cut_near(int64_t cost, int snap) const {
     const int heads = units_.kv_heads;
-    const int i =
-        last_where(units_.narrow_seqs, [&](int j) { return lists_[j].narrow_start * heads <= cost; });
-    const int unit_cost = int(lists_[i + 1].narrow_start - lists_[i].narrow_start);
-    cost -= lists_[i].narrow_start * heads;
-    const int head = int(cost / unit_cost), unit = i * heads + head;
-    const int tiles = unit_cost / kTileCost, tile = (int(cost - int64_t(head) * unit_cost) + 1) / kTileCost;
+    const int i = last_where(units_.narrow_seqs, [&](int j) { return lists_[j].narrow_start <= cost; });
+    cost -= lists_[i].narrow_start;
+    int head = 0, unit_cost;
+    if (units_.differ_by_head(kNarrow)) {
+      for (; cost >= (unit_cost = units_.narrow_cost(lists_[i].narrow_seq, head)); ++head) cost -= unit_cost;
+    } else {
+      unit_cost = int((lists_[i + 1].narrow_start - lists_[i].narrow_start) / heads);
+      head = int(cost / unit_cost), cost -= int64_t(head) * unit_cost;
+    }
+    const int unit = i * heads + head, tiles = unit_cost / kTileCost, tile = (int(cost) + 1) / kTileCost;
     if (least(tile, tiles - tile) > snap) return cut_at(unit, tile);
     return cut_at(unit + (2 * tile >= tiles), 0);
   }

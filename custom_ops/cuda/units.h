@@ -27,6 +27,7 @@ struct Units {
   int workers, tile_rows, tile_keys_log2;
   int section_tiles;  // key tiles that stay in L2 while every worker reads them
   int run_align;      // as in Line
+  bool invariant, has_head_windows;
   int narrow_seqs, wide_seqs;
 
   FDA_INLINE int count_tiles(Range keys) const { return tiles_of(keys, tile_keys_log2).size(); }
@@ -53,22 +54,34 @@ struct Units {
     return count_tiles(keys_seen(s, first, last));
   }
 
+  // Whether units differ in length by KV head. A pattern's lines cannot, nor can a sequence's segments.
+  FDA_INLINE bool differ_by_head(Kind kind) const {
+    return has_head_windows && !blocks && !(invariant && kind == kNarrow);
+  }
+  FDA_INLINE int64_t narrow_cost(int seq, int kv_head) const {
+    const Sequence s = sequences[seq];
+    return cost_of(count_tiles(keys_of_any_in_group(mask, seq, s, 0, s.q_len - 1, kv_head)));
+  }
+
   // `head` is a KV head, or a query head if the sequence goes by head.
   FDA_INLINE Item item(Kind kind, int seq, int head, int first_row) const {
     const Sequence s = sequences[seq];
     const bool alone = by_head(s);
     const int heads = alone ? 1 : group_size, rows = least(tile_rows, s.q_len * heads - first_row);
     const int first = first_row / heads, last = (first_row + rows - 1) / heads;
+    const int kv_head = alone ? head / group_size : head;
     Item item = {rows,
                  kind,
                  seq,
-                 alone ? head / group_size : head,
+                 kv_head,
                  s.q_start + first,
                  alone ? head % group_size : first_row - first * heads,
                  s.first_position() + first,
                  {s.kv_len},
-                 keys_seen(s, first, last),
-                 keys_of_all(mask, seq, s, first, last),
+                 differ_by_head(kind) ? keys_of_any_in_group(mask, seq, s, first, last, kv_head)
+                                      : keys_seen(s, first, last),
+                 has_head_windows ? keys_of_all_in_group(mask, seq, s, first, last, kv_head)
+                                  : keys_of_all(mask, seq, s, first, last),
                  0,
                  1,
                  0,

@@ -35,15 +35,16 @@ FDA_DEVICE float over_head(float x, Fold fold) {
 template <class T, bool kGeneral>
 class ChunkPrologue {
  public:
-  FDA_DEVICE ChunkPrologue(const Prologue& prologue, int dim, const TokenSlot& slot)
+  FDA_DEVICE ChunkPrologue(const Prologue& prologue, int dim, const TokenSlot& slot, int token)
       : p_(prologue), dim_(dim), channel_(threadIdx.x * 8) {
-    const int64_t row = slot.seq * p_.rope_seq_stride + slot.position * p_.rope_stride;
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       if (!turns(i)) continue;
       const RopePair pair = rope_pair(channel_ + i, p_.rotary_dim, p_.neox);
-      cos_[i] = entry(p_.cos, row + pair.column);
-      signed_sin_[i] = entry(p_.sin, row + pair.column) * pair.sign;
+      const int position = kGeneral ? rope_position(p_, token, slot.position, pair.column) : slot.position;
+      const int64_t at = rope_entry(p_, slot.seq, position, pair.column);
+      cos_[i] = entry(p_.cos, at);
+      signed_sin_[i] = entry(p_.sin, at) * pair.sign;
     }
   }
 
@@ -137,6 +138,7 @@ FDA_DEVICE void store_codes(Format format, const Pages& cache, const TokenSlot& 
   uint64_t codes = 0;
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
+    if (i && by_channel(format) && !scales.write.data) read = load_float<T>(scales.read, index(i));
     const float scaled = scales.write.data ? __fmul_rn(x[i], load_float<T>(scales.write, index(i)))
                                            : divide_by_scale(x[i], read);
     const uint64_t code = is_fp8(format) ? encode_e4m3(scaled)
@@ -191,7 +193,7 @@ __global__ void __launch_bounds__(kThreads, kGeneral ? 2 : 3)
     slot.page = -1;
   }
   if (slot.seq < 0) return;
-  const ChunkPrologue<T, kGeneral> prologue(steps, shape.qk_dim, slot);
+  const ChunkPrologue<T, kGeneral> prologue(steps, shape.qk_dim, slot, token);
 
   for (int first_head = 0; first_head < heads; first_head += kHeadsInFlight * blockDim.y) {
     if (first_head) load(first_head);
@@ -233,7 +235,7 @@ bool needs_general(const WriteArgs& args) {
   const Prologue& p = args.prologue;
   const auto is_short = [](const Floats& floats) { return floats.data && floats.dtype != Dtype::kFloat32; };
   return args.shape.format != Format::kPlain || args.k_out.data || p.input_scale || p.norm_first ||
-         (p.neox && p.rotary_dim % 16) || is_short(p.cos) || is_short(p.q_norm.weight) ||
+         p.positions.data || (p.neox && p.rotary_dim % 16) || is_short(p.cos) || is_short(p.q_norm.weight) ||
          is_short(p.k_norm.weight);
 }
 

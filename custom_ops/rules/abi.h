@@ -14,7 +14,7 @@
 
 namespace fda {
 
-enum class Dtype : int { kFloat32, kFloat16, kBFloat16 };
+enum class Dtype : int { kFloat32, kFloat16, kBfloat16 };
 
 // How a cache holds its values, and what each scale covers. rules/format.h has the arithmetic.
 enum class Format : int { kPlain, kInt8, kInt8ByChannel, kFp8, kFp8ByToken, kInt4 };
@@ -28,21 +28,46 @@ struct Launch {
 
 // Contiguous K and V are addressed as pages too: a sequence has one page of this size, whose id is its first
 // row.
-constexpr int kContiguousLog2 = 30;
+constexpr int kContiguousPage = 1 << 30;
+
+// Divides numbers from 0 to 2^31 - 1 by multiplying. That of 0 gives a quotient of 0.
+struct Divisor {
+  int value;
+  uint32_t reciprocal, shift;
+
+  static Divisor of(int value) {
+    if (value == 0) return {};
+    const uint32_t log2 = value > 1 ? 32 - __builtin_clz(value - 1) : 0;
+    return {value, uint32_t(((uint64_t(1) << (31 + log2)) + value - 1) / value), log2};
+  }
+  FDA_INLINE explicit operator bool() const { return value; }
+  FDA_INLINE int quotient(int n) const {
+#ifdef __CUDA_ARCH__
+    return __umulhi(2u * n, reciprocal) >> shift;
+#else
+    return uint64_t(2u * n) * reciprocal >> 32 >> shift;
+#endif
+  }
+  FDA_INLINE int round_down(int n) const { return quotient(n) * value; }
+};
 
 struct Shape {
   Dtype dtype;
   int tokens;  // rows of q, padding included
   int q_heads, kv_heads;
   int qk_dim, v_dim;
-  int page_size_log2, num_pages;
+  Divisor page;        // its size, a multiple of 16
+  int page_step_log2;  // of the largest power of two that divides it
+  int num_pages;
   int num_seqs;
   Format format;
   bool invariant;  // a row's bits must depend on its own query and keys alone
 
   FDA_INLINE int group_size() const { return q_heads / kv_heads; }
-  FDA_INLINE int page_size() const { return 1 << page_size_log2; }
-  FDA_INLINE bool contiguous() const { return page_size_log2 == kContiguousLog2; }
+  FDA_INLINE int page_size() const { return page.value; }
+  FDA_INLINE int entry_of(int key) const { return page.quotient(key); }  // in a row of the page table
+  FDA_INLINE int offset_of(int key) const { return key - page.round_down(key); }  // in its page
+  FDA_INLINE bool contiguous() const { return page.value == kContiguousPage; }
   // Where a head starts in a fused row, whose heads are q's, then k's, then v's.
   FDA_INLINE int fused_column(int head) const {
     const int values = head - q_heads - kv_heads;
@@ -67,37 +92,57 @@ struct Reach {
 // rules/mask.h has the rule. Any of the pointers may be null.
 struct Mask {
   bool causal;
-  int window;  // keys that a row sees, its own included; 0 for no limit. Set only with `causal`.
+  int window;     // a row sees keys less than this far away; 0 for no limit
+  Divisor chunk;  // and only those in its own stretch of this many positions
+  int sink_keys;  // the first keys, which no window hides
+  // In the plan: a window for each query head, of which `window` is the widest, and then GroupWindows for
+  // each KV head. kNoWindow is for no limit.
+  const int* head_windows;
+  int q_heads;
 
-  const int* offsets;  // [tokens, 2]: the keys that each row sees, in place of the causal rule
-  int sink_keys;       // at the start of those or of the sequence, which the window does not hide
+  const int* ranges;  // [tokens, 2]: the keys that each row sees, in place of the causal rule
+  // FastDeploy's rule: a window ends where the row's range does, and the sink keys start where that starts.
+  bool follows_ranges;
 
-  const bool* tree;  // [sequences, tree_size, tree_size]: true hides a new token from a row
+  const bool* tree;  // [sequences, tree_size, tree_size], for a row and a new token
   int tree_size;
-  const int* prompt;  // [sequences], with `tree`: it does not apply where this is above 0
+  // FastDeploy's form has `prompt` [sequences]. Its trees apply where that is 0, true hides a token, and the
+  // root is never hidden. Without it true shows one, and a tree applies to each sequence that fits in it.
+  const int* prompt;
 
   const int* key_bounds;  // [keys, key_bound_count]: FlashMask's rows that do not see each key
   int key_bound_count;    // 2 or 4
 
   const Reach* reach;  // [tokens], in the plan, if needs_reach(): see rules/reach.h
 
-  FDA_INLINE bool may_see_any_key() const { return offsets || sink_keys || key_bounds; }
-  FDA_INLINE bool needs_reach() const { return may_see_any_key() || (tree && window); }
-  FDA_INLINE bool is_plain() const { return !needs_reach() && !tree; }
+  FDA_INLINE bool may_see_any_key() const { return follows_ranges || sink_keys || key_bounds; }
+  FDA_INLINE bool needs_reach() const {
+    return may_see_any_key() || ranges || head_windows || ((tree || !causal) && (window || chunk));
+  }
+  FDA_INLINE bool is_plain() const { return !reach && !tree; }
+};
+
+constexpr int kNoWindow = 1 << 30;
+struct GroupWindows {
+  int widest, narrowest;
 };
 
 // rules/blocks.h has the rule. All are 0 without a pattern.
 struct BlockPattern {
   int size_log2, local, stride;
-  int step;                              // in blocks, from one head's phase to the next
-  int first_head;                        // of this call, among the model's
-  int heads_alike;                       // 1, or the group's size
-  int phases;                            // that a group's heads have; they repeat after this many
-  unsigned reciprocal, reciprocal_log2;  // of the stride, as a fraction that is exact enough below 2^28
+  int phase;                        // head 0 sees the blocks b for which stride divides b + phase
+  int step;                         // in blocks, from one head's phase to the next
+  int first_head;                   // of this call, among the model's
+  int heads_alike;                  // 1, or the group's size
+  int phases;                       // that a group's heads have; they repeat after this many
+  int reciprocal, reciprocal_log2;  // of the stride, as a fraction that is exact enough below 2^28
+  bool only_skips;  // it hides no key that the Mask shows, and is there so that those tiles are not loaded
 
   FDA_INLINE explicit operator bool() const { return stride; }
   // Divisions would swell the GPU's masks until short prompts missed the instruction cache.
-  FDA_INLINE int quotient(unsigned blocks) const { return uint64_t(blocks) * reciprocal >> reciprocal_log2; }
+  FDA_INLINE int quotient(unsigned blocks) const {
+    return uint64_t(blocks) * unsigned(reciprocal) >> reciprocal_log2;
+  }
   FDA_INLINE int remainder(int blocks) const { return blocks - quotient(blocks) * stride; }
 };
 
@@ -149,12 +194,15 @@ struct PageTable {
   FDA_INLINE const int* row(int seq) const { return ids + seq * stride; }
 };
 
-// [tokens] of int32 or int64. `data` is null if it was not given.
+// [axes, tokens] of int32 or int64. `data` is null if it was not given.
 struct Integers {
   const void* data;
   bool is_64;
+  int axes;
+  int64_t axis_stride;
 
-  FDA_INLINE int64_t operator[](int i) const {
+  FDA_INLINE int64_t at(int axis, int token) const { return (*this)[axis * axis_stride + token]; }
+  FDA_INLINE int64_t operator[](int64_t i) const {
     return is_64 ? static_cast<const int64_t*>(data)[i] : static_cast<const int*>(data)[i];
   }
 };
@@ -194,15 +242,19 @@ struct PlanArgs {
   PageTable table;
   Integers slots;          // page * page_size + offset for each token, in place of the table's; below 0: none
   Integers positions;      // for RoPE, in place of a token's place in its sequence
-  int described_tokens;    // that `slots`, `positions` and the mask's offsets all cover
+  int described_tokens;    // that `slots`, `positions` and the mask's ranges all cover
   int max_positions;       // rows of the RoPE table, or INT_MAX
   bool attends;            // false for a plan that only writes or gathers
-  TilingFunction* tiling;  // of the GPU kernel whose queues the plan is to hold, or null
+  bool allows_fewer_keys;  // than rows, in a plan that stores nothing
+  const int* head_windows;  // on the host, for the plan to copy to the mask's
+  TilingFunction* tiling;   // of the GPU kernel whose queues the plan is to hold, or null
   FaultFlag fault;
   bool claims_slots;  // two tokens for one slot are a fault
   void* plan;
   BlockPattern blocks;
 };
+
+constexpr int kMaxRopeColumns = 128;
 
 struct Norm {
   Floats weight;  // [qk_dim] of an RMSNorm
@@ -218,6 +270,9 @@ struct Prologue {
   int64_t rope_seq_stride, rope_stride;
   int rotary_dim;  // leading channels of q and k that turn: even, and 0 for none
   bool neox;
+  // M-RoPE: column i turns by positions.at(axes[i], token). Without these, all by the token's own position.
+  Integers positions;
+  uint8_t axes[kMaxRopeColumns];
   Norm q_norm, k_norm;
   bool norm_first;  // the norm comes before RoPE
 };
@@ -260,7 +315,7 @@ struct AttendArgs {
   bool plan_settled;  // an earlier launch on this stream has already waited for the plan
   BlockPattern blocks;
 
-  // Unquantised, not invariant, and with no bias, cap or mask but the causal one and a window.
+  // Unquantised, not invariant, and with no bias, no cap and a plain mask.
   bool is_plain() const {
     return shape.format == Format::kPlain && !shape.invariant && mask.is_plain() && !blocks && !soft_cap &&
            !slopes.data;

@@ -15,7 +15,8 @@ FDA_INLINE int first_local_key(const BlockPattern& pattern, int position) {
 class HeadBlocks {
  public:
   FDA_INLINE HeadBlocks(const BlockPattern& pattern, int head)
-      : pattern_(pattern), phase_((pattern.first_head + head) / pattern.heads_alike * pattern.step + 1) {}
+      : pattern_(pattern),
+        phase_((pattern.first_head + head) / pattern.heads_alike * pattern.step + pattern.phase) {}
 
   FDA_INLINE int first_local_key(int position) const { return fda::first_local_key(pattern_, position); }
 

@@ -4,7 +4,8 @@
 //   kInt4                   code = clamp(rne(x * write + zero), -8, 7) + 8      x = (code - 8 - zero) * read
 //   kFp8, kFp8ByToken       code = e4m3(x * write), or e4m3(x / read)           x = e4m3's value * read
 //
-// kInt4 has scales by channel, and keeps channel 2i in the low half of byte i.
+// Without `write`, x * write is x / read. kInt4 has scales by channel, and keeps channel 2i in the low half
+// of byte i.
 #pragma once
 
 #include <cmath>
@@ -83,7 +84,7 @@ FDA_INLINE int64_t scale_index(Format format, const Scales& scales, int page, in
 // The scale that kFp8ByToken stores. Values are divided by it as stored, so its rounding costs nothing.
 FDA_INLINE float token_scale(float largest_magnitude) { return largest_magnitude / kFp8Max; }
 
-// x / read for an fp8 cache. A token of zeros has a scale of 0.
+// x / read. A token of zeros has a scale of 0.
 FDA_INLINE float divide_by_scale(float x, float read) { return x / fmaxf(read, 1e-12f); }
 
 // `product` is x * write, rounded to the dtype of `write` as FastDeploy's kernels do.

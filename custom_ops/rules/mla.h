@@ -16,9 +16,9 @@ constexpr int kIndexDim = 128;  // of which the first kRopeDim turn
 constexpr int kMaxMlaHeads = 128;
 
 enum class LatentFormat : int {
-  kPlain,  // kMlaDim values of the model's dtype
-  kFp8,    // kMlaDim codes, e4m3(x / scale)
-  kTiled   // a TiledLatent, which vLLM and FlashMLA call fp8_ds_mla
+  kPlain,    // kMlaDim values of the model's dtype
+  kFp8,      // kMlaDim codes, e4m3(x / scale)
+  kFp8DsMla  // a TiledLatent, as in vLLM and FlashMLA
 };
 
 struct TiledLatent {
@@ -133,7 +133,7 @@ FDA_INLINE bool refuses_scale(const MlaArgs& args, bool reporter) {
 // Calls f(page, offset) for one of a sequence's keys.
 template <class F>
 FDA_INLINE auto at_key(const MlaArgs& args, int seq, int key, F f) {
-  return f(args.table.row(seq)[key >> args.shape.page_size_log2], key & (args.shape.page_size() - 1));
+  return f(args.table.row(seq)[args.shape.entry_of(key)], args.shape.offset_of(key));
 }
 
 }  // namespace fda

@@ -2,7 +2,7 @@
 // cache. A sequence that fails a check is kept with no tokens, so no later kernel needs to check anything.
 //
 //   plan = Sequence[num_seqs] | TokenSlot[tokens] | Reach[tokens] | claims: int[2 * tokens]
-//          | FaultFlag | refused: bool[num_seqs] | whatever the back end adds
+//          | FaultFlag | refused: bool[num_seqs] | Mask::head_windows | whatever the back end adds
 #pragma once
 
 #include <cstdint>
@@ -14,8 +14,12 @@ namespace fda {
 
 constexpr int kMaxKvLen = 1 << 30;  // leaves int32 room to round up to tiles
 
+// In place of a sequence, for rows that are answered with zeros.
+constexpr int kPadding = -1;  // or refused
+constexpr int kNoKeys = -2;   // its log-sum-exp is its head's sink, if there is one
+
 struct alignas(16) TokenSlot {
-  int seq;           // -1 for padding and for the rows of a refused sequence, which are answered with zeros
+  int seq;
   int page, offset;  // page is -1 if the token is not to be stored
   int position;      // for RoPE
 };
@@ -60,15 +64,20 @@ FDA_INLINE FaultFlag* plan_flag(const void* plan, const Shape& shape) {
 FDA_INLINE bool* plan_refused(const void* plan, const Shape& shape) {
   return reinterpret_cast<bool*>(plan_flag(plan, shape) + 1);
 }
+FDA_INLINE int* plan_head_windows(const void* plan, const Shape& shape) {
+  return reinterpret_cast<int*>(plan_refused(plan, shape) + align_up(shape.num_seqs, 16));
+}
+FDA_INLINE int count_head_windows(const Shape& shape) { return shape.q_heads + 2 * shape.kv_heads; }
 FDA_INLINE int64_t plan_common_bytes(const Shape& shape) {
-  return align_up(plan_array_bytes(shape) + sizeof(FaultFlag) + shape.num_seqs, 256);
+  const int64_t windows = count_head_windows(shape) * sizeof(int);
+  return align_up(plan_array_bytes(shape) + sizeof(FaultFlag) + align_up(shape.num_seqs, 16) + windows, 256);
 }
 // The page table of contiguous K and V.
 FDA_INLINE PageTable plan_table(const void* plan) {
   return {&plan_sequences(plan)->first_key_row, sizeof(Sequence) / sizeof(int), 1};
 }
 
-// fd_attention/runtime/faults.py words these, in this order.
+// fd_attention/runtime/faults.py words these.
 enum class Fault : int {
   kNone,
   kRows,
@@ -124,23 +133,23 @@ FDA_INLINE bool is_selected(const Lengths& lengths, int seq) {
 
 // For a sequence that has rows, which end at `rows_end`.
 FDA_INLINE Fault fault_of(const PlanArgs& args, int seq, const Claim& claim, int rows_end) {
-  const bool contiguous = args.shape.contiguous();
+  const bool needs_own_keys = !args.shape.contiguous() && !args.allows_fewer_keys;
   if (args.lengths.form == LengthsForm::kRowBySlot && args.lengths.q[seq] != 1) return Fault::kRows;
-  if (claim.kv_len < (contiguous ? 0 : claim.q_len) || claim.kv_len > kMaxKvLen) return Fault::kKvLen;
-  if (claim.kv_len > int64_t(args.table.width) << args.shape.page_size_log2) return Fault::kPastTable;
+  if (claim.kv_len < (needs_own_keys ? claim.q_len : 0) || claim.kv_len > kMaxKvLen) return Fault::kKvLen;
+  if (claim.kv_len > int64_t(args.table.width) * args.shape.page_size()) return Fault::kPastTable;
   if (!args.positions.data && claim.kv_len > args.max_positions) return Fault::kPastRope;
   if (args.lengths.key_starts &&
       (claim.first_key_row < 0 || claim.first_key_row + claim.kv_len > args.lengths.key_rows))
     return Fault::kKeyRows;
-  if (has_tree(args.mask, seq) && claim.q_len > args.mask.tree_size) return Fault::kPastTree;
+  if (has_tree(args.mask, seq, claim.q_len) && claim.q_len > args.mask.tree_size) return Fault::kPastTree;
   return rows_end > args.described_tokens ? Fault::kUndescribed : Fault::kNone;
 }
 
-// The sequence that a sound claim makes. Rows that see no key, which only contiguous keys allow, are left
-// out.
+// The sequence that a sound claim makes. Rows with no key at or before them are left out, unless they see
+// others.
 FDA_INLINE Sequence sequence_of(const PlanArgs& args, const Claim& claim, int rows_end) {
-  const int q_len =
-      int(args.mask.causal || claim.kv_len == 0 ? least(claim.q_len, claim.kv_len) : claim.q_len);
+  const bool trims = (args.mask.causal && !args.allows_fewer_keys) || claim.kv_len == 0;
+  const int q_len = int(trims ? least(claim.q_len, claim.kv_len) : claim.q_len);
   return {rows_end - q_len, q_len, int(claim.kv_len), int(claim.first_key_row)};
 }
 
@@ -168,9 +177,9 @@ FDA_INLINE Resolved resolve(const PlanArgs& args, int seq, int64_t start) {
 FDA_INLINE Range needed_entries(const PlanArgs& args, const Sequence& s) {
   if (args.shape.contiguous()) return {};
   const int first = args.mask.may_see_any_key() || args.lengths.key_starts ? 0
-                    : args.attends ? visible_keys(args.mask, s.first_position(), s.kv_len).begin
+                    : args.attends ? first_key_of(args.mask, most(s.first_position(), 0))
                                    : s.first_position();
-  return {first >> args.shape.page_size_log2, ((s.kv_len - 1) >> args.shape.page_size_log2) + 1};
+  return {args.shape.entry_of(first), args.shape.entry_of(s.kv_len - 1) + 1};
 }
 
 // For any entry before needed.end. Earlier ones may be negative: they have expired behind a window.
@@ -180,14 +189,19 @@ FDA_INLINE bool entry_is_bad(const PlanArgs& args, Range needed, int entry, int 
 
 // For one of the rows that the sequence owns.
 FDA_INLINE TokenSlot token_slot(const PlanArgs& args, int seq, const Sequence& s, int token) {
-  if (s.q_len == 0 || token < s.q_start) return {-1, -1};
-  if (args.shape.contiguous()) return {seq, -1};
-  const int place = s.first_position() + token - s.q_start, log2 = args.shape.page_size_log2;
-  const int lag = has_tree(args.mask, seq) ? tree_lag(args.mask, seq, token - s.q_start) : 0;
-  const int position = args.positions.data ? int(args.positions[token]) : place - lag, last = (1 << log2) - 1;
-  if (!args.slots.data) return {seq, args.table.row(seq)[place >> log2], place & last, position};
+  const Shape& shape = args.shape;
+  if (token < s.q_start) return {kNoKeys, -1};
+  if (s.q_len == 0) return {kPadding, -1};
+  if (shape.contiguous() || args.allows_fewer_keys) return {seq, -1};
+  const int index = s.first_position() + token - s.q_start;
+  const int lag = has_tree(args.mask, seq, s.q_len) ? tree_lag(args.mask, seq, token - s.q_start) : 0;
+  const int position = args.positions.data ? int(args.positions[token]) : index - lag;
+  if (!args.slots.data)
+    return {seq, args.table.row(seq)[shape.entry_of(index)], shape.offset_of(index), position};
   const int64_t slot = args.slots[token];
-  return {seq, slot < 0 ? -1 : int(slot >> log2), int(slot & last), position};
+  if (slot < 0) return {seq, -1, 0, position};
+  const int page = slot <= INT32_MAX ? shape.entry_of(int(slot)) : int(slot / shape.page_size());
+  return {seq, page, int(slot - int64_t(page) * shape.page_size()), position};
 }
 
 // Once every token has its slot. Of the tokens for one slot, all but one lose it. `take(entry, value)` sets
@@ -198,7 +212,7 @@ FDA_INLINE void claim_slot(const PlanArgs& args, int token, Take take) {
   const TokenSlot own = slots[token];
   if (own.page < 0) return;
   const uint32_t entries = 2u * args.shape.tokens;
-  const uint32_t hash = ((uint32_t(own.page) << args.shape.page_size_log2) + own.offset) * 0x9e3779b1u;
+  const uint32_t hash = (uint32_t(own.page) * args.shape.page_size() + own.offset) * 0x9e3779b1u;
   for (uint32_t i = uint64_t(hash) * entries >> 32;; i = i + 1 < entries ? i + 1 : 0) {
     const int other = take(plan_claims(args.plan, args.shape)[i], token + 1) - 1;
     if (other < 0) return;
@@ -222,11 +236,14 @@ FDA_INLINE void check_entries(const PlanArgs& args, int seq, Resolved& resolved,
   if (any(needed.end, [&](int i) { return entry_is_bad(args, needed, i, args.table.row(seq)[i]); }))
     return resolved.drop(Fault::kPageId);
   const auto slot_is_bad = [&](int i) {
-    return args.slots[rows.begin + i] >> args.shape.page_size_log2 >= args.shape.num_pages;
+    return args.slots[rows.begin + i] >= int64_t(args.shape.num_pages) * args.shape.page_size();
   };
   if (args.slots.data && any(rows.size(), slot_is_bad)) return resolved.drop(Fault::kSlot);
   const auto position_is_bad = [&](int i) {
-    return uint64_t(args.positions[rows.begin + i]) >= uint64_t(args.max_positions);
+    bool bad = false;
+    for (int axis = 0; axis < args.positions.axes; ++axis)
+      bad |= uint64_t(args.positions.at(axis, rows.begin + i)) >= uint64_t(args.max_positions);
+    return bad;
   };
   if (args.positions.data && any(rows.size(), position_is_bad)) resolved.drop(Fault::kPastRope);
 }

@@ -1,4 +1,4 @@
-// Offsets and key bounds let a row see any keys. A token's Reach bounds them, from outside and from inside,
+// Ranges and key bounds let a row see any keys. A token's Reach bounds them, from outside and from inside,
 // with ranges that never move back as tokens go on. So the keys of a tile of rows can be read off its first
 // and last token, as with a plain mask.
 #pragma once
@@ -47,8 +47,8 @@ template <class Team>
 FDA_INLINE void find_reach(Team& team, const Mask& mask, int seq, const Sequence& s) {
   Reach* reach = const_cast<Reach*>(mask.reach) + s.q_start;
   team.each(s.q_len, [&](int token) {
-    reach[token].lag = has_tree(mask, seq) ? tree_lag(mask, seq, token) : 0;
-    const RowMask row(mask, seq, s, token);
+    reach[token].lag = has_tree(mask, seq, s.q_len) ? tree_lag(mask, seq, token) : 0;
+    const RowMask row(mask, seq, s, token, -1);
     reach[token].any = !mask.key_bounds && row.keys.size() > 0 ? row.keys : Range{s.kv_len, 0};
     reach[token].all = row.after_gap();
   });

@@ -15,11 +15,12 @@ namespace fda {
 
 // Whether the row, or a key that it may see, stands elsewhere than the tiled kernels take it to.
 FDA_INLINE bool is_misplaced(const AttendArgs& args, int seq, int token) {
-  if (!(args.slopes.data || args.blocks) || !has_tree(args.mask, seq)) return false;
+  if (!args.mask.tree || !(args.slopes.data || (args.blocks && !args.blocks.only_skips))) return false;
   const Sequence s = plan_sequences(args.plan)[seq];
+  if (!has_tree(args.mask, seq, s.q_len)) return false;
   const int log2 = args.blocks.size_log2;
   if (!args.slopes.data && s.first_position() >> log2 == (s.kv_len - 1) >> log2) return false;
-  for (int node = 0; node < (args.mask.offsets ? s.q_len : token - s.q_start + 1); ++node)
+  for (int node = 0; node < (args.mask.ranges || !args.mask.causal ? s.q_len : token - s.q_start + 1); ++node)
     if (tree_lag(args.mask, seq, node)) return true;
   return false;
 }
@@ -31,23 +32,23 @@ FDA_INLINE void recompute_row(const AttendArgs& args, int seq, int token, int he
   constexpr int kOwn = 256 / Lanes::kCount;
   const Shape& shape = args.shape;
   const Sequence s = plan_sequences(args.plan)[seq];
-  const RowMask mask(args.mask, seq, s, token - s.q_start);
-  const int kv_head = head / shape.group_size(), log2 = shape.page_size_log2;
+  const RowMask mask(args.mask, seq, s, token - s.q_start, head);
+  const int kv_head = head / shape.group_size();
   const auto position_of = [&](int key) {
     const int node = key - s.first_position();
-    return node > 0 && has_tree(args.mask, seq) ? key - tree_lag(args.mask, seq, node) : key;
+    return node > 0 && has_tree(args.mask, seq, s.q_len) ? key - tree_lag(args.mask, seq, node) : key;
   };
   const int position = position_of(s.first_position() + token - s.q_start);
   const auto pattern_hides = [&](int at) {
-    const HeadBlocks blocks(args.blocks, head);
-    const int block = at >> args.blocks.size_log2;
-    return at < blocks.first_local_key(position) && blocks.first_vertical(block) != block;
+    const BlockPattern& b = args.blocks;
+    const int block = at >> b.size_log2, phase = block % b.stride + b.stride;  // `at` may be below 0
+    return (position >> b.size_log2) - block >= b.local && HeadBlocks(b, head).first_vertical(phase) != phase;
   };
   const auto entry = [&](const Floats& floats, int64_t i, float if_absent) {
     return floats.data ? lanes.load(floats, i) : if_absent;
   };
   const auto cached = [&](const Pages& cache, int key, int channel) {
-    const int page = args.table.row(seq)[key >> log2], offset = key & (shape.page_size() - 1);
+    const int page = args.table.row(seq)[shape.entry_of(key)], offset = shape.offset_of(key);
     const int64_t row = page * cache.page_stride + kv_head * cache.head_stride + offset * cache.token_stride;
     if (shape.format == Format::kPlain) return lanes.load({cache.data, shape.dtype}, row + channel);
     const Scales& scales = cache.scales;
@@ -66,7 +67,8 @@ FDA_INLINE void recompute_row(const AttendArgs& args, int seq, int token, int he
                [&](int i, int c) { q[i] = lanes.load({args.q.data, shape.dtype}, place(args.q) + c); });
   RowState state = {-INFINITY, 0};
   for (int key = mask.keys.begin; key < mask.keys.end; ++key) {
-    if (mask.hides(key) || (args.blocks && pattern_hides(position_of(key)))) continue;
+    if (mask.hides(key) || (args.blocks && !args.blocks.only_skips && pattern_hides(position_of(key))))
+      continue;
     float product = 0;
     each_channel(shape.qk_dim, [&](int i, int c) { product += q[i] * cached(args.key_cache, key, c); });
     float z = lanes.sum(product) * args.scale;

@@ -81,16 +81,13 @@ class TileStream {
     for (int slot = 0; slot < kSlots - 1; ++slot) slot % 2 ? copy<false>(slot) : copy<true>(slot);
   }
 
-  FDA_DEVICE int offset_of(int key) const {
-    return sequence_key(p_, shared_.item, key) & (p_.shape.page_size() - 1);
-  }
+  FDA_DEVICE int offset_of(int key) const { return p_.shape.offset_of(sequence_key(p_, shared_.item, key)); }
 
   // A warp copies 16 keys of each tile, which lie in one page.
   FDA_DEVICE void read_page() {
-    page_ =
-        key_ < keys_.end && key_ + 16 > keys_.begin && !is_empty_run(keys_)
-            ? p_.table.row(shared_.item.seq)[sequence_key(p_, shared_.item, key_) >> p_.shape.page_size_log2]
-            : 0;
+    page_ = key_ < keys_.end && key_ + 16 > keys_.begin && !is_empty_run(keys_)
+                ? p_.table.row(shared_.item.seq)[p_.shape.entry_of(sequence_key(p_, shared_.item, key_))]
+                : 0;
   }
 
   template <bool kIsK>

@@ -14,10 +14,9 @@ constexpr int kPrefetchTiles = 2;  // while the earlier kernel ends; 5% on decod
 // To TMA, contiguous keys are all in page 0.
 FDA_DEVICE int page_of_box(const Params& p, int seq, Range keys, Run run, int key) {
   const bool live = key < keys.end && key + (1 << box_keys_log2(p)) > keys.begin && !is_empty_run(keys);
-  return !live ? -1
-         : p.shape.contiguous()
-             ? 0
-             : p.table.row(seq)[sequence_key(p.blocks, run, key) >> p.shape.page_size_log2];
+  return !live                  ? -1
+         : p.shape.contiguous() ? 0
+                                : p.table.row(seq)[p.shape.entry_of(sequence_key(p.blocks, run, key))];
 }
 
 FDA_DEVICE Walk walk_of(const Params& p, const Item& item, int warpgroup) {
@@ -129,7 +128,7 @@ FDA_DEVICE void load_tiles(const Params& p, const CUtensorMap& map, Shared& shar
     const int first_row = !kQuantised && p.shape.contiguous() ? uniform(*p.table.row(item.seq)) : 0;
     const Run run = run_of(item);
     const auto offset_of = [&](int box_key) {
-      return first_row + (sequence_key(p.blocks, run, box_key) & (p.shape.page_size() - 1)) -
+      return first_row + p.shape.offset_of(sequence_key(p.blocks, run, box_key)) -
              max(0, box_key - last_start);
     };
 

@@ -161,9 +161,9 @@ struct Shared {
 constexpr int kSharedBytes = align_up(sizeof(Shared), 128) + (kQuantised ? sizeof(CodeBuffers) : 0);
 static_assert(kSharedBytes <= 227 * 1024);
 
-// TMA copies a *box* of keys at a time: a page, kLoadKeys, or a pattern's block, whichever is least.
+// TMA copies a *box* of keys at a time: the most that divides a page, kLoadKeys and a pattern's block.
 FDA_INLINE int box_keys_log2(const Params& p) {
-  return least(p.shape.page_size_log2, kSparse ? least(p.blocks.size_log2, +kLoadKeysLog2) : kLoadKeysLog2);
+  return least(p.shape.page_step_log2, kSparse ? least(p.blocks.size_log2, +kLoadKeysLog2) : kLoadKeysLog2);
 }
 FDA_DEVICE int align_up_to_box(const Params& p, int key) { return -(-key & -(1 << box_keys_log2(p))); }
 

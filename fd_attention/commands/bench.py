@@ -5,17 +5,19 @@ import math
 import re
 import time
 from collections.abc import Callable
-from types import SimpleNamespace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from fd_attention.commands.target import FRAMEWORKS, Target, find_targets, new_backend, variable
-from fd_attention.core.batch import MAX_SEQUENCES
+from fd_attention.commands.bench_layers import DenseLayer, LatentLayer, RandomStep
+from fd_attention.commands.build import head_dims
+from fd_attention.commands.model_config import read_attention
+from fd_attention.commands.target import FRAMEWORKS, Target, find_targets
+from fd_attention.core.batch_kind import MAX_SEQUENCES
 from fd_attention.core.checks import positive_number, whole_number
-from fd_attention.core.layout import DTYPES
-from fd_attention.fastdeploy.layer import QUANT_TYPES
-from fd_attention.runtime import libraries
+from fd_attention.core.layout import DTYPES, FORMATS
+from fd_attention.operators.mla.kernels import LATENT_FORMATS
 
 _COLD_BYTES, _MAX_LAYERS = 2**28, 32  # layers take turns, so that a cache is not read from L2 or L3
 
@@ -38,12 +40,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=_sequences,
         help="the step, as COUNTxNEW:TOTAL. 64x1:4096 is 64 decodes at 4,096 tokens; 1x512:512 is a prefill",
     )
-    for name, default in (("heads", 32), ("kv-heads", 8), ("head-dim", 128), ("page-size", 64)):
-        add(f"--{name}", type=int, default=default, help=f"default: {default}")
-    add("--dtype", choices=DTYPES, default="bfloat16", help="default: bfloat16")
+    add(
+        "--config",
+        type=Path,
+        help="a model's config.json or its folder: times each kind of layer that it has",
+    )
+    add("--heads", type=int, help="default: the config's, or 32")
+    add("--kv-heads", type=int, help="default: the config's, or 8")
+    add("--head-dim", type=head_dims, default={}, help="one number, or QK/V (default: the config's, or 128)")
+    add(
+        "--window", type=int, help="keys that a token sees (default: all, and then a config's sliding_window)"
+    )
+    add("--mla", action="store_true", help="absorbed MLA, as a config with a kv_lora_rank has")
+    add(
+        "--top-k",
+        type=int,
+        help="with MLA: its indexer selects so many keys (default: a config's index_topk)",
+    )
+    add("--page-size", type=int, default=64, help="default: 64")
+    add("--dtype", choices=DTYPES, help="default: a config's if that has 16 bits, or bfloat16")
     add(
         "--cache-format",
-        choices=libraries.FORMATS,
+        choices=dict.fromkeys(FORMATS + LATENT_FORMATS),
         default="plain",
         help="default: plain, which is unquantised",
     )
@@ -58,75 +76,69 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    for name in ("repeats", "heads", "kv_heads", "head_dim"):
-        whole_number("bench", f"--{name.replace('_', '-')}", getattr(args, name), 1)
+    for name in ("repeats", "heads", "kv_heads", "window", "top_k"):
+        if getattr(args, name) is not None:
+            whole_number("bench", f"--{name.replace('_', '-')}", getattr(args, name), 1)
     whole_number("the step", "the count of sequences", sum(s[0] for s in args.sequences), 1, MAX_SEQUENCES)
     whole_number("the step", "the longest sequence", max(s[2] for s in args.sequences), 1, 2**30)
     for name in ("tflops", "gbps"):
         if getattr(args, name) is not None:
             positive_number("bench", f"--{name}", getattr(args, name))
+    layers = _layers(args)
     targets = [t for t in find_targets(args.framework and [args.framework]) if not (args.cpu and t.is_gpu)]
     target = max(targets, key=lambda target: target.is_gpu)
     if target.is_gpu and args.dtype == "float32":
         raise ValueError("a GPU needs --dtype bfloat16 or float16")
-    flops, num_bytes = _work(args)
-    layers = min(_MAX_LAYERS, math.ceil(_COLD_BYTES / max(num_bytes, 1)))
-    seconds = _best_seconds(target, _model(target, args, layers), args.repeats) / layers
+    step, results = RandomStep(target, args), []
+    for layer in layers:
+        work = layer.work(step)
+        copies = min(_MAX_LAYERS, math.ceil(_COLD_BYTES / max(work.num_bytes, 1)))
+        results.append((layer, work, _best_seconds(target, layer.model(step, copies), args.repeats) / copies))
     tflops, gbps = args.tflops or _product_tflops(target, args), args.gbps or _read_gbps(target, args)
-    floors = {"arithmetic": flops / tflops / 1e12, "memory": num_bytes / gbps / 1e9}
-    bound = max(floors, key=floors.__getitem__)
     print(f"{target}, {target.chosen_family()} kernels")
-    print(f"work   {flops / 1e9:.4g} GFLOP, {num_bytes / 1e6:.4g} MB")
-    print(f"floor  {floors[bound] * 1e6:.1f} us, set by {bound}, at {tflops:.4g} TFLOP/s and {gbps:.4g} GB/s")
-    print(f"ours   {seconds * 1e6:.1f} us, {seconds / floors[bound]:.2f} times the floor")
+    rates = f"{tflops:.4g} TFLOP/s and {gbps:.4g} GB/s"
+    for layer, (flops, num_bytes), seconds in results:
+        floors = {"arithmetic": flops / tflops / 1e12, "memory": num_bytes / gbps / 1e9}
+        bound = max(floors, key=floors.__getitem__)
+        print(f"layer  {layer}")
+        print(f"work   {flops / 1e9:.4g} GFLOP, {num_bytes / 1e6:.4g} MB")
+        print(f"floor  {floors[bound] * 1e6:.1f} us, set by {bound}, at {rates}")
+        print(f"ours   {seconds * 1e6:.1f} us, {seconds / floors[bound]:.2f} times the floor")
     return 0
 
 
-def _work(args: argparse.Namespace) -> tuple[int, float]:
-    """The FLOP of the causal products, and the bytes of the cache without its scales, of qkv and of out."""
-    tokens = sum(count * new for count, new, _ in args.sequences)
-    keys = sum(count * total for count, _, total in args.sequences)
-    pairs = sum(count * (new * total - new * (new - 1) // 2) for count, new, total in args.sequences)
-    item_bytes = 4 if args.dtype == "float32" else 2
-    code_bytes = {"plain": item_bytes, "int4": 0.5}.get(args.cache_format, 1)
-    channel_bytes = keys * args.kv_heads * code_bytes + tokens * (args.heads + args.kv_heads) * item_bytes
-    return 4 * pairs * args.heads * args.head_dim, 2 * channel_bytes * args.head_dim
-
-
-def _model(target: Target, args: argparse.Namespace, num_layers: int) -> Callable[[], Any]:
-    """A step through some layers, on shuffled pages of random values."""
-    with variable("FD_DETERMINISTIC_MODE", f"{args.invariant:d}"):
-        backend = new_backend(args.heads, args.kv_heads, args.head_dim, args.page_size)
-    rng, cache_format = np.random.default_rng(0), args.cache_format
-    counts, *lengths = np.array(args.sequences).T
-    new, total = np.repeat(lengths, counts, axis=1)
-    used = np.arange(-(-total.max() // args.page_size)) * args.page_size < total[:, None]
-    table = np.full(used.shape, -1)
-    table[used] = rng.permutation(pages := int(used.sum()))
-    shape, _ = backend.get_kv_cache_shape(pages, "int4_zp" if cache_format == "int4" else None)
-
-    def random(shape: list[int], dtype: str) -> Any:
-        codes = rng.integers(0, 256, shape, np.uint8)  # without bit 6 a byte is an fp8 below 2
-        return target.tensor(codes & 0xBF if dtype == "uint8" else codes / np.float32(128) - 1, dtype)
-
-    def constant(shape: Any, value: float) -> Any:
-        return target.tensor(np.full(shape, value, np.float32), "float32")
-
-    encoding = {"plain": "none", "int8_by_channel": "int8"}.get(cache_format, cache_format)
-    options: dict[str, Any] = {"cache_quant_type_str": QUANT_TYPES[encoding]}
-    caches = [random(shape, args.dtype if cache_format == "plain" else "uint8")] * 2
-    if cache_format == "fp8_by_token":
-        caches += [constant(shape[:3], 1)] * 2
-    elif cache_format != "plain":
-        size = args.kv_heads * (args.head_dim if cache_format in ("int8_by_channel", "int4") else 1)
-        scales = {"scale": 64, "out_scale": 1 / 64} | ({"zp": 0} if cache_format == "int4" else {})
-        options |= {f"cache_{side}_{name}": constant(size, x) for side in "kv" for name, x in scales.items()}
-    new_tensor, cached, block_tables = (target.tensor(x, "int32") for x in (new, total - new, table))
-    meta = SimpleNamespace(seq_lens_this_time=new_tensor, seq_lens_decoder=cached, block_tables=block_tables)
-    meta.caches = [cache.clone() for cache in caches * num_layers]
-    qkv = random([int(new.sum()), (args.heads + 2 * args.kv_heads) * args.head_dim], args.dtype)
-    layers = [SimpleNamespace(layer_id=i, **options) for i in range(num_layers)]
-    return lambda: [backend.forward(None, None, None, qkv, None, None, layer, meta) for layer in layers]
+def _layers(args: argparse.Namespace) -> list[DenseLayer] | list[LatentLayer]:
+    """From the flags, then the config, then the defaults. This also settles args.dtype."""
+    dim = args.head_dim.get("head_dim", 128)
+    fields: dict[str, Any] = {"num_attention_heads": 32, "num_key_value_heads": 8}
+    dims, dtypes = [(dim, args.head_dim.get("v_head_dim", dim))], []
+    if args.config:
+        model = read_attention(args.config, args.head_dim, needs_head_dims=True)
+        if model.kind == "block-sparse":
+            raise ValueError(f"{args.config} has block-sparse attention, which bench does not time")
+        fields, dims, dtypes = model.fields, model.head_dims, model.dtypes
+    args.dtype = args.dtype or next((dtype for dtype in dtypes if dtype in DTYPES[1:]), "bfloat16")
+    if not (heads := args.heads or fields.get("num_attention_heads")):
+        raise ValueError(f"{args.config} has no num_attention_heads; give --heads")
+    is_latent = args.mla or "kv_lora_rank" in fields
+    for flag in ("window", "kv_heads", "head_dim") if is_latent else ("top_k",):
+        if getattr(args, flag):
+            raise ValueError(
+                f"--{flag.replace('_', '-')} {'does not apply to' if is_latent else 'needs'} MLA"
+            )
+    if args.cache_format not in (offered := LATENT_FORMATS if is_latent else FORMATS):
+        raise ValueError(f"this layer's caches are {', '.join(offered)}, not {args.cache_format}")
+    if is_latent:
+        top_k = args.top_k or fields.get("index_topk")
+        return [LatentLayer(heads, args.cache_format, top_k, fields.get("index_n_heads"), args.invariant)]
+    kv_heads = args.kv_heads or fields.get("num_key_value_heads", heads)
+    own = fields.get("sliding_window") if fields.get("use_sliding_window", True) else None
+    windows = [args.window] if args.window else dict.fromkeys([None, own])
+    return [
+        DenseLayer(heads, kv_heads, *pair, args.cache_format, window, args.invariant)
+        for pair in dims
+        for window in windows
+    ]
 
 
 def _best_seconds(target: Target, function: Callable[[], Any], repeats: int) -> float:

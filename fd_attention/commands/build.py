@@ -1,56 +1,154 @@
-"""Compile all that a model needs into FDA_CACHE_DIR. Needs no GPU."""
+"""Compile kernels into FDA_CACHE_DIR: all that a model needs, or the shapes named. Needs no GPU."""
 
 import argparse
 import itertools
+import re
 from pathlib import Path
 
+from fd_attention.commands import precompile
 from fd_attention.commands.model_config import Attention, read_attention
-from fd_attention.core.formats import head_dim_multiple
-from fd_attention.core.layout import DTYPES
-from fd_attention.fastdeploy.layer import CONFIG_ENCODINGS, encoding_of
-from fd_attention.runtime import libraries, precompile
-from fd_attention.runtime.libraries import Variant
+from fd_attention.core.layout import DTYPES, FORMATS
+from fd_attention.integrations.fastdeploy.layer import CONFIG_FORMATS, format_of
+from fd_attention.integrations.fastdeploy.signals import libraries as signals
+from fd_attention.operators.attention.formats import head_dim_multiple
+from fd_attention.operators.attention.kernels import Variant
+from fd_attention.operators.mla.kernels import LATENT_FORMATS, LatentVariant
+from fd_attention.runtime import libraries
 
 _GPU_DTYPES = DTYPES[1:]
 # The formats of FastDeploy's backends for each kv_cache_quant_type. Its int8 has a scale for each channel.
-_GQA_FORMATS = CONFIG_ENCODINGS | {"none": "plain", "int8": "int8_by_channel"}
+_GQA_FORMATS = CONFIG_FORMATS | {"int8": "int8_by_channel"}
 _MLA_FORMATS = {"MLA": {"none": "plain"}, "sparse MLA": {"none": "fp8_ds_mla", "uint8": "fp8_ds_mla"}}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("config", type=Path, help="the model's config.json, or its folder")
-    add("--dtype", choices=DTYPES, help="the one that it is served in (default: the config's, or else both)")
+    add("config", nargs="?", type=Path, help="the model's config.json, or its folder")
+    add("--arch", nargs="+", type=_arch, default=[0], help="cpu (the default), 80, 86, 89, 90, 100, ...")
     add(
-        "--head-dim",
-        type=_head_fields,
-        default={},
-        help="one number, or QK/V as in 192/128 (default: the config's, or what transformers knows)",
+        "--kernels", nargs="+", choices=[*libraries.GPU_FAMILIES, *libraries.CPU_FLAGS], default=[],
+        help="families as in FDA_KERNELS (default: each GPU's best, and all for the CPU)",
+    )  # fmt: skip
+    add("--paddle-op", action="store_true", help="also the op of static graphs; needs Paddle installed")
+    add("--jobs", type=int, help="compilers at once (default: cores)")
+    add(
+        "--strict",
+        action="store_true",
+        help="fail on a CUDA kernel with spills, local memory, serialised wgmma or ignored setmaxnreg",
+    )
+
+    add = parser.add_argument_group(
+        "GPU kernels", "A CPU library has every shape, format and option."
+    ).add_argument
+    add(
+        "--dtype",
+        nargs="+",
+        choices=DTYPES,
+        default=[],
+        help="default: the config's or else both; with no config, bfloat16",
     )
     add(
-        "--cache-format",
-        choices=dict.fromkeys(libraries.FORMATS + libraries.LATENT_FORMATS),
-        help="built beside the config's kv_cache_quant_type and plain, which is unquantised",
+        "--head-dim", nargs="+", type=head_dims, default=[],
+        help="one number, or QK/V as in 192/128 (default: a config's, or 128, or 192/128 with --mla)",
+    )  # fmt: skip
+    add(
+        "--cache-format", nargs="+", choices=dict.fromkeys(FORMATS + LATENT_FORMATS), default=[],
+        help="default: plain, which is unquantised. A config adds plain and its kv_cache_quant_type",
+    )  # fmt: skip
+    add("--invariant", action="store_true", help="those of invariant mode, not the default ones")
+    add(
+        "--adjusts", action="store_true",
+        help="those for a soft cap, ALiBi or a mask beyond causal, window and chunk. A config has both kinds",
+    )  # fmt: skip
+    add(
+        "--blocks",
+        action="store_true",
+        help="those for a block-sparse pattern, or with --adjusts for sink tokens",
     )
-    add("--invariant", action="store_true", help="it is served in invariant mode")
-    precompile.add_common_arguments(parser)
+    add(
+        "--mla",
+        nargs="*",
+        choices=LATENT_FORMATS,
+        help="also MLA and its indexer, for these formats of its cache (default: all)",
+    )
 
 
-def _head_fields(text: str) -> dict[str, int]:
-    qk_dim, v_dim = precompile.parse_head_dims(text)
-    return {"head_dim": qk_dim, "v_head_dim": v_dim} if "/" in text else {"head_dim": qk_dim}
+def _arch(text: str) -> int:
+    if text == "cpu":
+        return 0
+    if match := re.fullmatch(r"(?:sm_?)?([1-9]\d\d?)", text.replace("90a", "90")):
+        return int(match[1])
+    raise argparse.ArgumentTypeError(f"{text!r} is neither cpu nor a compute capability such as 80 or 90")
+
+
+def head_dims(text: str) -> dict[str, int]:
+    """As a config's fields."""
+    if match := re.fullmatch(r"(\d+)(?:/(\d+))?", text):
+        fields = {
+            name: int(dim)
+            for name, dim in zip(("head_dim", "v_head_dim"), match.groups(), strict=True)
+            if dim
+        }
+        if all(dim in range(8, 257, 8) for dim in fields.values()):
+            return fields
+    raise argparse.ArgumentTypeError(f"{text!r} is not like 128 or 192/128, in multiples of 8 up to 256")
 
 
 def run(args: argparse.Namespace) -> int:
-    attention = read_attention(args.config, args.head_dim, needs_head_dims=any(args.arch))
-    formats = _formats(args, attention)
-    dtypes = _gpu_dtypes([args.dtype] if args.dtype else attention.dtypes) if any(args.arch) else []
-    if attention.kind in _MLA_FORMATS:  # its long prompts are expanded for the ordinary kernel
-        variants = [Variant(dtype, *dims) for dtype in dtypes for dims in attention.head_dims]
-        latents = list(itertools.product(dtypes, formats))
-    else:
-        variants, latents = _variants(attention, dtypes, formats, args.invariant), []
-    return 0 if precompile.build_all(precompile.selected_by(args, variants, latents), args.jobs) else 1
+    """Prints each library's path."""
+    if args.jobs is not None and args.jobs < 1:
+        raise ValueError("--jobs must be at least 1")
+    return 0 if precompile.build_all(wanted_libraries(args), args.jobs, args.strict) else 1
+
+
+def wanted_libraries(args: argparse.Namespace) -> list[libraries.Library]:
+    """The kernels, and the small libraries that a prefill instance loads to signal."""
+    variants: list[libraries.Variant] = []
+    for fields in args.head_dim or [{}]:
+        variants += _of_model(args, fields) if args.config else _named(args, fields)
+    kernels = precompile.select(args.arch, variants, args.kernels)
+    # Beside flash_attn_func(version=2), the ops that write the cache are the best family's.
+    kernels += [libraries.gpu_common(arch) for arch in args.arch if arch]
+    return (
+        kernels
+        + [signals.library(arch) for arch in (0, *args.arch)]
+        + [libraries.paddle_op()] * args.paddle_op
+    )
+
+
+def _named(args: argparse.Namespace, fields: dict[str, int]) -> list[libraries.Variant]:
+    if "float32" in args.dtype:
+        raise ValueError("--dtype names the GPU's kernels, which are bfloat16 or float16")
+    if "fp8_ds_mla" in args.cache_format:
+        raise ValueError("fp8_ds_mla is a format of MLA's cache: name it after --mla")
+    dims = (
+        (fields["head_dim"], fields.get("v_head_dim", fields["head_dim"]))
+        if fields
+        else (128 if args.mla is None else 192, 128)
+    )
+    dtypes, options = args.dtype or ["bfloat16"], (args.invariant, args.adjusts, args.blocks)
+    formats = itertools.product(dtypes, args.cache_format or ["plain"])
+    return [*(Variant(dtype, *dims, name, *options) for dtype, name in formats), *_latents(args, dtypes)]
+
+
+def _latents(args: argparse.Namespace, dtypes: list[str]) -> list[LatentVariant]:
+    formats = [] if args.mla is None else args.mla or LATENT_FORMATS
+    return [LatentVariant(*fields) for fields in itertools.product(dtypes, formats)]
+
+
+def _of_model(args: argparse.Namespace, fields: dict[str, int]) -> list[libraries.Variant]:
+    attention = read_attention(args.config, fields, needs_head_dims=any(args.arch))
+    formats = [
+        name for asked in args.cache_format or [None] for name in _formats(args.config, asked, attention)
+    ]
+    named = [[dtype] for dtype in args.dtype] or [attention.dtypes]
+    dtypes = [dtype for each in named for dtype in _gpu_dtypes(each)] if any(args.arch) else []
+    variants: list[libraries.Variant] = [*_latents(args, dtypes)]
+    if attention.kind not in _MLA_FORMATS:
+        return [*variants, *_variants(attention, dtypes, formats, args)]
+    # Its long prompts are expanded for the ordinary kernel.
+    variants += [Variant(dtype, *dims) for dtype in dtypes for dims in attention.head_dims]
+    return [*variants, *(LatentVariant(*fields) for fields in itertools.product(dtypes, formats))]
 
 
 def _gpu_dtypes(named: list[str]) -> list[str]:
@@ -61,24 +159,28 @@ def _gpu_dtypes(named: list[str]) -> list[str]:
     return usable[:1] or list(_GPU_DTYPES)
 
 
-def _formats(args: argparse.Namespace, attention: Attention) -> list[str]:
+def _formats(config: Path, asked: str | None, attention: Attention) -> list[str]:
     """The one asked for, and the one that FastDeploy would take from the config, if its backend has that."""
-    kind, asked, quant_type = attention.kind, args.cache_format, str(attention.quant_type or "none")
-    offered = libraries.LATENT_FORMATS if kind in _MLA_FORMATS else libraries.FORMATS
+    kind, quant_type = attention.kind, str(attention.quant_type or "none")
+    offered = LATENT_FORMATS if kind in _MLA_FORMATS else FORMATS
     if asked and asked not in offered:
         raise ValueError(f"the caches of {kind} attention are {', '.join(offered)}, not {asked}")
     served = _MLA_FORMATS.get(kind, _GQA_FORMATS)
     if asked and quant_type not in served:
         return [asked]
-    return [asked or "plain", encoding_of(str(args.config), "kv_cache_quant_type", quant_type, served)]
+    return [asked or "plain", format_of(str(config), "kv_cache_quant_type", quant_type, served)]
 
 
-def _variants(attention: Attention, dtypes: list[str], formats: list[str], invariant: bool) -> list[Variant]:
+def _variants(
+    attention: Attention, dtypes: list[str], formats: list[str], args: argparse.Namespace
+) -> list[Variant]:
     """A config does not say whether some step has a tree or mask offsets, or whether some layer, the staged
     route or scratch_bytes() needs the plain kernel. So those are built too."""
     for name, dim in itertools.product(formats, itertools.chain(*attention.head_dims)):
         if dim % (multiple := head_dim_multiple(name)):
             raise ValueError(f"the head size is {dim}, but {name} needs a multiple of {multiple}")
-    patterns = (False, attention.kind == "block-sparse")
-    choices = itertools.product(dtypes, attention.head_dims, (*formats, "plain"), (False, True), patterns)
-    return [Variant(dtype, *dims, name, invariant, on, blocks) for dtype, dims, name, on, blocks in choices]
+    patterns = (False, bool(args.blocks) or attention.kind == "block-sparse")
+    options = [(adjusts, blocks) for adjusts in (False, True) for blocks in patterns]
+    options += [(True, True)] * bool(attention.fields.get("sink_size"))
+    choices = itertools.product(dtypes, attention.head_dims, (*formats, "plain"), options)
+    return [Variant(dtype, qk, v, name, args.invariant, *own) for dtype, (qk, v), name, own in choices]

@@ -9,11 +9,11 @@ import subprocess
 import traceback
 from collections.abc import Callable, Iterator
 
-from fd_attention.commands import trials
+from fd_attention.commands import precompile, trials
 from fd_attention.commands.target import FRAMEWORKS, Target, find_targets, variable
 from fd_attention.core.checks import UnsupportedOptionError
-from fd_attention.fastdeploy import plugin
-from fd_attention.runtime import libraries, precompile, settings, toolchain
+from fd_attention.integrations.fastdeploy import plugin
+from fd_attention.runtime import libraries, settings, toolchain
 from fd_attention.runtime.libraries import Library
 
 _PACKAGES = "fd-attention apache-tvm-ffi numpy paddlepaddle paddlepaddle-gpu torch fastdeploy-gpu"
@@ -48,7 +48,7 @@ def run(args: argparse.Namespace) -> int:
     needed = [
         library
         for target, family in tried
-        for library in precompile.select([target.arch], trials.VARIANTS, [family], trials.LATENTS)
+        for library in precompile.select([target.arch], trials.VARIANTS, [family])
     ]
     precompile.build_all(needed, quiet=True)  # at once, to be quick. A trial reports what is still missing
     failures += sum(_try_family(target, family, family == chosen[target]) for target, family in tried)

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from fd_attention.commands.model_defaults import Fields, Section, UnknownModelError, known_layers
 from fd_attention.core.checks import whole_number
-from fd_attention.core.layout import PAGE_SIZES, check_head_and_page
-from fd_attention.core.mla.signature import LATENT_DIM, ROPE_DIM
+from fd_attention.core.layout import check_head_dim
+from fd_attention.operators.mla.signature import LATENT_DIM, ROPE_DIM
 
 # Where a multimodal model keeps its language model.
 _NESTED = ("thinker_config", "text_config", "llm_config", "language_config")
@@ -18,6 +18,7 @@ class Attention(NamedTuple):
     dtypes: list[Any]  # those that the file names, the outermost first
     head_dims: list[tuple[int, int]]  # QK and V, for each kind of layer. MLA's are its expanded form's
     quant_type: Any  # FastDeploy's kv_cache_quant_type
+    fields: Fields  # all of the language model's
 
 
 def read_attention(path: Path, given: Fields, needs_head_dims: bool) -> Attention:
@@ -45,9 +46,9 @@ def read_attention(path: Path, given: Fields, needs_head_dims: bool) -> Attentio
     except TypeError as error:
         raise ValueError(str(error)) from error
     for dim in (dim for pair in head_dims for dim in pair):
-        check_head_and_page(str(path), dim, PAGE_SIZES[0])
+        check_head_dim(str(path), dim)
     dtypes = [fields[name] for _, fields in sections for name in ("dtype", "torch_dtype") if fields.get(name)]
-    return Attention(kind, dtypes, head_dims, quant_type)
+    return Attention(kind, dtypes, head_dims, quant_type, configs[0].fields)
 
 
 def _stated(fields: Fields) -> Fields:

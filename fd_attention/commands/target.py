@@ -11,13 +11,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fd_attention.fastdeploy.backend import FlashAttentionBackend
+from fd_attention.integrations.fastdeploy.backend import FlashAttentionBackend
 from fd_attention.runtime import frameworks, native, settings
 from fd_attention.runtime.frameworks import Tensor
 from fd_attention.runtime.kernels import choose_family, gpu_families
 from fd_attention.runtime.specs import Device
 
 FRAMEWORKS = ("paddle", "torch")
+_REMEDIES = {
+    "paddle": "Run `pip install paddlepaddle`, or for a GPU install paddlepaddle-gpu from Paddle's site",
+    "torch": "Run `pip install torch`",
+}
 
 
 class Target:
@@ -75,7 +79,7 @@ def find_targets(names: list[str] | None) -> list[Target]:
     """Of these frameworks, or else of all that are installed. A framework's GPU comes before its CPU."""
     installed = [name for name in FRAMEWORKS if importlib.util.find_spec(name)]
     if missing := [name for name in names or installed or FRAMEWORKS[:1] if name not in installed]:
-        raise ValueError(f"{missing[0]} is not installed; docs/building.md tells how to get Paddle")
+        raise ValueError(f"{missing[0]} is not installed. {_REMEDIES[missing[0]]}")
     targets = []
     for framework in map(importlib.import_module, names or installed):
         targets += [Target(framework, True)] if framework.cuda.device_count() else []

@@ -10,15 +10,16 @@ import numpy as np
 import fd_attention as fda
 from fd_attention.commands.reference import CACHED, NEW, PAGE_SIZE, Array, Reference, worst_error
 from fd_attention.commands.target import Target, new_backend
-from fd_attention.runtime import frameworks
+from fd_attention.operators.attention.kernels import Variant
+from fd_attention.operators.mla.kernels import LatentVariant
+from fd_attention.runtime import frameworks, libraries
 from fd_attention.runtime.frameworks import Tensor
-from fd_attention.runtime.libraries import Variant
 
 _HEADS, _KV_HEADS, _DIM, _WINDOW, _DTYPE = 8, 2, 128, 300, "bfloat16"
 _SLOW_SIZE = 4096  # of a matrix whose square takes a GPU milliseconds
 # All that a GPU compiles for these.
-VARIANTS = [Variant(_DTYPE, _DIM, _DIM, blocks=blocks) for blocks in (False, True)]
-LATENTS = [(_DTYPE, "plain"), (_DTYPE, "fp8_ds_mla")]
+VARIANTS: list[libraries.Variant] = [Variant(_DTYPE, _DIM, _DIM, blocks=blocks) for blocks in (False, True)]
+VARIANTS += [LatentVariant(_DTYPE, "plain"), LatentVariant(_DTYPE, "fp8_ds_mla")]
 TOLERANCE = 2**-7  # two roundings to bfloat16: the softmax weights', and the output's
 
 

@@ -1,78 +1,138 @@
 """A step's lengths and pages, which keep the plans made from them."""
 
-import functools
-import math
+import contextlib
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
-from fd_attention.core.checks import INT32_MAX, Arguments
+from fd_attention.core.batch_kind import check_tensors, kind_of_device
+from fd_attention.core.checks import INT32_MAX, Caller
 from fd_attention.core.layout import Layout
-from fd_attention.core.operands import Caller, Options
-from fd_attention.core.plan import Lengths, LengthsForm, Metadata, Plan
-from fd_attention.core.signature import BatchKind
+from fd_attention.core.plan import Lengths, LengthsForm, Metadata, Plan, Select
+from fd_attention.core.steps import Faults
 from fd_attention.runtime import frameworks, native, tracing
 from fd_attention.runtime.faults import FaultFlag, ThreadFlag, raise_pending
 from fd_attention.runtime.frameworks import Tensor
-from fd_attention.runtime.kernels import kernels_for
-from fd_attention.runtime.specs import Device
 
-MAX_SEQUENCES = 16384
-_BATCH = Caller("Batch", new="cu_seqlens_q", kv="kv_lens", table="block_tables")
-_BY_SLOT = (LengthsForm.SLOTS, LengthsForm.ROW_BY_SLOT)
+NO_LENGTHS = -1  # the form of an unplanned batch
+CALLER = Caller("Batch", new="cu_seqlens_q", kv="kv_lens", table="block_tables")
 
-# Once a process signals, this is told of each GPU plan of FastDeploy's slots, and of its context.
-watch_slots: Callable[[Plan, int], None] | None = None
+
+class Guard(Protocol):
+    """The maker of a batch, if it holds each layer to what it knows of the step on the host."""
+
+    def planning(self, call: str, layout: Layout) -> contextlib.AbstractContextManager[None]: ...
+
+    def noting_refusal(self) -> contextlib.AbstractContextManager[None]: ...
 
 
 class Batch:
     """One step: for each sequence, its new tokens, its length and its pages.
 
-    All three are int32 tensors on the device of q and the cache. Each call follows what they hold then, and
-    so does each replay of a CUDA graph. Making a Batch raises ValueError, once, if a GPU has refused a
-    sequence in one of this thread's earlier ones.
+    All are tensors on the device of q and the cache. Each call follows what they hold then, and so does each
+    replay of a CUDA graph. Making a Batch raises ValueError, once, if a GPU has refused a sequence in one of
+    this thread's earlier ones.
 
     Args:
-        cu_seqlens_q: [sequences + 1], the running sum of new tokens, from 0. A sequence may have none.
+        cu_seqlens_q: int32 [sequences + 1], the running sum of new tokens, from 0. A sequence may have none.
             Rows of q past the last entry are padding.
-        kv_lens: [sequences], tokens in the cache once this step's are written.
-        block_tables: [sequences, width], each sequence's page ids in order. Entries past its length are
-            ignored, and those wholly behind a window may be -1.
+        kv_lens: int32 [sequences], tokens in the cache once this step's are written.
+        block_tables: int32 [sequences, width], each sequence's page ids in order. Entries past its length are
+            ignored. So are those wholly behind a window or a chunk, unless there are sink tokens.
+        positions: int32 or int64 [tokens], or [axes, tokens] for M-RoPE. Only RoPE reads them. By default a
+            token's place in its sequence, or in a tree that of its depth.
+        tree: bool [sequences, n, n], true where new token i sees new token j, itself included. It hides keys
+            on top of a call's other masks. A sequence with more than n new tokens has no tree.
     """
 
+    # The other constructors are for this package's adapters. They make a *fixed* batch, which its maker
+    # replaces when the tensors change, so that a GPU plans once for all layers.
     _is_fixed, _claims_slots = False, True
+    _guard: Guard | None = None
+    _on_plan: Callable[[Plan, int], None] | None = None
 
-    def __init__(self, cu_seqlens_q: Tensor, kv_lens: Tensor, block_tables: Tensor) -> None:
-        tracing.leave_sot(recursive=True)
-        self._start(_BATCH, Lengths(LengthsForm.BATCH, cu_seqlens_q, kv_lens), Metadata(block_tables))
-
-    def _start(
+    def __init__(
         self,
+        cu_seqlens_q: Tensor,
+        kv_lens: Tensor,
+        block_tables: Tensor,
+        *,
+        positions: Tensor | None = None,
+        tree: Tensor | None = None,
+    ) -> None:
+        tracing.leave_sot(recursive=True)
+        lengths = Lengths(LengthsForm.BATCH, cu_seqlens_q, kv_lens)
+        self._start(CALLER, lengths, Metadata(block_tables, tree=tree, positions=positions))
+
+    @classmethod
+    def of(
+        cls,
         caller: Caller,
         lengths: Lengths,
         metadata: Metadata,
-        flags: dict[Device, FaultFlag] | None = None,
+        faults: Faults | None = None,
+        *,
         family: str | None = None,
-    ) -> None:
-        tensors = (lengths.new, lengths.kv, lengths.key_starts, lengths.slots, lengths.positions, *metadata)
-        if tracing.any_symbolic(tensors):  # each op of the graph starts a batch of its own when it runs
-            self._lengths, self._metadata = lengths, metadata
-            return
-        records = native.binding().describe(*tensors)
-        self._kind, self._num_seqs = _check(caller, records, lengths.form, lengths.select, lengths.key_rows)
-        self._lengths, self._metadata, self._device = lengths, metadata, self._kind.device
-        self._any = metadata.key_bounds if lengths.new is None else lengths.new
-        self._kernels = kernels_for(self._device, self._any, family)
-        if flags is None:
-            raise_pending(caller.call)
-            self._flag = (ThreadFlag if self._kernels.arch else FaultFlag)(self._kernels, self._device.number)
-        else:
-            self._flag = flags.get(self._device) or flags.setdefault(
-                self._device, FaultFlag(self._kernels, self._device.number)
-            )
-        self._plans: tuple[int, dict[object, Plan]] = (0, {})
-        self._repeats: dict[Options, Any] = {}  # for operations.write_and_attend()
-        self._max_positions = INT32_MAX  # of the latest write_mla_cache()
+        guard: Guard | None = None,
+        on_plan: Callable[[Plan, int], None] | None = None,
+        claims_slots: bool = False,
+    ) -> "Batch":
+        """From any form that the planner reads. core/batch_kind.py has their shapes.
+
+        Args:
+            faults: by default the thread's, which its next Batch raises.
+            family: of the GPU kernels to use.
+            on_plan: is told of each plan that a GPU makes, and of its context.
+            claims_slots: two tokens for one slot are a fault.
+        """
+        batch = cls.__new__(cls)
+        batch._is_fixed, batch._claims_slots, batch._guard, batch._on_plan = (
+            True,
+            claims_slots,
+            guard,
+            on_plan,
+        )
+        batch._start(caller, lengths, metadata, faults, family)
+        return batch
+
+    @classmethod
+    def fixed(
+        cls, cu_seqlens_q: Tensor, kv_lens: Tensor, block_tables: Tensor, guard: Guard | None = None
+    ) -> "Batch":
+        """From the tensors of Batch(), which will not change."""
+        lengths = Lengths(LengthsForm.BATCH, cu_seqlens_q, kv_lens)
+        return cls.of(CALLER, lengths, Metadata(block_tables), guard=guard)
+
+    @classmethod
+    def packed(
+        cls,
+        caller: Caller,
+        cu_seqlens_q: Tensor,
+        cu_seqlens_k: Tensor,
+        keys: int,
+        faults: Faults | None = None,
+        prompt: Tensor = None,
+        family: str | None = None,
+    ) -> "Batch":
+        """Over contiguous K and V of so many rows. With `prompt`, only the sequences where it is above 0."""
+        select = Select.ALL if prompt is None else Select.PREFILL
+        lengths = Lengths(LengthsForm.PACKED, cu_seqlens_q, None, select, cu_seqlens_k, keys)
+        return cls.of(caller, lengths, Metadata(prompt=prompt), faults, family=family)
+
+    @classmethod
+    def unplanned(cls, caller: Caller, like: Tensor) -> "Batch":
+        """Only a device, for an operator that knows no sequences."""
+        batch = cls.__new__(cls)
+        batch._caller, batch._lengths, batch._metadata = caller, Lengths(NO_LENGTHS), Metadata()
+        if not tracing.any_symbolic((like,)):
+            batch._kind = kind_of_device(caller, like)
+        return batch
+
+    cu_seqlens_q = property(lambda self: self._lengths.new)
+    kv_lens = property(lambda self: self._lengths.kv)
+    block_tables = property(lambda self: self._metadata.table)
+    positions = property(lambda self: self._metadata.positions)
+    tree = property(lambda self: self._metadata.tree)
 
     def check(self) -> None:
         """Raises ValueError, once, if the GPU has refused a sequence of this batch for bad metadata.
@@ -80,7 +140,44 @@ class Batch:
         It does not wait for the GPU: call it once you have read a result of the step. On the CPU the
         call that meets bad metadata raises by itself.
         """
-        self._flag.raise_if_set("Batch.check")
+        with self._guard.noting_refusal() if self._guard else contextlib.nullcontext():
+            self._flag.raise_if_set("Batch.check")
+
+    def _start(
+        self,
+        caller: Caller,
+        lengths: Lengths,
+        metadata: Metadata,
+        faults: Faults | None = None,
+        family: str | None = None,
+    ) -> None:
+        self._caller, self._lengths, self._metadata, self._faults = caller, lengths, metadata, faults
+        self._repeats: dict[Any, Any] = {}  # an operator's own, by its options
+        self._max_positions = INT32_MAX  # of the latest write_mla_cache()
+        tensors = (lengths.new, lengths.kv, lengths.key_starts, lengths.slots, *metadata)
+        if tracing.any_symbolic(tensors):  # each op of the graph starts a batch of its own when it runs
+            return
+        self._any = metadata.key_bounds if lengths.new is None else lengths.new
+        self._kind, self._num_seqs = check_tensors(caller, lengths, tensors, self._any, family)
+        self._device, self._kernels = self._kind.device, self._kind.kernels
+        on_gpu = bool(self._kernels.arch)
+        if faults is None:
+            raise_pending(caller.call)
+            self._flag = (ThreadFlag if on_gpu else FaultFlag)(self._kernels, self._device.number)
+        else:
+            self._flag = faults.flag(self._kernels, self._device)
+        self._keeps_plans = (
+            self._is_fixed and on_gpu
+        )  # the CPU plans in microseconds, and so checks each call
+        self._plans: tuple[int, dict[object, Plan]] = (0, {})
+
+    def _with(self, lengths: Lengths, metadata: Metadata) -> "Batch":
+        """A fixed batch of other tensors, or of some of these, that reports to the same owner."""
+        batch = Batch.of(
+            self._caller, lengths, metadata, self._faults, guard=self._guard, on_plan=self._on_plan
+        )
+        batch._claims_slots = self._claims_slots
+        return batch
 
     def _context(self) -> int:
         """Negative during a graph capture. It differs between captures, and between streams."""
@@ -88,30 +185,44 @@ class Batch:
             return 0
         return native.binding().context(self._any, self._kernels.capture_id)
 
-    def _plan(self, call: str, layout: Layout, cache: Tensor, writes: bool = False) -> Plan:
+    def _plan(self, call: str, layout: Layout, cache: Tensor, writes: bool, ranges: Tensor = None) -> Plan:
+        """`ranges` are a call's own, and so are planned for that call alone."""
+        if self._guard is None:
+            return self._current_plan(call, layout, cache, writes, ranges)
+        with self._guard.planning(call, layout):
+            return self._current_plan(call, layout, cache, writes, ranges)
+
+    def _current_plan(self, call: str, layout: Layout, cache: Tensor, writes: bool, ranges: Tensor) -> Plan:
         context = self._context()
         planned_in, plans = self._plans
         if context != planned_in:
             plans = {}
             self._plans = (context, plans)
         on_gpu = self._kernels.arch
-        is_kept = on_gpu and self._is_fixed
+        is_kept = self._keeps_plans and ranges is None
         claims = writes and self._claims_slots
-        key = layout if is_kept else (layout, claims, threading.get_ident())  # no thread refills another's
+        # No thread refills another's.
+        key = layout if is_kept else (layout, claims, ranges is None, threading.get_ident())
         plan = plans.get(key)
         if plan is None:
             if context < 0:
                 self._flag.keep_for_replays()
             plan = Plan(self._kernels, self._device, layout, self._num_seqs)
-            is_shared = not (on_gpu or isinstance(self, AdapterBatch))  # perhaps, by threads that each raise
-            plan.allocate(cache, self._metadata, FaultFlag(self._kernels, 0) if is_shared else self._flag)
+            is_shared = not on_gpu and self._faults is None  # perhaps, by threads that each raise
+            plan.allocate(cache, FaultFlag(self._kernels, 0) if is_shared else self._flag)
         elif is_kept:
             return plan
-        if not on_gpu or is_kept or self._may_have_changed(call, plan, cache, context < 0):
-            plan.fill(self._lengths, claims)
+        if (
+            not on_gpu
+            or is_kept
+            or self._may_have_changed(call, plan, cache, context < 0)
+            or ranges is not None
+        ):
+            metadata = self._metadata if ranges is None else self._metadata._replace(offsets=ranges)
+            plan.fill(self._lengths, metadata, claims)
         plan.raise_on_cpu(call)
-        if on_gpu and self._lengths.form in _BY_SLOT and watch_slots:
-            watch_slots(plan, context)
+        if on_gpu and self._on_plan:
+            self._on_plan(plan, context)
         plans[key] = plan
         return plan
 
@@ -126,89 +237,13 @@ class Batch:
         plan.served.add(address)
         if not is_captured:
             return True
-        counts = [
-            frameworks.count_writes(t) for t in (self._lengths.new, self._lengths.kv, self._metadata.table)
-        ]
+        tensors = (self._lengths.new, self._lengths.kv, *self._metadata)
+        counts = [frameworks.count_writes(tensor) for tensor in tensors if tensor is not None]
         earlier, plan.versions = plan.versions, counts
         return counts != earlier or is_next_step
-
-
-class FixedBatch(Batch):
-    """One that its maker replaces when the tensors change, so that a GPU plans once for all layers."""
-
-    _is_fixed, _claims_slots = True, False
-
-
-class AdapterBatch(FixedBatch):
-    """A batch in any of the forms that the planner reads. _check() below has their shapes."""
-
-    def __init__(
-        self,
-        caller: Caller,
-        lengths: Lengths,
-        metadata: Metadata,
-        flags: dict[Device, FaultFlag],
-        family: str | None = None,
-    ) -> None:
-        """`flags` outlive the batch, and `family` names the GPU kernels to use."""
-        self._start(caller, lengths, metadata, flags, family)
 
 
 def check_batch(call: str, batch: Any) -> Batch:
     if not isinstance(batch, Batch):
         raise TypeError(f"{call}: batch must be a fd_attention.Batch, not {type(batch).__name__}")
     return batch
-
-
-@functools.lru_cache(maxsize=4096)
-def _check(caller: Caller, records: bytes, form: int, select: int, key_rows: int) -> tuple[BatchKind, int]:
-    fields = f"new kv key_starts slots positions {' '.join(Metadata._fields)}"
-    arguments = Arguments(caller.call, records, fields, names=caller.names)
-    if form in (LengthsForm.SLOTS, LengthsForm.ROW_BY_SLOT):
-        num_seqs = _check_slots(arguments, bool(select) or "tree" in arguments)
-    elif form == LengthsForm.BATCH:
-        (num_seqs,) = arguments.expect("kv", ("sequences",), "int32").shape
-        kv = arguments["kv"].name
-        arguments.expect("new", (num_seqs + 1,), "int32", hint=f", one more than {kv}")
-        arguments.expect("table", (num_seqs, "width"), "int32", hint=f", a row for each of {kv}")
-    elif form == LengthsForm.PACKED:
-        num_seqs = max(arguments.expect("new", ("sequences + 1",), "int32").shape[0] - 1, 0)
-        for name in ("new", "key_starts"):
-            arguments.expect(name, (num_seqs + 1,), "int32")
-    else:
-        num_seqs = 1
-        bounds = arguments.expect("key_bounds", (1, 1, key_rows, "2 or 4"), "int32")
-        if bounds.shape[3] not in (2, 4):
-            raise arguments.error(f"{bounds.name} has {bounds.shape[3]} bounds for each key, not 2 or 4")
-        arguments.expect_dense("key_bounds", key_rows * bounds.shape[3], "int32")
-    if num_seqs > MAX_SEQUENCES:
-        raise arguments.error(f"{num_seqs} sequences exceed the limit of {MAX_SEQUENCES} in a step")
-    for name, dtypes in (("slots", "int32 int64"), ("positions", "int32 int64"), ("offsets", "int32")):
-        if name in arguments:
-            arguments.expect_dense(name, math.prod(arguments[name].shape), *dtypes.split())
-    plain = not any(name in arguments for name in ("offsets", "tree", "key_bounds"))
-    contiguous = form in (LengthsForm.PACKED, LengthsForm.SINGLETON)
-    return BatchKind(arguments.device, contiguous, "offsets" in arguments, plain), num_seqs
-
-
-def _check_slots(arguments: Arguments, needs_prompt: bool) -> int:
-    """Each tensor may have more slots than the first."""
-    by_slot = ["new", "kv"] + ["prompt"] * (needs_prompt or "prompt" in arguments)
-    by_slot += ["key_starts"] * ("key_starts" in arguments)
-    for name in by_slot:
-        spec = arguments.expect(
-            name, ("slots", 1) if len(arguments[name].shape) == 2 else ("slots",), "int32"
-        )
-        arguments.expect_dense(name, spec.shape[0], "int32")
-    arguments.expect("table", ("slots", "width"), "int32")
-    if "tree" in arguments:
-        slots, drafts, _ = arguments.expect("tree", ("slots", "drafts", "drafts"), "bool").shape
-        arguments.expect("tree", (slots, drafts, drafts), "bool")
-        arguments.expect_dense("tree", slots * drafts * drafts, "bool")
-    first = arguments["new"]
-    for name in (*by_slot, "table", *["tree"] * ("tree" in arguments)):
-        if (spec := arguments[name]).shape[0] < first.shape[0]:
-            raise arguments.error(
-                f"{spec.name} has {spec.shape[0]} slots, but {first.name} has {first.shape[0]}"
-            )
-    return first.shape[0]

@@ -2,12 +2,33 @@
 
 import dataclasses
 import math
+from typing import NamedTuple
 
-from fd_attention.core.checks import whole_number
-from fd_attention.core.layout import MAX_HEADS, NO_PATTERN, BlockPattern
+from fd_attention.core.checks import MAX_HEADS, whole_number
+from fd_attention.runtime import abi
 
 BLOCK_SIZES = (16, 32, 64, 128)
 _MAX_BLOCKS = 2**26  # of 16 keys, in the longest sequence
+
+
+@abi.record("BlockPattern", in_rules=True)
+class BlockPattern(NamedTuple):
+    """All are 0 without a pattern."""
+
+    size_log2: int = 0
+    local: int = 0
+    stride: int = 0
+    phase: int = 0
+    step: int = 0
+    first_head: int = 0
+    heads_alike: int = 0
+    phases: int = 0
+    reciprocal: int = 0
+    reciprocal_log2: int = 0
+    only_skips: bool = False
+
+
+NO_PATTERN = BlockPattern()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,7 +94,26 @@ def pattern_fields(call: str, pattern: BlockSparse | None, heads: int, kv_heads:
     size_log2, stride = int(pattern.block_size).bit_length() - 1, int(pattern.vert_stride)
     step = 0 if pattern.homo_head else max(1, stride // (total // alike))
     phases = min(heads // kv_heads // alike, stride // math.gcd(step, stride))
-    log2 = 28 + stride.bit_length()
     return BlockPattern(
-        size_log2, pattern.local_blocks, stride, step, first, alike, phases, 2**log2 // stride + 1, log2
+        size_log2, pattern.local_blocks, stride, 1, step, first, alike, phases, *_reciprocal(stride)
     )
+
+
+def sink_pattern(sink_keys: int, window: int, tree_size: int, invariant: bool) -> BlockPattern:
+    """A pattern that leaves the sink keys and the window, so that the tiles between them are not loaded.
+
+    Its one vertical block holds the sink keys. A tree's node has its window at its depth, up to a tree's size
+    before its index. An invariant row's pattern may not depend on that, so it has room for a block of nodes.
+    """
+    size = max(BLOCK_SIZES[-2], 1 << (sink_keys - 1).bit_length())
+    room = size if invariant else max(tree_size - 1, 0)
+    local, covers = 1 + -(-(window - 1 + room) // size), room >= tree_size - 1
+    stride = _MAX_BLOCKS
+    return BlockPattern(
+        size.bit_length() - 1, local, stride, stride, 0, 0, 1, 1, *_reciprocal(stride), covers
+    )
+
+
+def _reciprocal(stride: int) -> tuple[int, int]:
+    log2 = 28 + stride.bit_length()
+    return 2**log2 // stride + 1, log2

@@ -11,10 +11,21 @@ from fd_attention.runtime.frameworks import Tensor
 from fd_attention.runtime.specs import Device, Spec, read_specs
 
 INT32_MAX = 2**31 - 1
+MAX_HEADS, MAX_HEAD_DIM = 4096, 256
 
 
 class UnsupportedOptionError(ValueError, NotImplementedError):
     """An option that is set and that this release does not implement."""
+
+
+class Caller:
+    """The call that errors name, and its own names for the fields of operands, options and a batch."""
+
+    def __init__(self, call: str, **names: str) -> None:
+        self.call, self.names = call, names
+
+    def name_of(self, field: str) -> str:
+        return self.names.get(field, field)
 
 
 def refuse_options(call: str, **options: Any) -> None:
@@ -40,6 +51,12 @@ def positive_number(call: str, name: str, value: Any) -> float:
     return float(value)
 
 
+def split_scale(scale: Tensor | float | None) -> tuple[Tensor | None, float | None]:
+    """A cache's scale as an operand and as an option."""
+    is_number = isinstance(scale, numbers.Real) and not isinstance(scale, bool)
+    return (None, float(scale)) if is_number else (scale, None)  # type: ignore[arg-type]
+
+
 class Arguments:
     """The tensors of one call, as describe() recorded them. Errors use `names` for the fields that it has."""
 
@@ -52,15 +69,15 @@ class Arguments:
         names: Mapping[str, str] | None = None,
     ) -> None:
         self.call, self._names = call, names or {}
-        self._specs = read_specs(call, records, {field: self.name_of(field) for field in fields.split()})
+        self.specs = read_specs(call, records, {field: self.name_of(field) for field in fields.split()})
         self.device = device or self._first_device(fields.split()[0])
-        for spec in self._specs.values():
+        for spec in self.specs.values():
             if spec.device != self.device:
-                other = "the batch" if device else next(iter(self._specs.values())).name
+                other = "the batch" if device else next(iter(self.specs.values())).name
                 raise self.error(f"{spec.name} is on {spec.device}, but {other} is on {self.device}")
 
     def _first_device(self, needed: str) -> Device:
-        first = self[next(iter(self._specs), needed)]
+        first = self[next(iter(self.specs), needed)]
         if first.device.kind not in ("cpu", "cuda"):
             raise self.error(f"{first.name} is in {first.device}, but must be on the CPU or a CUDA device")
         return first.device
@@ -69,12 +86,12 @@ class Arguments:
         return self._names.get(field, field)
 
     def __contains__(self, name: str) -> bool:
-        return name in self._specs
+        return name in self.specs
 
     def __getitem__(self, name: str) -> Spec:
-        if name not in self._specs:
+        if name not in self.specs:
             raise TypeError(f"{self.call}: {self.name_of(name)} must be a tensor, not None")
-        return self._specs[name]
+        return self.specs[name]
 
     def error(self, message: str) -> ValueError:
         return ValueError(f"{self.call}: {message}")

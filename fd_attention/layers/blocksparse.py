@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fd_attention.core import operations
+from fd_attention.core.batch import Batch
 from fd_attention.core.blocks import BlockSparse, pattern_fields
-from fd_attention.core.checks import Arguments, describe, positive_number, whole_number
-from fd_attention.core.layout import CONTIGUOUS, DTYPES, MAX_HEADS
-from fd_attention.core.operands import Caller, Operands, Options
-from fd_attention.core.plan import Lengths, LengthsForm, Metadata
-from fd_attention.core.untraced import between_graphs
-from fd_attention.ops._batch import OpBatch
-from fd_attention.runtime import frameworks
+from fd_attention.core.checks import MAX_HEADS, Arguments, Caller, describe, positive_number, whole_number
+from fd_attention.core.graphs import in_graphs
+from fd_attention.core.layout import CONTIGUOUS, DTYPES
+from fd_attention.core.tensors import check_shape
+from fd_attention.operators.attention import operators
+from fd_attention.operators.attention.operands import Operands, Options
+from fd_attention.runtime import frameworks, tracing
 from fd_attention.runtime.frameworks import Tensor
 
 _CALL = "LocalStridedBlockSparseAttn"
@@ -87,12 +87,15 @@ class LocalStridedBlockSparseAttnImpl:
             q, k, v, cu_seqlens_k, cu_seqlens_q, sm_scale
         )
 
-    @between_graphs
+    @in_graphs
     def varlen_attn(
         self, q: Tensor, k: Tensor, v: Tensor, cu_seqlens_k: Tensor, cu_seqlens_q: Tensor = None,
         sm_scale: float | None = None,
     ) -> Tensor:  # fmt: skip
         """As forward()."""
+        tracing.leave_sot(recursive=True)
+        if tracing.any_symbolic((q, k, cu_seqlens_k)):
+            return self._attend(q, k, v, cu_seqlens_k, self._check_symbolic(q, cu_seqlens_q), sm_scale)
         arguments = describe(_CALL, q=q, k=k, cu_seqlens_k=cu_seqlens_k)
         tokens, keys, sequences = self._check(arguments)
         if cu_seqlens_q is None:
@@ -102,16 +105,26 @@ class LocalStridedBlockSparseAttnImpl:
                     f"{keys} keys, so it needs cu_seqlens_q"
                 )
             cu_seqlens_q = cu_seqlens_k if tokens == keys else frameworks.arange(q, sequences + 1)
-        lengths = Lengths(LengthsForm.PACKED, cu_seqlens_q, key_starts=cu_seqlens_k, key_rows=keys)
+        return self._attend(q, k, v, cu_seqlens_k, cu_seqlens_q, sm_scale)
+
+    spda = varlen_attn
+
+    def _attend(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        cu_seqlens_k: Tensor,
+        cu_seqlens_q: Tensor,
+        sm_scale: float | None,
+    ) -> Tensor:
         options = Options(
             scale=positive_number(_CALL, "sm_scale", sm_scale) if sm_scale else None,
             blocks=self._pattern,
             max_kv_len=self.max_seqlen,
         )
-        batch = OpBatch(_CALLER, arguments.device, lengths, Metadata())
-        return operations.attend(_CALLER, batch, Operands(q, None, None, k, v), options)[0]
-
-    spda = varlen_attn
+        batch = Batch.packed(_CALLER, cu_seqlens_q, cu_seqlens_k, k.shape[0])
+        return operators.attend(_CALLER, batch, Operands(q, None, None, k, v), options)[0]
 
     @property
     def sparse_layout(self) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
@@ -130,6 +143,17 @@ class LocalStridedBlockSparseAttnImpl:
             columns.append(seen.nonzero()[1])
         padded = [np.pad(own, (0, max(map(len, columns)) - len(own)), constant_values=-1) for own in columns]
         return np.array(pointers, np.int32), np.array(padded, np.int32)
+
+    def _check_symbolic(self, q: Tensor, cu_seqlens_q: Tensor) -> Tensor:
+        """The op checks the rest when it runs."""
+        check_shape(_CALL, "q", q, "tokens", len(self._heads), "head_dim")
+        if self._input_dtype not in (None, frameworks.dtype_name(q)):
+            raise TypeError(
+                f"{_CALL}: q has dtype {frameworks.dtype_name(q)}, but must be {self._input_dtype}"
+            )
+        if cu_seqlens_q is None:
+            raise ValueError(f"{_CALL}: a static graph needs cu_seqlens_q, since its shapes may change")
+        return cu_seqlens_q
 
     def _check(self, arguments: Arguments) -> tuple[int, int, int]:
         """The numbers of tokens, keys and sequences."""

@@ -7,41 +7,41 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from fd_attention.core import tensors
-from fd_attention.core.batch import AdapterBatch
-from fd_attention.core.checks import refuse_options
-from fd_attention.core.operands import Caller
+from fd_attention.core.batch import Batch
+from fd_attention.core.checks import Caller, refuse_options
+from fd_attention.core.graphs import in_graphs
 from fd_attention.core.plan import Lengths, LengthsForm, Metadata
-from fd_attention.runtime import frameworks
-from fd_attention.runtime.faults import FaultFlag
+from fd_attention.core.steps import Faults, LayerOrder
+from fd_attention.runtime import frameworks, tracing
 from fd_attention.runtime.frameworks import Tensor
-from fd_attention.runtime.specs import Device
 
 
 class ForwardContext(NamedTuple):
     attn_metadata: Any
     kv_caches: Mapping[str, Any]
     # By the identity of a thread and of the tensors, which the batch keeps alive.
-    batches: dict[tuple[int, ...], AdapterBatch]
+    batches: dict[tuple[int, ...], Batch]
 
 
 class _Thread(threading.local):
-    """Flags outlive a step, since the GPU sets them late. No thread is told of another's bad metadata."""
+    """No thread is told of another's bad metadata."""
 
     def __init__(self) -> None:
-        self.flags: dict[Device, FaultFlag] = {}
-        self.layer_num = -1
-        self.indexer: tuple[int, int] | None = None  # the step's latest: its layer, and its buffer's address
+        self.faults, self.order = Faults(), LayerOrder()
+        self.indexer: tuple[int, object] | None = (
+            None  # the step's latest: its layer, and its buffer's address
+        )
 
-    def start_step(self, call: str) -> None:
-        self.layer_num, self.indexer = -1, None
-        for flag in self.flags.values():
-            flag.raise_if_set(f"{call}, in an earlier step")
+    def start_step(self, call: str, layer_num: int | None = None) -> None:
+        self.order, self.indexer = LayerOrder(layer_num), None
+        self.faults.raise_earlier(f"{call}, in an earlier step")
 
 
 _thread = _Thread()
 current = contextvars.ContextVar[ForwardContext | None]("forward_context", default=None)
 
 
+@in_graphs
 @contextlib.contextmanager
 def forward_context(attn_metadata: Any, kv_caches: Mapping[str, Any] | None = None) -> Iterator[None]:
     """One step: within the block, this thread's layers find their metadata and caches here, and share plans.
@@ -77,30 +77,49 @@ def is_dummy_run(call: str, attn_metadata: Any, like: Tensor) -> bool:
     return True
 
 
-def batch_of(caller: Caller, layer_num: int, attn_metadata: Any, positions: Tensor | None) -> AdapterBatch:
-    """Outside a context nothing says that the tensors are unchanged, so every call gets a new batch.
+def batch_of(caller: Caller, layer_num: int, attn_metadata: Any, positions: Tensor | None) -> Batch:
+    """Outside a context nothing says that the tensors are unchanged, so every call gets a new batch."""
+    context = current.get()
+    batches = context.batches if context else {}
+    if _thread.order.begins_step(layer_num):
+        batches.clear()
+        _thread.start_step(caller.call, layer_num)
+    is_batch = isinstance(attn_metadata, Batch)
+    if is_batch and (positions is None or positions is attn_metadata.positions):
+        return attn_metadata  # type: ignore[no-any-return]
+    lengths, metadata = _describe(caller, attn_metadata)
+    if positions is not None:
+        if metadata.positions is not None:
+            raise ValueError(
+                f"{caller.call}: the Batch has positions, so {caller.name_of('positions')} must be None"
+            )
+        metadata = metadata._replace(positions=positions)
+    key = (threading.get_ident(), *map(id, lengths), *map(id, metadata))
+    if key not in batches:
+        guard = getattr(attn_metadata, "fd_attention_guard", None)
+        batches[key] = (
+            attn_metadata._with(lengths, metadata)
+            if is_batch
+            else Batch.of(caller, lengths, metadata, _thread.faults, guard=guard)
+        )
+    return batches[key]
 
-    Inside one, a layer_num that fails to increase means that the model is being run again.
-    """
+
+def _describe(caller: Caller, attn_metadata: Any) -> tuple[Lengths, Metadata]:
+    if isinstance(attn_metadata, Batch):
+        return attn_metadata._lengths, attn_metadata._metadata
     if isinstance(attn_metadata, Mapping):
         raise TypeError(f"{caller.call}: attn_metadata needs attributes, not items; use a SimpleNamespace")
+    if describe := getattr(attn_metadata, "_describe", None):  # that of Step.forward_meta()
+        return describe()  # type: ignore[no-any-return]
     new, kv, table, slots, dropout = (
         getattr(attn_metadata, name, None)
         for name in ("cu_seqlens_q", "context_lens", "block_tables", "slot_mapping", "dropout_p")
     )
     refuse_options(caller.call, dropout_p=bool(dropout))
-    for field, tensor in (("slots", slots), ("positions", positions)):
-        if tensor is not None:
-            tensors.check_shape(caller.call, caller.name_of(field), tensor, "tokens")
-    lengths, metadata = Lengths(LengthsForm.BATCH, new, kv, slots=slots, positions=positions), Metadata(table)
-    context = current.get()
-    batches = context.batches if context else {}
-    if layer_num <= _thread.layer_num:
-        batches.clear()
-        _thread.start_step(caller.call)
-    _thread.layer_num = layer_num
-    key = (threading.get_ident(), *map(id, lengths), *map(id, metadata))
-    return batches.get(key) or batches.setdefault(key, AdapterBatch(caller, lengths, metadata, _thread.flags))
+    if slots is not None:
+        tensors.check_shape(caller.call, caller.name_of("slots"), slots, "tokens")
+    return Lengths(LengthsForm.BATCH, new, kv, slots=slots), Metadata(table)
 
 
 def pass_selection(call: str, layer_num: int, buffer: Tensor | None, has_indexer: bool) -> None:
@@ -108,7 +127,7 @@ def pass_selection(call: str, layer_num: int, buffer: Tensor | None, has_indexer
 
     Before any indexer, as at the start of a pipeline's stage, the caller has filled the buffer.
     """
-    address = 0 if buffer is None else buffer.data_ptr()
+    address = 0 if buffer is None else buffer.name if tracing.any_symbolic((buffer,)) else buffer.data_ptr()
     if has_indexer:
         _thread.indexer = layer_num, address
     elif _thread.indexer and _thread.indexer[1] != address:

@@ -22,12 +22,8 @@ import filelock
 
 from fd_attention.runtime import cuda_releases, settings, toolchain
 from fd_attention.runtime.cuda_releases import Release
-from fd_attention.runtime.libraries import Library
+from fd_attention.runtime.libraries import SOURCES, Library
 from fd_attention.runtime.toolchain import BuildError
-
-# A wheel has the sources inside the package; a checkout has them beside it.
-_PACKAGE = Path(__file__).resolve().parents[1]
-SOURCES = (_PACKAGE if (_PACKAGE / "custom_ops").is_dir() else _PACKAGE.parent) / "custom_ops"
 
 _INCLUDE = re.compile(rb'^\s*#\s*include\s*"([^"\n]+)"', re.MULTILINE)
 _CHECKSUM_BYTES = hashlib.sha256().digest_size

@@ -2,40 +2,53 @@
 
 import collections
 import ctypes
+import enum
 import itertools
 import threading
 import weakref
 from typing import Any
 
-from fd_attention.runtime import native
+from fd_attention.runtime import abi
 from fd_attention.runtime.kernels import Kernels
 
-_BAD_INDEX = "it has an entry of indices that is neither -1 nor one of its keys"
-_SHARED_SLOT = "one of its new tokens has the same page and offset as another new token of the step"
-_BAD_SCALE = "a tensor of the cache's scales holds a value that is 0, negative, infinite or NaN"
-# In the order of Fault in custom_ops/rules/plan.h.
-_REASONS = (
-    "",
-    "its query rows overlap another sequence's, have a negative count or lie outside the tokens given "
-    "(running sums must start at 0 and never decrease)",
-    "its length in the cache is below its number of new tokens, or above 2**30",
-    "it is longer than its row of block_tables can address",
-    "it is longer than the RoPE table or the layer's max_seqlen or max_model_len, "
+
+@abi.enumeration
+class Fault(enum.IntEnum):
+    ROWS = 1
+    KV_LEN = enum.auto()
+    PAST_TABLE = enum.auto()
+    PAST_ROPE = enum.auto()
+    PAGE_ID = enum.auto()
+    KEY_ROWS = enum.auto()
+    PAST_TREE = enum.auto()
+    UNDESCRIBED = enum.auto()
+    SLOT = enum.auto()
+    INDEX = enum.auto()
+    SHARED_SLOT = enum.auto()
+    SCALE = enum.auto()
+
+
+_REASONS = {
+    Fault.ROWS: "its query rows overlap another sequence's, have a negative count or lie outside the tokens "
+    "given (running sums must start at 0 and never decrease)",
+    Fault.KV_LEN: "its length in the cache is below its number of new tokens, or above 2**30",
+    Fault.PAST_TABLE: "it is longer than its row of block_tables can address",
+    Fault.PAST_ROPE: "it is longer than the RoPE table or the layer's max_seqlen or max_model_len, "
     "or has a position outside that table",
-    "its row of block_tables holds a page id outside the cache",
-    "its keys lie outside the rows of k and v",
-    "it has more new tokens than the tree mask has rows",
-    "it has rows past the end of the mask offsets, the slots or the positions",
-    "it has a slot outside the cache",
-    _BAD_INDEX,
-    _SHARED_SLOT,
-    _BAD_SCALE,
-)
+    Fault.PAGE_ID: "its row of block_tables holds a page id outside the cache",
+    Fault.KEY_ROWS: "its keys lie outside the rows of k and v",
+    Fault.PAST_TREE: "it has more new tokens than the tree mask has rows",
+    Fault.UNDESCRIBED: "it has rows past the end of the mask offsets, the slots or the positions",
+    Fault.SLOT: "it has a slot outside the cache",
+    Fault.INDEX: "it has an entry of indices that is neither -1 nor one of its keys",
+    Fault.SHARED_SLOT: "one of its new tokens has the same page and offset as another new token of the step",
+    Fault.SCALE: "a tensor of the cache's scales holds a value that is 0, negative, infinite or NaN",
+}
 # On a GPU, where it is not that the sequence is refused.
 _OUTCOMES = {
-    _BAD_INDEX: "That entry was not read and counted as -1; so for any other such entry.",
-    _SHARED_SLOT: "Only one of them was written; so for any other such slot.",
-    _BAD_SCALE: "Nothing was written to that cache, and what was computed from it is wrong.",
+    Fault.INDEX: "That entry was not read and counted as -1; so for any other such entry.",
+    Fault.SHARED_SLOT: "Only one of them was written; so for any other such slot.",
+    Fault.SCALE: "Nothing was written to that cache, and what was computed from it is wrong.",
 }
 _WORDS_PER_BLOCK = 512
 _TAG_BITS, _TURN_BITS = 24, 12
@@ -131,18 +144,18 @@ def raise_pending(call: str) -> None:
 
 
 def _error(call: str, word: int, on_gpu: bool) -> ValueError:
-    reason = _REASONS[word >> 32 & 0xFF]
+    fault = Fault(word >> 32 & 0xFF)
     refused = "Its tokens were not written and its output rows are 0; so for any other such sequence."
-    outcome = _OUTCOMES.get(reason, refused) if on_gpu else "Nothing was written."
-    subject = "" if reason is _BAD_SCALE else f"sequence {word & 0xFFFFFFFF} has bad metadata: "
-    return ValueError(f"{call}: {subject}{reason}. {outcome}")
+    outcome = _OUTCOMES.get(fault, refused) if on_gpu else "Nothing was written."
+    subject = "" if fault is Fault.SCALE else f"sequence {word & 0xFFFFFFFF} has bad metadata: "
+    return ValueError(f"{call}: {subject}{_REASONS[fault]}. {outcome}")
 
 
 def _take_block(kernels: Kernels, device_number: int) -> int:
     try:
         return _free_blocks.popleft()
     except IndexError:
-        return native.binding().mapped_words(kernels.mapped_words, device_number, _WORDS_PER_BLOCK)
+        return kernels.host_words(device_number, _WORDS_PER_BLOCK)
 
 
 def _take_mapped_word(kernels: Kernels, device_number: int) -> int:

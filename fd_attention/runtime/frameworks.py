@@ -1,12 +1,14 @@
 """The few calls that differ between Paddle and torch. A framework is imported by whoever made the tensor."""
 
 import functools
+import itertools
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
 Tensor = Any  # paddle.Tensor or torch.Tensor
 _constants: dict[tuple[Any, ...], Tensor] = {}
+_constant_numbers = itertools.count()
 
 
 @functools.cache
@@ -15,13 +17,17 @@ def _framework_name(tensor_type: type) -> str:
     for name in ("paddle", "torch", "tvm_ffi"):
         if name in sys.modules and issubclass(tensor_type, sys.modules[name].Tensor):
             return name
+    if tensor_type is getattr(sys.modules.get("paddle.pir"), "Value", None):  # of a graph under construction
+        return "paddle"
     raise TypeError(f"expected a Paddle or torch tensor, got {tensor_type.__module__}.{tensor_type.__name__}")
 
 
 def _framework(like: Tensor) -> tuple[Any, Any]:
     """The module of a tensor's framework, and the tensor's device as that framework names it."""
     name = _framework_name(like.__class__)
-    return sys.modules[name], like.place if name == "paddle" else like.device
+    if name != "paddle":
+        return sys.modules[name], like.device
+    return sys.modules[name], like.place if isinstance(like, sys.modules[name].Tensor) else None
 
 
 def module_of(like: Tensor) -> Any:
@@ -64,6 +70,16 @@ def zeros(like: Tensor, shape: Sequence[int], dtype: str) -> Tensor:
     return framework.zeros(shape, dtype=getattr(framework, dtype), device=device)
 
 
+def full(like: Tensor, shape: Sequence[int], value: float) -> Tensor:
+    """In float32."""
+    framework, device = _framework(like)
+    return framework.full(shape, value, dtype=framework.float32, device=device)
+
+
+def as_float32(tensor: Tensor) -> Tensor:
+    return tensor.astype("float32") if is_paddle(tensor) else tensor.float()
+
+
 def arange(like: Tensor, count: int) -> Tensor:
     framework, device = _framework(like)
     return framework.arange(count, dtype=framework.int32, device=device)
@@ -75,7 +91,7 @@ def from_numpy(like: Tensor, array: Any, host: bool = False) -> Tensor:
     An upload takes its turn on that device's current stream.
     """
     framework, device = _framework(like)
-    if host or not (is_paddle(like) and _on_gpu(like)):
+    if host or not (is_paddle(like) and on_gpu(like)):
         return framework.tensor(array, device="cpu" if host else device)
     # paddle.tensor() copies on the legacy stream, which overtakes the kernels on a stream_guard's that still
     # read the memory's last tenant. It also puts an array of one element on the default device.
@@ -93,11 +109,16 @@ def from_numpy(like: Tensor, array: Any, host: bool = False) -> Tensor:
 def constant(like: Tensor, make: Callable[..., Any], *arguments: Any) -> Tensor:
     """The array make(*arguments) on `like`'s device. It is uploaded once, and kept for graphs."""
     framework, device = _framework(like)
+    if device is None:  # the graph takes it as a parameter
+        with framework.base.dygraph.guard():
+            return constant(framework.zeros([0]), make, *arguments)
     key = (str(framework), str(device), make, arguments)
     if key not in _constants:
         tensor = from_numpy(like, make(*arguments))
-        if is_paddle(like) and _on_gpu(like):  # any stream may read it. torch's upload has waited already
+        if is_paddle(like) and on_gpu(like):  # any stream may read it. torch's upload has waited already
             framework.device.current_stream(f"gpu:{device.gpu_device_id()}").synchronize()
+        if is_paddle(like):  # a static graph tells its parameters apart by name
+            tensor.name = f"fd_attention_constant_{next(_constant_numbers)}"
         _constants.setdefault(key, tensor)
     return _constants[key]
 
@@ -127,13 +148,17 @@ def is_paddle(tensor: Tensor) -> bool:
     return _framework_name(tensor.__class__) == "paddle"
 
 
-def _on_gpu(tensor: Tensor) -> bool:
-    return bool(tensor.place.is_gpu_place() if is_paddle(tensor) else tensor.is_cuda)
+def on_gpu(tensor: Tensor) -> bool:
+    """A graph under construction is for the default device."""
+    framework, place = _framework(tensor)
+    if framework.__name__ != "paddle":
+        return bool(tensor.is_cuda)
+    return bool(framework.get_device().startswith("gpu") if place is None else place.is_gpu_place())
 
 
 def is_capturing(like: Tensor) -> bool:
     """Whether `like` is on a GPU and its framework is capturing a CUDA graph. This loads no kernels."""
-    return _on_gpu(like) and module_of(like).cuda.is_current_stream_capturing()
+    return on_gpu(like) and module_of(like).cuda.is_current_stream_capturing()
 
 
 def _cuda(framework: Any) -> Any:

@@ -1,62 +1,43 @@
 """Chooses the kernels for a device."""
 
+import ctypes
 import functools
-from typing import NamedTuple
 
 from fd_attention.runtime import frameworks, libraries, native, settings
+from fd_attention.runtime.abi import Address
 from fd_attention.runtime.frameworks import Tensor
 from fd_attention.runtime.libraries import Variant
 from fd_attention.runtime.specs import Device
 
-
-class Attend(NamedTuple):
-    """Addresses of an attention kernel and, on a GPU, of the function that tells the planner its tiles."""
-
-    function: int
-    tiling: int
-
-
-class Mla(NamedTuple):
-    """Addresses of an entry point of custom_ops/rules/mla.h, and of what sizes its scratch, if any."""
-
-    function: int
-    scratch_bytes: int = 0
+_host_words: list[ctypes.Array[ctypes.c_uint64]] = []
 
 
 class Kernels:
-    """One family of kernels, built for one architecture (0 for the CPU). The attributes are addresses."""
+    """One family of kernels, built for one architecture (0 for the CPU)."""
 
     def __init__(self, family: str, arch: int) -> None:
         self.family, self.arch = family, arch
-        self._common = common = libraries.gpu_common(arch, family) if arch else libraries.cpu(family)
-        names = ("plan_bytes", "plan", "write", "gather", "quantise", "recompute")
-        self.common = [native.address(common, f"fda_{name}") for name in names]
-        if arch:
-            self.capture_id = native.address(common, "fda_capture_id")
-            self.mapped_words = native.address(common, "fda_mapped_words")
+        self._common = libraries.gpu_common(arch, family) if arch else libraries.cpu(family)
+        self._entries: dict[tuple[str, Variant | None, str], Address] = {}
+        self.capture_id = self.entry("capture_id") if arch else Address(0)
 
-    def attend(self, variant: Variant) -> Attend:
-        return _attend(self, variant)
+    def entry(self, name: str, variant: Variant | None = None, beside: str = "") -> Address:
+        """The address of fda_<name>. Its library is compiled now if the cache lacks it.
 
-    def mla(self, work: str, dtype: str, latent_format: str) -> Mla:
-        return _mla(self, work, dtype, latent_format)
+        On a GPU that is the variant's library for this entry point, or for the one that it is `beside`.
+        """
+        key = name, variant, beside
+        if key not in self._entries:
+            own = variant and self.arch and variant.libraries(self.family, self.arch)[beside or name]
+            self._entries[key] = native.address(own or self._common, f"fda_{name}")
+        return self._entries[key]
 
-
-@functools.cache
-def _mla(kernels: Kernels, work: str, dtype: str, latent_format: str) -> Mla:
-    if not kernels.arch:
-        return Mla(native.address(kernels._common, f"fda_mla_{work}"))
-    library = libraries.gpu_mla(work, kernels.family, kernels.arch, dtype, latent_format)
-    names = (work, "scratch_bytes") if work in ("attend", "select") else (work,)
-    return Mla(*(native.address(library, f"fda_mla_{name}") for name in names))
-
-
-@functools.cache
-def _attend(kernels: Kernels, variant: Variant) -> Attend:
-    if not kernels.arch:
-        return Attend(native.address(kernels._common, "fda_attend"), 0)
-    library = libraries.gpu_attend(kernels.family, kernels.arch, variant)
-    return Attend(native.address(library, "fda_attend"), native.address(library, "fda_tiling"))
+    def host_words(self, device_number: int, count: int) -> Address:
+        """Zeroed 64-bit words of host memory that these kernels can read and write. They are never freed."""
+        if self.arch:
+            return Address(native.binding().mapped_words(self.entry("mapped_words"), device_number, count))
+        _host_words.append(words := (ctypes.c_uint64 * count)())
+        return Address(ctypes.addressof(words))
 
 
 _kernels = functools.cache(Kernels)

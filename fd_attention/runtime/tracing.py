@@ -1,4 +1,4 @@
-"""Tells whether paddle.jit.to_static is following a call, and then gives way to fd_attention/static/.
+"""Tells whether paddle.jit.to_static is following a call, and then gives way to a registered module.
 
 An eager call needs none of Paddle's JIT names: where one is missing, nothing is being traced with it.
 """
@@ -6,6 +6,7 @@ An eager call needs none of Paddle's JIT names: where one is missing, nothing is
 import importlib
 import sys
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 from fd_attention.runtime.frameworks import Tensor
@@ -13,17 +14,29 @@ from fd_attention.runtime.frameworks import Tensor
 _this = sys.modules[__name__]
 # The addresses of the living tensors that a graph has returned in place of a view, with the op that copied.
 copies: dict[int, tuple[weakref.ref[Tensor], str]] = {}
+_registered: dict[str, str] = {}
+# The functions that a full graph is to call as they are written, and what marks one so once Paddle is there.
+as_written: list[Callable[..., Any]] = []
+mark: Callable[[Callable[..., Any]], object] | None = None
+
+
+def register(name: str, module: str) -> None:
+    """Makes a module that imports Paddle an attribute of this one, to be imported when it is first asked for.
+
+    `tracer` takes the calls of operators.
+    """
+    _registered[name] = module
 
 
 def __getattr__(name: str) -> Any:
     """SOT runs this as it is, whereas an import in a function would break its graph.
 
-    `tracer` is the module, which imports Paddle. `leave_sot(recursive=True)` makes SOT end its graph and run
-    the calling function unsimulated; anywhere else it does nothing. Host code needs it, since SOT fails on
-    some dictionaries and turns a NamedTuple into a tuple. `in_sot()` is true only while SOT simulates.
+    `leave_sot(recursive=True)` makes SOT end its graph and run the calling function unsimulated; anywhere
+    else it does nothing. Host code needs it, since SOT fails on some dictionaries and turns a NamedTuple into
+    a tuple. `in_sot()` is true only while SOT simulates.
     """
-    if name == "tracer":
-        return globals().setdefault(name, importlib.import_module("fd_attention.static.tracer"))
+    if name in _registered:
+        return globals().setdefault(name, importlib.import_module(_registered[name]))
     if name == "leave_sot":
         return getattr(sys.modules.get("paddle.jit.sot.psdb"), "fallback", dict)
     if name == "in_sot":  # kept, like the next, since every eager layer on Paddle asks for it
@@ -43,6 +56,11 @@ def is_traced(tensor: Tensor) -> bool:
 def any_symbolic(tensors: tuple[Tensor, ...]) -> bool:
     """Whether one is a value of a graph under construction, which has no memory."""
     return "paddle" in sys.modules and _this.Value in map(type, tensors)
+
+
+def in_graph_of(like: Tensor, layer: Any, tensor: Tensor) -> Tensor:
+    """A tensor that a layer uses. If `like` is symbolic, it is a parameter that is saved with the layer."""
+    return _this.tracer.parameter(layer, tensor) if any_symbolic((like,)) else tensor
 
 
 def refuse_copies(call: str, *caches: Tensor) -> None:

@@ -9,16 +9,14 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from fd_attention.core.batch import FixedBatch
 from fd_attention.core.layout import Layout
-from fd_attention.core.plan import Plan
 from fd_attention.runtime import frameworks
 from fd_attention.runtime.frameworks import Tensor
 from fd_attention.serving.pages import PagePool
 
 
 class Bounds:
-    """A step's pool (None if it is empty), its number of tokens, and its longest sequence.
+    """The Guard of a step's batches: its pool (None if it is empty), its tokens and its longest sequence.
 
     Attributes:
         refusal: why a layer did not write the step. It stays after the error has been raised.
@@ -87,19 +85,3 @@ class Bounds:
 def _check_count(call: str, name: str, count: int, unit: str, needed: int) -> None:
     if count < needed:
         raise ValueError(f"{call}: {name} has {count} {unit}, but the step needs {needed}")
-
-
-class StepBatch(FixedBatch):
-    """A Step's batch, which holds every layer to the step's bounds."""
-
-    def __init__(self, bounds: Bounds, cu_seqlens_q: Tensor, kv_lens: Tensor, block_tables: Tensor) -> None:
-        super().__init__(cu_seqlens_q, kv_lens, block_tables)
-        self._bounds = bounds
-
-    def check(self) -> None:
-        with self._bounds.noting_refusal():
-            super().check()
-
-    def _plan(self, call: str, layout: Layout, cache: Tensor, writes: bool = False) -> Plan:
-        with self._bounds.planning(call, layout):
-            return super()._plan(call, layout, cache, writes)

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from fd_attention.core.checks import whole_number
-from fd_attention.core.layout import PAGE_SIZES
+from fd_attention.core.layout import check_page_size
 
 # Around every change to a pool; one with a lock of its own could not be copied. A finaliser may re-enter it.
 pool_lock = threading.RLock()
@@ -130,9 +130,8 @@ class PagePool:
 
     def __init__(self, num_pages: int, page_size: int, *, prefix_reuse: bool = True) -> None:
         self._num_pages = whole_number("PagePool", "num_pages", num_pages, 1)
-        self._page_size = whole_number("PagePool", "page_size", page_size, PAGE_SIZES[0], PAGE_SIZES[-1])
-        if self._page_size not in PAGE_SIZES:
-            raise ValueError(f"PagePool: page_size is {page_size}, but must be a power of two")
+        self._page_size = whole_number("PagePool", "page_size", page_size, 1)
+        check_page_size("PagePool: the pool", self._page_size)
         if not isinstance(prefix_reuse, bool):
             raise TypeError(f"PagePool: prefix_reuse must be a bool, not {type(prefix_reuse).__name__}")
         self._prefix_reuse = prefix_reuse

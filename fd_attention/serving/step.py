@@ -10,10 +10,11 @@ from numpy.typing import NDArray
 
 from fd_attention.core.batch import Batch
 from fd_attention.core.checks import whole_number
+from fd_attention.core.plan import Lengths, LengthsForm, Metadata
 from fd_attention.runtime import frameworks
 from fd_attention.runtime.faults import raise_pending
 from fd_attention.runtime.frameworks import Tensor
-from fd_attention.serving.bounds import Bounds, StepBatch
+from fd_attention.serving.bounds import Bounds
 from fd_attention.serving.pages import PagedSequence, PagePool, pool_lock
 from fd_attention.serving.trees import read_trees
 
@@ -48,6 +49,12 @@ class ForwardMeta:
         elif step is not None:
             step._bounds.check_field("ForwardMeta", name, value)
         super().__setattr__(name, value)
+
+    def _describe(self) -> tuple[Lengths, Metadata]:
+        """For a layer that takes this in place of a Batch."""
+        offsets, tree = (getattr(self, name, None) for name in ("attn_mask_offsets", "attn_mask"))
+        lengths = Lengths(LengthsForm.SLOTS, self.seq_lens_this_time, self.seq_lens_decoder)
+        return lengths, Metadata(self.block_tables, offsets, tree, self.seq_lens_encoder)
 
 
 class _Entry(NamedTuple):
@@ -103,7 +110,7 @@ class Step(Generic[_Sequence]):
         self._linear = self._new  # the tokens that commit() records
 
     def forward_meta(self, caches: Sequence[Tensor], rotary_embs: Tensor | None = None) -> ForwardMeta:
-        """The step for FlashAttentionBackend, in the framework and on the device of the caches.
+        """The step for FlashAttentionBackend or a layer, in the framework and on the device of the caches.
 
         To verify draft trees, set the result's `attn_mask` to a bool array or tensor [slots, drafts, drafts],
         true where a slot's new token is hidden from another. It applies to prompt tokens too.
@@ -129,15 +136,16 @@ class Step(Generic[_Sequence]):
         }
         tensors = {name: frameworks.from_numpy(caches[0], array) for name, array in arrays.items()}
         meta = ForwardMeta(**tensors, caches=caches, rotary_embs=rotary_embs)
-        vars(meta)["_step"] = self
+        vars(meta).update(_step=self, fd_attention_guard=self._bounds)
         return meta
 
     def batch(self, cache: Tensor) -> Batch:
-        """The step for write_cache() and paged_attention(), in the framework and on the device of a cache."""
+        """The step for the functions or a layer, in the framework and on the device of a cache."""
         self._check_current("Step.batch")
         self._bounds.check_cache("Step.batch", "the cache", cache)
         arrays = (self._offsets, self._cached + self._new, self._tables)
-        self._batches.append(StepBatch(self._bounds, *(frameworks.from_numpy(cache, a) for a in arrays)))
+        offsets, lengths, tables = (frameworks.from_numpy(cache, array) for array in arrays)
+        self._batches.append(Batch.fixed(offsets, lengths, tables, self._bounds))
         return self._batches[-1]
 
     def commit(self) -> None:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from reads import reads_in, reads_of
 
-PACKAGE = Path(__file__).parents[2] / "fd_attention"
+PACKAGE = Path(__file__).parents[2] / "fd_attention/integrations/fastdeploy"
 HONOURED = {
     "fd_config": "enable_rope_3d_runtime",
     "cache_config": "block_size",
@@ -73,7 +73,8 @@ def test_the_stock_backends_read_nothing_new(tree):
 
 
 def test_the_package_names_all_that_it_is_said_to_honour_or_refuse():
-    files = [file for folder in ("fastdeploy", "signals") for file in (PACKAGE / folder).glob("*.py")]
+    files = [file for folder in (".", "signals") for file in (PACKAGE / folder).glob("*.py")]
+    files.append(PACKAGE.parents[1] / "operators/mla/signature.py")  # which checks a config's sizes
     words = {word for file in files for word in re.findall(r"\w+", file.read_text())}
     assert not {name.partition(".")[2] for name in names(HONOURED, REFUSED)} - words
 

@@ -7,6 +7,6 @@
 namespace fda::cpu::amx {
 
 // Any other call runs on the vector kernels.
-inline bool serves(const AttendArgs& args) { return args.shape.dtype == Dtype::kBFloat16 && args.is_plain(); }
+inline bool serves(const AttendArgs& args) { return args.shape.dtype == Dtype::kBfloat16 && args.is_plain(); }
 
 }  // namespace fda::cpu::amx

@@ -9,21 +9,21 @@ namespace fda::cpu {
 namespace {
 
 void find_positions(const MlaArgs& args) {
-  const int log2 = args.shape.page_size_log2;
+  const int page_size = args.shape.page_size();
   for (int token = 0; token < args.shape.tokens; ++token)
     std::fill_n(args.chosen.row(token), args.chosen.count, -1);
   std::vector<int> entry_of_page(args.shape.num_pages);  // an earlier sequence's is caught by looking it up
   for (int seq = 0; seq < args.shape.num_seqs; ++seq) {
     const Sequence s = plan_sequences(args.plan)[seq];
-    const int *pages = args.table.row(seq), entries = ceil_div(s.kv_len, 1 << log2);
+    const int *pages = args.table.row(seq), entries = ceil_div(s.kv_len, page_size);
     for (int entry = 0; entry < entries; ++entry) entry_of_page[pages[entry]] = entry;
     const auto position_at = [&](int index) {
       if (args.prompt[seq] > 0)
         return Range{s.q_start, s.q_start + s.q_len}.contains(index) ? s.first_position() + index - s.q_start
                                                                      : -1;
-      const int page = index >> log2;
-      if (page < 0 || page >= args.shape.num_pages) return -1;
-      const int entry = entry_of_page[page], position = entry << log2 | (index & ((1 << log2) - 1));
+      const int page = args.shape.entry_of(index);
+      if (index < 0 || page >= args.shape.num_pages) return -1;
+      const int entry = entry_of_page[page], position = entry * page_size + args.shape.offset_of(index);
       return entry < entries && pages[entry] == page && position < s.kv_len ? position : -1;
     };
     for (int token = s.q_start; token < s.q_start + s.q_len; ++token) {

@@ -40,7 +40,7 @@ class LatentCodec {
                                             : args.latent_cache.number) {}
 
   int token_bytes() const {
-    if (format_ == LatentFormat::kTiled) return sizeof(TiledLatent);
+    if (format_ == LatentFormat::kFp8DsMla) return sizeof(TiledLatent);
     return kMlaDim * (format_ == LatentFormat::kFp8 ? 1 : dtype_ == Dtype::kFloat32 ? 4 : 2);
   }
 

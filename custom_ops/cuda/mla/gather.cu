@@ -11,7 +11,7 @@ constexpr int kKeys = kKeysAtOnce * kKeysInFlight;  // of a CTA's turn, which li
 template <class T, LatentFormat kFormat>
 FDA_DEVICE uint4 read_chunk(const uint8_t* token, int chunk, float scale) {
   if (kFormat == LatentFormat::kPlain) return reinterpret_cast<const uint4*>(token)[chunk];
-  if (kFormat == LatentFormat::kTiled) {
+  if (kFormat == LatentFormat::kFp8DsMla) {
     const auto& tiled = *reinterpret_cast<const TiledLatent*>(token);
     if (const int rotary = chunk - kLatentDim / 8; rotary >= 0)
       return Chunk::widen<__nv_bfloat16>(reinterpret_cast<const uint4*>(tiled.rope)[rotary]).narrow<T>();
@@ -54,7 +54,7 @@ template <class T>
 auto kernel_for(LatentFormat format) {
   return format == LatentFormat::kPlain ? gather_kernel<T, LatentFormat::kPlain>
          : format == LatentFormat::kFp8 ? gather_kernel<T, LatentFormat::kFp8>
-                                        : gather_kernel<T, LatentFormat::kTiled>;
+                                        : gather_kernel<T, LatentFormat::kFp8DsMla>;
 }
 
 }  // namespace
@@ -65,7 +65,7 @@ using namespace fda;
 FDA_EXPORT const char* fda_mla_gather(const MlaArgs* args) {
   return guarded([&] {
     const Shape& shape = args->shape;
-    const int64_t turns = (int64_t(args->table.width) << shape.page_size_log2) / kKeys;
+    const int64_t turns = int64_t(args->table.width) * shape.page_size() / kKeys;
     if (shape.num_seqs == 0 || turns == 0) return;
     DeviceGuard guard(args->launch.device);
     // One sequence may hold nearly all the keys, so each gets many CTAs.

@@ -37,7 +37,8 @@ struct EntryOfPage {
 FDA_DEVICE void find_slots(const MlaArgs& args, int seq, int kv_len, const int (&slots)[kEach],
                            int (&positions)[kEach]) {
   __shared__ EntryOfPage table;
-  const int log2 = args.shape.page_size_log2, entries = ceil_div(kv_len, 1 << log2);
+  const Shape& shape = args.shape;
+  const int entries = ceil_div(kv_len, shape.page_size());
   int pages[kEach], cells[kEach];
   const auto load_pages = [&](int first) {
 #pragma unroll
@@ -48,7 +49,7 @@ FDA_DEVICE void find_slots(const MlaArgs& args, int seq, int kv_len, const int (
   for (int i = threadIdx.x; i < kCells; i += kThreads) table.pages[i] = table.entries[i] = -1;
   __syncthreads();
 #pragma unroll
-  for (int i = 0; i < kEach; ++i) cells[i] = slots[i] < 0 ? -1 : table.insert(slots[i] >> log2);
+  for (int i = 0; i < kEach; ++i) cells[i] = slots[i] < 0 ? -1 : table.insert(shape.entry_of(slots[i]));
   __syncthreads();
   for (int first = threadIdx.x; first < entries; first += kIndices) {
     if (first >= kIndices) load_pages(first);
@@ -61,7 +62,7 @@ FDA_DEVICE void find_slots(const MlaArgs& args, int seq, int kv_len, const int (
 #pragma unroll
   for (int i = 0; i < kEach; ++i) {
     const int entry = cells[i] < 0 ? -1 : table.entries[cells[i]];
-    const int position = entry * (1 << log2) + (slots[i] & ((1 << log2) - 1));
+    const int position = entry * shape.page_size() + shape.offset_of(slots[i]);
     positions[i] = entry >= 0 && position < kv_len ? position : -1;
   }
 }

@@ -43,7 +43,7 @@ class KeyFinder {
 
   FDA_DEVICE uint32_t live_bits() const { return __ballot_sync(~0u, key_ >= 0) % (1u << kKeys); }
   FDA_DEVICE int page() const { return page_; }
-  FDA_DEVICE int offset(const Params& p) const { return key_ & (p.shape.page_size() - 1); }
+  FDA_DEVICE int offset(const Params& p) const { return p.shape.offset_of(key_); }
   // Of no use for a key that is not live.
   FDA_DEVICE const uint8_t* token(const Params& p) const {
     const LatentPages& cache = p.latent_cache;
@@ -68,7 +68,7 @@ class KeyFinder {
   FDA_DEVICE void read_page(const Params& p, const Item& item, int key) {
     if (__any_sync(~0u, key + 1u > kv_len_)) report(p.fault, Fault::kIndex, item.seq);
     key_ = uint32_t(key) < kv_len_ ? key : -1;
-    page_ = load_if(key_ >= 0, pages_ + (uint32_t(key_) >> p.shape.page_size_log2), 0);
+    page_ = load_if(key_ >= 0, pages_ + uint32_t(p.shape.entry_of(key_)), 0);
   }
 
   const int *pages_, *indices_;

@@ -8,7 +8,7 @@ namespace fda::mla {
 
 using Element = FDA_ELEMENT;
 constexpr LatentFormat kFormat = LatentFormat(FDA_LATENT_FORMAT);
-constexpr bool kQuantised = kFormat != LatentFormat::kPlain, kTiled = kFormat == LatentFormat::kTiled;
+constexpr bool kQuantised = kFormat != LatentFormat::kPlain, kTiled = kFormat == LatentFormat::kFp8DsMla;
 
 constexpr int kTokenBytes = kTiled ? sizeof(TiledLatent) : kQuantised ? kMlaDim : 2 * kMlaDim;
 constexpr int kWarpRows = 16;

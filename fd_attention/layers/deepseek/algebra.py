@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from fd_attention.runtime import frameworks
+from fd_attention.runtime import frameworks, tracing
 from fd_attention.runtime.frameworks import Tensor
 
 
@@ -10,7 +10,7 @@ def linear(x: Tensor, weight: Tensor) -> Tensor:
     """x [..., rows, in] by weight [..., out, in], in x's dtype."""
     if not frameworks.is_paddle(x):
         return x @ weight.mT
-    if x.place.is_cpu_place():  # which has no 16-bit product
+    if not frameworks.on_gpu(x):  # the CPU has no 16-bit product
         return x.float().matmul(weight.float(), transpose_y=True).type_as(x)
     return x.matmul(weight, transpose_y=True)
 
@@ -27,6 +27,8 @@ def joined(parts: Sequence[Tensor], axis: int = -1) -> Tensor:
 def rows_of(x: Tensor, rows: Tensor) -> Tensor:
     """x[rows]. On the CPU, Paddle indexes neither 16-bit float, and has this call only for bfloat16."""
     framework = frameworks.module_of(x)
+    if x.dtype == framework.float16 and tracing.any_symbolic((x,)):  # a graph has no views
+        return rows_of(x.float(), rows).type_as(x)
     if x.dtype == framework.float16:
         return rows_of(x.view(framework.bfloat16), rows).view(x.dtype)
     return framework.index_select(x, 0, rows)
@@ -34,7 +36,8 @@ def rows_of(x: Tensor, rows: Tensor) -> Tensor:
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     wide = x.float()
-    return (wide * (wide.square().mean(-1, keepdim=True) + eps).rsqrt() * weight.float()).type_as(x)
+    # The weight comes first: Paddle 3.3's oneDNN predictor is wrong where a slice's last use is a product.
+    return (wide * weight.float() * (wide.square().mean(-1, keepdim=True) + eps).rsqrt()).type_as(x)
 
 
 def turned(x: Tensor, cos_sin: Tensor) -> Tensor:

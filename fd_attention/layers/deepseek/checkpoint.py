@@ -6,11 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fd_attention.core.formats import FP8
-from fd_attention.core.layout import DTYPES
-from fd_attention.core.mla.signature import INDEX_DIM, LATENT_DIM, MLA_DIM, ROPE_DIM
+from fd_attention.core.layout import DTYPES, FP8
 from fd_attention.layers.deepseek import storage
 from fd_attention.layers.deepseek.config import CALL, LayerConfig
+from fd_attention.operators.mla.signature import INDEX_DIM, LATENT_DIM, MLA_DIM, ROPE_DIM
 from fd_attention.runtime.frameworks import Tensor, dtype_name
 
 _BLOCK = 128  # the rows and the columns that share an entry of weight_scale_inv

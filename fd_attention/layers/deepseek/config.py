@@ -3,16 +3,17 @@
 from typing import Any
 
 from fd_attention.core.checks import positive_number, refuse_options, whole_number
-from fd_attention.core.layout import DTYPES, PAGE_SIZES, check_head_and_page
-from fd_attention.core.mla.rope import read_rope, score_scale
-from fd_attention.core.mla.signature import (
+from fd_attention.core.configs import as_object, setting
+from fd_attention.core.layout import DTYPES, check_head_dim
+from fd_attention.operators.mla.signature import (
     MAX_MLA_HEADS,
     MAX_TOP_K,
     MLA_DIM,
     ROPE_DIM,
     TILED_BYTES,
+    check_latent_sizes,
 )
-from fd_attention.fastdeploy.config import as_object, check_latent_sizes, setting
+from fd_attention.operators.mla.yarn import read_rope, score_scale
 
 CALL = "DeepseekV32MLAAttention"
 CACHE_WIDTHS = {"auto": MLA_DIM, "fp8": MLA_DIM, "fp8_ds_mla": TILED_BYTES}
@@ -36,7 +37,7 @@ class LayerConfig:
         self.hidden, self.q_rank = size("hidden_size"), size("q_lora_rank")
         self.nope_dim, self.v_dim = size("qk_nope_head_dim"), size("v_head_dim")
         for dim in (self.nope_dim + ROPE_DIM, self.v_dim):
-            check_head_and_page(f"{CALL}: the expanded form", dim, PAGE_SIZES[0])
+            check_head_dim(f"{CALL}: the expanded form", dim)
         check_latent_sizes(CALL, config)
         refuse_options(
             CALL,

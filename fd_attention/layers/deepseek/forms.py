@@ -10,15 +10,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fd_attention.core import operations
-from fd_attention.core.batch import AdapterBatch, Batch
-from fd_attention.core.checks import INT32_MAX
-from fd_attention.core.mla.operations import gather
-from fd_attention.core.mla.signature import LATENT_DIM, MLA_DIM, ROPE_DIM
-from fd_attention.core.operands import Caller, Operands, Options
+from fd_attention.core.batch import Batch
+from fd_attention.core.checks import INT32_MAX, Caller
 from fd_attention.core.plan import Lengths, LengthsForm, Metadata
 from fd_attention.layers.deepseek.algebra import joined, linear
 from fd_attention.layers.deepseek.config import CALL, LayerConfig
+from fd_attention.operators.attention import operators
+from fd_attention.operators.attention.operands import Operands, Options
+from fd_attention.operators.mla.operators import gather
+from fd_attention.operators.mla.signature import LATENT_DIM, MLA_DIM, ROPE_DIM
 from fd_attention.runtime import frameworks, gradients
 from fd_attention.runtime.frameworks import Tensor
 
@@ -35,10 +35,10 @@ class Part(NamedTuple):
 
     def batch(self, whole: Batch, packed: bool = False) -> Batch:
         """A new one for each use: its plans hold scratch, and a step may have many parts."""
-        lengths, metadata = self.lengths, whole._metadata
+        lengths, metadata = self.lengths, Metadata(whole._metadata.table)
         if packed:
             lengths, metadata = lengths._replace(form=LengthsForm.PACKED, kv=None), Metadata()
-        return AdapterBatch(_CALLER, lengths, metadata, {whole._device: whole._flag})
+        return Batch.of(_CALLER, lengths, metadata, whole._faults)
 
 
 _parts = weakref.WeakKeyDictionary[Batch, dict[tuple[int, int], list[Part]]]()
@@ -52,6 +52,8 @@ def least_expanded_rows(c: LayerConfig) -> int:
 
 def split(c: LayerConfig, batch: Batch, tokens: int, max_seqlen_q: int | None, page_size: int) -> list[Part]:
     """No parts if all is absorbed. The lengths are read once in a step, and only if it has a long prompt."""
+    if batch._lengths.form != LengthsForm.BATCH:  # a Step's ForwardMeta
+        return []
     if max_seqlen_q is None:  # on a GPU, only what the shapes prove
         max_seqlen_q = tokens // max(batch._num_seqs, 1) if batch._kernels.arch else tokens
     least = least_expanded_rows(c)
@@ -102,7 +104,7 @@ def expanded(
     part: Part, whole: Batch, q: Tensor, w_uk: Tensor, w_uv: Tensor, cache: Tensor, k_scale: Any, scale: float
 ) -> Tensor:
     """From the part's q [rows, heads, 192] to [rows, heads, 128], over all that the cache holds for it."""
-    cached, packed = gather(CALL, q, cache, part.batch(whole), k_scale), part.batch(whole, packed=True)
+    cached, packed = gather(_CALLER, q, cache, part.batch(whole), k_scale), part.batch(whole, packed=True)
     latents, rope = cached[:, :LATENT_DIM].clone(), cached[:, None, LATENT_DIM:]
     keys, (rows, heads, qk_dim), v_dim = cached.shape[0], q.shape, w_uv.shape[1]
     out = frameworks.empty(q, (rows, heads, v_dim), frameworks.dtype_name(q))
@@ -114,7 +116,7 @@ def expanded(
         k = through(w_uk[own].permute(0, 2, 1))
         k = joined([k, rope.expand([-1, k.shape[1], -1])])
         operands = Operands(q[:, own], None, None, k, through(w_uv[own]))
-        operations.attend(_CALLER, packed, operands, Options(scale=scale), out[:, own])
+        operators.attend(_CALLER, packed, operands, Options(scale=scale), out[:, own])
 
     together = max(GROUP_BYTES // (keys * (qk_dim + v_dim) * q.element_size()), 1)
     for first in range(0, heads, together):

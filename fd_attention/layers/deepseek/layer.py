@@ -3,29 +3,36 @@
 import importlib
 import itertools
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from fd_attention.core import tensors
 from fd_attention.core.batch import Batch
-from fd_attention.core.checks import describe, positive_number, whole_number
+from fd_attention.core.checks import Caller, describe, positive_number, whole_number
+from fd_attention.core.graphs import in_graphs
 from fd_attention.core.layout import check_head_and_page, model_dtypes
-from fd_attention.core.mla.calls import mla_attention, select_top_k, write_mla_cache
-from fd_attention.core.mla.rope import Rope
-from fd_attention.core.mla.signature import INDEX_BYTES, INDEX_DIM, ROPE_DIM
-from fd_attention.core.operands import Caller
-from fd_attention.core.untraced import between_graphs
 from fd_attention.layers import context
 from fd_attention.layers.deepseek import checkpoint, forms, storage
 from fd_attention.layers.deepseek.algebra import by_head, joined, linear, rms_norm, rows_of, turned
 from fd_attention.layers.deepseek.config import CACHE_WIDTHS, CALL, LayerConfig, check_choice
-from fd_attention.runtime import frameworks
+from fd_attention.operators.attention.kernels import Variant
+from fd_attention.operators.mla import operators
+from fd_attention.operators.mla.calls import write_mla_cache
+from fd_attention.operators.mla.signature import INDEX_BYTES, INDEX_DIM, ROPE_DIM, Operands, Options
+from fd_attention.operators.mla.yarn import Yarn
+from fd_attention.runtime import frameworks, tracing
 from fd_attention.runtime.frameworks import Tensor, dtype_name
-from fd_attention.runtime.libraries import Variant
 
-_CALLER = Caller(CALL, new="cu_seqlens_q", kv="context_lens", table="block_tables", slots="slot_mapping")
+_CALLER = Caller(
+    CALL,
+    new="cu_seqlens_q",
+    kv="context_lens",
+    table="block_tables",
+    slots="slot_mapping",
+    selection="topk_indices_buffer",
+)
 
 
 class DeepseekV32MLAAttentionImpl:
@@ -112,7 +119,7 @@ class DeepseekV32MLAAttentionImpl:
         kinds += [(INDEX_BYTES, "uint8")] * bool(c.index_heads)
         return tuple(frameworks.zeros(self.o_proj, (*pages, width), dtype) for width, dtype in kinds)
 
-    @between_graphs
+    @in_graphs
     def forward(self, positions: Tensor, hidden_states: Tensor) -> Tensor:
         """One step, within forward_context(). Returns [tokens, hidden_size], to be summed over the ranks.
 
@@ -120,6 +127,7 @@ class DeepseekV32MLAAttentionImpl:
             positions: int64 or int32 [tokens], for RoPE.
             hidden_states: [tokens, hidden_size]. Padding rows may hold anything, and give 0.
         """
+        tracing.leave_sot(recursive=True)
         c, step = self._config, context.current.get()
         if step is None:
             raise ValueError(f"{CALL}: call the layer within forward_context()")
@@ -129,14 +137,22 @@ class DeepseekV32MLAAttentionImpl:
             return frameworks.zeros(hidden_states, (tokens, c.hidden), c.dtype)
         batch = context.batch_of(_CALLER, c.layer_num, metadata, positions)
         cache, index_cache = self._caches(step.kv_caches)
-        indices = self._selection(hidden_states)
+        selection = self._selection(hidden_states)
         if c.top_k:
-            context.pass_selection(CALL, c.layer_num, self.topk_indices_buffer, bool(c.index_heads))
+            context.pass_selection(CALL, c.layer_num, selection, bool(c.index_heads))
         longest = getattr(metadata, "max_seqlen_q", None)
         longest = None if longest is None else whole_number(CALL, "max_seqlen_q", longest, 0)
-        table = frameworks.constant(hidden_states, Rope.table, c.rope, c.positions)
 
-        inputs = linear(hidden_states, self.input_proj)
+        def held(name: str) -> Tensor:
+            return tracing.in_graph_of(hidden_states, self, getattr(self, name, None))
+
+        def constant(make: Callable[..., Any], *arguments: Any) -> Tensor:
+            return tracing.in_graph_of(
+                hidden_states, self, frameworks.constant(hidden_states, make, *arguments)
+            )
+
+        table = constant(Yarn.table, c.rope, c.positions)
+        inputs = linear(hidden_states, held("input_proj"))
         ends = itertools.accumulate(checkpoint.input_widths(c), initial=0)
         latent, k_rope, index_k, q_latent, index_weights = (
             inputs[:, a:b] for a, b in itertools.pairwise(ends)
@@ -144,52 +160,59 @@ class DeepseekV32MLAAttentionImpl:
         index_operands = {}
         if c.index_heads:
             index_operands = {"index_k": index_k, "index_cache": index_cache}
-            index_operands |= {name: getattr(self, name) for name in ("index_norm", "index_bias")}
+            index_operands |= {name: held(name) for name in ("index_norm", "index_bias")}
         write_mla_cache(
-            latent, k_rope, cache, batch, k_scale=self._k_scale, norm=self.kv_norm, eps=c.eps, cos_sin=table,
-            index_interleaved=c.index_interleaved, **index_operands,
+            latent, k_rope, cache, batch, k_scale=self._k_scale, norm=held("kv_norm"), eps=c.eps,
+            cos_sin=table, index_interleaved=c.index_interleaved, **index_operands,
         )  # fmt: skip
 
-        q_latent = rms_norm(q_latent, self.q_norm, c.eps)
+        q_latent = rms_norm(q_latent, held("q_norm"), c.eps)
         if c.index_heads:  # the model's two constant factors on the scores change no choice
-            index_q = linear(q_latent, self.index_q_proj).reshape([tokens, c.index_heads, INDEX_DIM])
-            indices = select_top_k(
-                index_q, index_weights, index_cache, batch, top_k=c.top_k, cos_sin=table,
-                interleaved=c.index_interleaved, out=indices,
-            )  # fmt: skip
-        q = linear(q_latent, self.q_b_proj).reshape([tokens, len(c.heads), c.nope_dim + ROPE_DIM])
+            index_q = linear(q_latent, held("index_q_proj")).reshape([tokens, c.index_heads, INDEX_DIM])
+            operands = Operands(
+                index_q, index_cache=index_cache, cos_sin=table, weights=index_weights, selection=selection
+            )
+            options = Options(index_neox=not c.index_interleaved, top_k=c.top_k, max_positions=c.positions)
+            chosen = operators.select(_CALLER, batch, operands, options)
+            selection = chosen[0] if selection is None else selection
+        q = linear(q_latent, held("q_b_proj")).reshape([tokens, len(c.heads), c.nope_dim + ROPE_DIM])
         # A padding row's position may be anything. The planner has checked the others.
         q_rope = turned(q[..., c.nope_dim :], rows_of(table, positions.clip(0, c.positions - 1)))
         parts = []
-        if not self._invariant:  # a warm-up compiles the expanded form's kernel, even with no long prompt
-            batch._kernels.attend(Variant(c.dtype, c.nope_dim + ROPE_DIM, c.v_dim))
+        # A static graph cannot read the lengths, and so absorbs every row.
+        if not (self._invariant or tracing.any_symbolic((hidden_states,))):
+            # A warm-up compiles the expanded form's kernel, even with no long prompt.
+            batch._kernels.entry("attend", Variant(c.dtype, c.nope_dim + ROPE_DIM, c.v_dim))
             parts = forms.split(c, batch, tokens, longest, cache.shape[1])
-        out = self._attend(q[..., : c.nope_dim], q_rope, cache, indices, batch, parts)
-        return linear(out.reshape([tokens, -1]), self.o_proj)
+        weights = [
+            storage.decode(self._kv_b_dtype, held(name), held(f"{name}_scale"), q, constant)
+            for name in ("w_uk", "w_uv")
+        ]
+        out = self._attend(q[..., : c.nope_dim], q_rope, weights, cache, selection, batch, parts)
+        return linear(out.reshape([tokens, len(c.heads) * c.v_dim]), held("o_proj"))
 
     def _attend(
-        self, q: Tensor, q_rope: Tensor, cache: Tensor, indices: Tensor, batch: Batch, parts: list[forms.Part]
-    ) -> Tensor:
+        self, q: Tensor, q_rope: Tensor, weights: list[Tensor], cache: Tensor, selection: Tensor,
+        batch: Batch, parts: list[forms.Part],
+    ) -> Tensor:  # fmt: skip
         """[tokens, heads, v_head_dim]."""
-        w_uk, w_uv = (
-            storage.decode(self._kv_b_dtype, getattr(self, name), getattr(self, f"{name}_scale", None), q)
-            for name in ("w_uk", "w_uv")
-        )
-        scale, k_scale = self._config.scale, self._k_scale
+        (w_uk, w_uv), scale, k_scale = weights, self._config.scale, self._k_scale
+        options = Options(scale, k_scale, invariant=self._invariant, max_positions=self._config.positions)
 
-        def absorbed(batch: Batch, q: Tensor, q_rope: Tensor, indices: Tensor) -> Tensor:
-            q = joined([by_head(q, w_uk), q_rope])
-            options: dict[str, Any] = {"indices": indices, "k_scale": k_scale, "invariant": self._invariant}
-            return by_head(mla_attention(q, cache, batch, scale=scale, **options), w_uv)
+        def absorbed(batch: Batch, q: Tensor, q_rope: Tensor, selection: Tensor) -> Tensor:
+            operands = Operands(joined([by_head(q, w_uk), q_rope]), latent_cache=cache, selection=selection)
+            return by_head(operators.attend(_CALLER, batch, operands, options)[0], w_uv)
 
         def attend(part: forms.Part) -> Tensor:
             own = rows_of(q, part.rows), rows_of(q_rope, part.rows)
             if part.lengths.key_starts is not None:
                 return forms.expanded(part, batch, joined(own), w_uk, w_uv, cache, k_scale, scale)
-            return absorbed(part.batch(batch), *own, None if indices is None else rows_of(indices, part.rows))
+            return absorbed(
+                part.batch(batch), *own, None if selection is None else rows_of(selection, part.rows)
+            )
 
         if not parts:
-            return absorbed(batch, q, q_rope, indices)
+            return absorbed(batch, q, q_rope, selection)
         order = joined([part.rows for part in parts]).argsort()
         return rows_of(joined([attend(part) for part in parts], 0), order)
 
@@ -199,6 +222,10 @@ class DeepseekV32MLAAttentionImpl:
         for name, tensor in (("positions", positions), ("hidden_states", hidden_states)):
             if frameworks.module_of(tensor).__name__ != self._framework:
                 raise TypeError(f"{CALL}: {name} must be a {self._framework} tensor, as the weights are")
+        if tracing.any_symbolic((hidden_states,)):
+            if (dtype := dtype_name(hidden_states)) != self._config.dtype:
+                raise TypeError(f"{CALL}: hidden_states has dtype {dtype}, but must be {self._config.dtype}")
+            return
         arguments = describe(CALL, o_proj=self.o_proj, hidden_states=hidden_states, positions=positions)
         for name in ("hidden_states", "o_proj"):
             arguments.expect_dtype(name, self._config.dtype)
@@ -220,13 +247,15 @@ class DeepseekV32MLAAttentionImpl:
         return caches[0], caches[1] if c.index_heads else None
 
     def _selection(self, hidden_states: Tensor) -> Tensor | None:
-        """This step's rows of the buffer."""
+        """The buffer, checked before the layer writes its cache."""
         buffer, top_k, tokens = self.topk_indices_buffer, self._config.top_k, hidden_states.shape[0]
         if buffer is None or not top_k:
             return None
+        if tracing.any_symbolic((hidden_states,)):
+            return buffer
         arguments = describe(CALL, hidden_states=hidden_states, topk_indices_buffer=buffer)
         rows = arguments.expect("topk_indices_buffer", ("tokens", top_k), "int32").shape[0]
         arguments.expect_dense("topk_indices_buffer", rows * top_k, "int32")
         if rows < tokens:
             raise arguments.error(f"topk_indices_buffer has {rows} rows, but the step has {tokens} tokens")
-        return buffer[:tokens]
+        return buffer

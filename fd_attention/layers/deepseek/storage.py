@@ -1,13 +1,14 @@
 """W_UK and W_UV in fp8 or MXFP4. Both are storage only: a product takes them in the model's dtype."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fd_attention.core.formats import FP8
+from fd_attention.core.layout import FP8
 from fd_attention.layers.deepseek.algebra import rows_of
-from fd_attention.runtime import frameworks
+from fd_attention.runtime import frameworks, tracing
 from fd_attention.runtime.frameworks import Tensor
 
 FORMATS = ("auto", "fp8", "mxfp4")
@@ -46,18 +47,28 @@ def encode(format: str, weight: NDArray[np.float32], heads: slice, like: Tensor)
     return {"": codes[..., ::2] | codes[..., 1::2] << 4, "_scale": (exponent[..., 0] + 127).astype(np.uint8)}
 
 
-def decode(format: str, codes: Tensor, scale: Tensor | None, like: Tensor) -> Tensor:
-    """In `like`'s dtype."""
+def decode(
+    format: str, codes: Tensor, scale: Tensor | None, like: Tensor, constant: Callable[..., Tensor]
+) -> Tensor:
+    """In `like`'s dtype. constant(make) is the array make() on its device."""
     if format == "auto":
         return codes
+    if format == "fp8" and tracing.any_symbolic((codes,)):  # a graph has no views
+        return (rows_of(constant(_e4m3), codes.flatten().int()).reshape(codes.shape) * scale).type_as(like)
     if format == "fp8":
         return (codes.view(getattr(frameworks.module_of(codes), FP8)).float() * scale).type_as(like)
     assert scale is not None
     pairs, powers = (
-        rows_of(frameworks.constant(like, table), x.flatten().int())
-        for table, x in ((_pairs, codes), (_powers, scale))
+        rows_of(constant(table), x.flatten().int()) for table, x in ((_pairs, codes), (_powers, scale))
     )
     return (pairs.reshape([-1, GROUP]) * powers[:, None]).reshape([*codes.shape[:2], -1]).type_as(like)
+
+
+def _e4m3() -> NDArray[np.float32]:
+    """The value of each byte that encode() gives."""
+    exponent, units = np.divmod(np.arange(128), 8)
+    values = np.where(exponent, np.ldexp(8.0 + units, exponent - 10), units / 512)
+    return np.append(values, -values).astype(np.float32)
 
 
 def _pairs() -> NDArray[np.float32]:

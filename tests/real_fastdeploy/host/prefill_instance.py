@@ -15,9 +15,9 @@ import numpy as np
 import paddle
 from worker import Worker, make_config
 
-from fd_attention.signals import destinations
+from fd_attention.integrations.fastdeploy.signals import destinations
 
-sys.path.append(str(Path(__file__).parents[2]))
+sys.path.append(str(Path(__file__).parents[2] / "support"))
 import messager
 
 _PATIENCE_SECONDS = 20

@@ -37,7 +37,7 @@ def teach(model, steps, capability=9, **options):
     worker = Worker(make_config(model, **options))
     if worker.config.graph_opt_config.graph_opt_level:
         worker.warm_up()
-    from fd_attention.static import description
+    from fd_attention.integrations.static import description
 
     lesson = _Lesson(worker, dict(np.load(Path(model, "expected.npz"))))
     with mock.patch.object(description, "decode", wraps=description.decode) as static_op:

@@ -54,7 +54,7 @@ struct Schedule {
   int64_t bytes = 0;
 
   Schedule(const MlaArgs& args, int most_group_tokens) {
-    const int64_t span = least<int64_t>(int64_t(args.table.width) << args.shape.page_size_log2, kMaxKvLen);
+    const int64_t span = least<int64_t>(int64_t(args.table.width) * args.shape.page_size(), kMaxKvLen);
     const int64_t tokens = args.shape.tokens, longest = align_up(most<int64_t>(span, 1), kTileKeys);
     group_tokens = least<int64_t>(most<int64_t>(kBufferScores / 2 / longest, 1), most_group_tokens);
     buffer = most(kBufferScores, 2 * longest), wave_space = buffer - group_tokens * longest;

@@ -85,13 +85,13 @@ class KeyStream {
 
   // Looks up the pages of the next 32 tiles to copy.
   FDA_DEVICE void load_pages() {
-    page_ = args_.table.row(seq_)[least(key_ + lane_ * kTileKeys, end_ - 1) >> args_.shape.page_size_log2];
+    page_ = args_.table.row(seq_)[args_.shape.entry_of(least(key_ + lane_ * kTileKeys, end_ - 1))];
   }
 
   // Starts to copy the next tile, which is the `turn`-th since load_pages().
   FDA_DEVICE void refill(int turn) {
     const IndexPages& cache = args_.index_cache;
-    const uint32_t offset = key_ & (cache.page_size - 1), to = held(codes_in_ + stage_row() * kIndexDim);
+    const uint32_t offset = args_.shape.offset_of(key_), to = held(codes_in_ + stage_row() * kIndexDim);
     const uint8_t* from = cache_ + __shfl_sync(~0u, page_, turn) * uint64_t(cache.page_bytes);
     // Four rows further on, the swizzle differs by 64 bytes. codes_in_ is one chunk off, so that every
     // address ends in an XOR: CUDA 13's ptxas misencodes a copy with a cache hint and a uniform term in its

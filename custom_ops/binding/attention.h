@@ -1,0 +1,172 @@
+// The calls behind fd_attention/operators/attention/operators.py.
+#pragma once
+
+#include <string_view>
+
+#include "binding/plan.h"
+
+namespace fda {
+
+// A layer's arguments, which follow those of its plan.
+struct Layer {
+  Reader& r;
+  const Planned& p;
+  AttentionNumbers n = r.unpack<AttentionNumbers>();
+  AttentionOperands t = {r};
+  Pages key_cache = pages(t.key_cache, p.shape.qk_dim, t.k_scale, n.k_scale, t.k_write, t.k_zero);
+  Pages value_cache = pages(t.value_cache, p.shape.v_dim, t.v_scale, n.v_scale, t.v_write, t.v_zero);
+
+  Pages pages(const Argument& cache, int dim, const Argument& read, float number, const Argument& write,
+              const Argument& zero) const {
+    // Frameworks give an axis of size 1 any stride, and TMA wants an aligned one.
+    const auto stride = [&](const Argument& x, int axis, int64_t other) {
+      return x.size(axis) > 1 ? x.stride(axis) : other;
+    };
+    if (p.shape.contiguous())
+      return {cache.data(), stride(cache, 0, dim), stride(cache, 1, dim), stride(cache, 0, dim)};
+    Scales scales = {read.floats(), number, write.floats(), zero.floats()};
+    if (by_token(p.shape.format))
+      scales.page_stride = stride(read, 0, 0), scales.head_stride = stride(read, 1, 0);
+    else
+      scales.head_stride = by_channel(p.shape.format) ? dim : 1;
+    const int64_t row = cache.stride(2);
+    return {cache.data(), stride(cache, 0, row), stride(cache, 1, row), row, scales};
+  }
+
+  Prologue prologue() const {
+    Prologue prologue = {t.input_scale.data<float>(), t.bias.data(), t.rope.floats()};
+    if (const int axes = t.rope.ndim(); axes == 2) {  // [positions, cosines then sines]
+      prologue.sin = t.rope.floats(n.rotary_dim / 2);
+      prologue.rope_stride = t.rope.stride(0);
+    } else if (t.rope) {  // [2, 1, positions, 1, columns], or one of those for each sequence
+      prologue.sin = t.rope.floats(t.rope.stride(axes - 5));
+      prologue.rope_stride = t.rope.stride(axes - 3);
+      prologue.rope_seq_stride = axes == 6 ? t.rope.stride(0) : 0;
+    }
+    prologue.rotary_dim = n.rotary_dim, prologue.neox = n.neox, prologue.norm_first = n.norm_first;
+    if (n.has_rope_axes) {
+      prologue.positions = p.metadata.positions.integers();
+      std::copy(n.rope_axes.begin(), n.rope_axes.end(), prologue.axes);
+    }
+    prologue.q_norm = {t.q_norm.floats(), n.q_eps}, prologue.k_norm = {t.k_norm.floats(), n.k_eps};
+    return prologue;
+  }
+
+  // A q of two axes is fused, and holds k and v too.
+  WriteArgs write_args() const {
+    const Shape& s = p.shape;
+    const bool fused = t.q.ndim() == 2;
+    // Python's checks are remembered by shape, and so see no address.
+    if ((fused || t.k) &&
+        (key_cache.data == value_cache.data || (by_token(s.format) && t.k_scale.data() == t.v_scale.data())))
+      TVM_FFI_THROW(ValueError)
+          << "cache write: K and V are given the same memory, for their caches or scales";
+    WriteArgs args = {p.launch, s, t.q.rows(s.qk_dim),
+                      (fused ? t.q : t.k).rows(s.qk_dim, s.fused_column(s.q_heads)),
+                      (fused ? t.q : t.v).rows(s.v_dim, s.fused_column(s.q_heads + s.kv_heads))};
+    args.key_cache = key_cache, args.value_cache = value_cache;
+    args.prologue = prologue(), args.plan = p.plan;
+    return args;
+  }
+
+  // On a GPU the kernels look for themselves.
+  bool refuses_scales() const {
+    const bool bad = p.launch.device < 0 && has_bad_scale(p.shape, key_cache, value_cache);
+    if (bad) report(*plan_flag(p.plan, p.shape), Fault::kScale, 0);
+    return bad;
+  }
+};
+
+// A layer's work, in one call to spare the host's time: the write if asked for, attention if there is an
+// `out`, and then the quantised copy of that if there is one. The write leaves q in `spare`, or else in
+// `out`.
+inline void attention(ffi::PackedArgs arguments, ffi::Any*) {
+  Reader r(arguments);
+  const Planned p = {r};
+  const AttentionWork work = {r};
+  const Layer layer = {r, p};
+  const AttentionNumbers& n = layer.n;
+  const AttentionOperands& t = layer.t;
+  const Argument& finished_q = !work.writes ? t.q : work.spare ? work.spare : work.out;
+  const Shape& s = p.shape;
+  if (layer.refuses_scales()) return;
+  if (work.writes) {
+    WriteArgs args = layer.write_args();
+    args.q_out = finished_q.rows(s.qk_dim);
+    call<WriteFunction>(n.write, &args);
+  }
+  if (work.out) {
+    const AttendArgs args = {p.launch,
+                             s,
+                             p.mask(),
+                             finished_q.rows(s.qk_dim),
+                             work.out.rows(s.v_dim),
+                             layer.key_cache,
+                             layer.value_cache,
+                             p.table(),
+                             n.scale,
+                             n.soft_cap,
+                             t.slopes.floats(),
+                             t.sinks.floats(),
+                             work.lse.data<float>(),
+                             p.plan,
+                             work.plan_settled || work.writes,
+                             p.layout.blocks};
+    TVM_FFI_ICHECK(args.mask.is_plain() || args.q.data != args.out.data);
+    call<AttendFunction>(n.attend, &args);
+    if (!args.mask.is_plain()) call<AttendFunction>(n.recompute, &args);
+  }
+  if (work.quantised) {
+    const QuantiseArgs args = {p.launch,
+                               s,
+                               work.out.data(),
+                               work.quantised.data<uint8_t>(),
+                               n.out_fp8,
+                               t.shift.floats(),
+                               t.smooth.floats(),
+                               n.out_scale,
+                               n.out_lowest,
+                               n.out_highest,
+                               p.plan};
+    call<QuantiseFunction>(n.quantise, &args);
+  }
+}
+
+// attention(), if the operands and the context are still those that were checked and planned for. Returns
+// whether so. It takes the records that begin with the operands', the function and the result of context(),
+// and then the arguments of attention().
+inline void attention_again(ffi::PackedArgs arguments, ffi::Any* result) {
+  constexpr int kOwn = 3;
+  const auto records = arguments[0].cast<ffi::Bytes>();
+  const std::string now = records_of(arguments.Slice(arguments.size() - AttentionOperands::kCount));
+  const bool same =
+      std::string_view(records.data(), records.size()).substr(0, now.size()) == now &&
+      context(arguments[kOwn].cast<Tensor>(), arguments[1].cast<int64_t>()) == arguments[2].cast<int64_t>();
+  if (same) attention(arguments.Slice(kOwn), result);
+  *result = same;
+}
+
+// The write, which also leaves its results in the fused `finished`, and then the gather into k and v.
+inline void write_and_gather(ffi::PackedArgs arguments, ffi::Any*) {
+  Reader r(arguments);
+  const Planned p = {r};
+  const Argument finished = r, k = r, v = r;
+  const Layer layer = {r, p};
+  const Shape& s = p.shape;
+  if (layer.refuses_scales()) return;
+  WriteArgs write = layer.write_args();
+  write.q_out = finished.rows(s.qk_dim);
+  write.k_out = finished.rows(s.qk_dim, s.fused_column(s.q_heads));
+  write.v_out = finished.rows(s.v_dim, s.fused_column(s.q_heads + s.kv_heads));
+  call<WriteFunction>(layer.n.write, &write);
+  const GatherArgs gather = {p.launch,    s,           write.key_cache,  write.value_cache, p.table(),
+                             write.k_out, write.v_out, k.rows(s.qk_dim), v.rows(s.v_dim),   int(k.size(0)),
+                             p.plan};
+  call<GatherFunction>(layer.n.gather, &gather);
+}
+
+}  // namespace fda
+
+FDA_BIND(attention);
+FDA_BIND(attention_again);
+FDA_BIND(write_and_gather);

@@ -1,0 +1,1 @@
+"""The hosts: FastDeploy, paddleformers and Paddle's static graphs."""

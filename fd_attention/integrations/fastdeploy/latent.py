@@ -1,0 +1,194 @@
+"""What the backends for MLA_ATTN and DSA_ATTN share. The model has done the norms and RoPE."""
+
+import logging
+from typing import Any
+
+from fd_attention.core.checks import (
+    Arguments,
+    Caller,
+    UnsupportedOptionError,
+    describe,
+    refuse_options,
+    whole_number,
+)
+from fd_attention.core.graphs import between_graphs
+from fd_attention.core.layout import check_head_and_page, model_dtypes
+from fd_attention.core.steps import LayerOrder
+from fd_attention.integrations.fastdeploy import attributes, config
+from fd_attention.integrations.fastdeploy.base import Backend
+from fd_attention.integrations.fastdeploy.host_tensors import host_view, max_lengths
+from fd_attention.integrations.fastdeploy.latent_step import LatentStep
+from fd_attention.integrations.fastdeploy.step import CALLER, describes, kernels_name
+from fd_attention.operators.mla.signature import (
+    LATENT_DIM,
+    MAX_MLA_HEADS,
+    ROPE_DIM,
+    TILED_BYTES,
+    check_latent_sizes,
+)
+from fd_attention.operators.mla.yarn import score_scale
+from fd_attention.runtime import frameworks, settings
+from fd_attention.runtime.frameworks import Tensor
+
+_NAMES = CALLER.names | {"q": "q", "key_cache": "k", "value_cache": "v", "key_starts": "cu_seqlens_k"}
+# What a layer may ask of other backends.
+_LAYER_TENSORS = ("qkv_bias", "qkv_scale", "sinks", "alibi_slopes", "q_norm_weight", "k_norm_weight")
+_LAYER_NUMBERS = ("sliding_window", "logits_soft_cap", "out_scale")
+Write = tuple[Tensor, Tensor, Tensor]  # the first arguments of write_mla_cache()
+_log = logging.getLogger("fd_attention")
+
+
+class LatentBackend(Backend):
+    _quant_types: tuple[str | None, ...]  # that name its one format
+    _caches_per_layer: int
+    _cache_width: int
+
+    def __init__(
+        self,
+        fd_config: Any,
+        kv_num_heads: int,
+        num_heads: int,
+        head_dim: int,
+        encoder_block_shape_q: int = -1,
+        decoder_block_shape_q: int = -1,
+    ) -> None:
+        """`num_heads` is this rank's. As in FastDeploy, the other numbers do not apply to MLA."""
+        super().__init__(fd_config)
+        call, model = self._call, fd_config.model_config
+        self._caller = Caller(call, **_NAMES)
+        self.num_heads = whole_number(call, "num_heads", num_heads, 1, MAX_MLA_HEADS)
+        self.block_size: int = fd_config.cache_config.block_size
+        nope_dim = whole_number(call, "qk_nope_head_dim", getattr(model, "qk_nope_head_dim", None), 1)
+        self.qk_head_dim = nope_dim + ROPE_DIM
+        self._v_dim = whole_number(call, "v_head_dim", getattr(model, "v_head_dim", self.qk_head_dim), 1)
+        for dim in (self.qk_head_dim, self._v_dim):
+            check_head_and_page(f"{call}: fd_config", dim, self.block_size)
+        self.attn_softmax_scale = score_scale(nope_dim, getattr(model, "rope_scaling", None) or {})
+        check_latent_sizes(call, model)
+        config.refuse_windows(call, fd_config)
+        refuse_options(call, **{"causal=False": not getattr(model, "causal", True)})
+        if isinstance(quant_type := config.setting(fd_config, "quant_config", "kv_cache_quant_type"), str):
+            self._check_format(quant_type)
+        self._invariant = settings.switch("FD_DETERMINISTIC_MODE")
+        self._check_config(fd_config)
+
+    def _begin_step(self, forward_meta: Any) -> LatentStep:
+        """Fills the max_len_tensor_cpu on which the model branches. That waits for the device."""
+        step = self._start_step(forward_meta)
+        target = getattr(forward_meta, "max_len_tensor_cpu", None)
+        if target is not None and not step.is_captured:
+            maxima = host_view(self._call, "max_len_tensor_cpu", target, 6)
+            maxima[:] = max_lengths(*step.host)
+            step.absorbs_prompts = self._absorbs_prompts(step)
+            if step.absorbs_prompts:
+                maxima[1] = 0  # so that the model makes no call for prompts
+        return step
+
+    @between_graphs
+    def forward_mixed(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        qkv: Tensor,
+        compressed_kv: Tensor,
+        k_pe: Tensor,
+        layer: Any,
+        forward_meta: Any,
+    ) -> Tensor:
+        """Stores compressed_kv [tokens, 512] and k_pe [tokens, 1, 64], and attends as the class describes."""
+        refuse_options(self._call, qkv=qkv)
+        self._check_layer(layer)
+        layer_id = whole_number(self._call, "layer_id", layer.layer_id, 0)
+        cache = self._cache(layer_id, forward_meta)
+        arguments = describe(self._call, q=q, k=k, v=v, compressed_kv=compressed_kv, k_pe=k_pe, cache=cache)
+        latent = arguments.expect("compressed_kv", ("tokens", LATENT_DIM), *model_dtypes(arguments.device))
+        arguments.expect("k_pe", (latent.shape[0], 1, ROPE_DIM), latent.dtype)
+        shape = ("pages", 1, self.block_size, self._cache_width)
+        arguments.expect("cache", shape, "uint8" if self._cache_width == TILED_BYTES else latent.dtype)
+        result = self._check_call(arguments, latent.shape[0], latent.dtype, forward_meta)
+        has_prompts = not self._is_for_decodes(k)
+        if latent.shape[0]:
+            step = self._step(forward_meta, (layer_id, not has_prompts))
+            step.absorbs_prompts &= not has_prompts  # a model that makes both calls all the same
+            has_prompts |= step.absorbs_prompts
+            out = self._run(step, q, k, v, (compressed_kv, k_pe[:, 0], cache[:, 0]), forward_meta)
+        else:  # an empty micro-batch comes with no lengths or table
+            out = frameworks.empty(q, (0, *result), latent.dtype)
+        if has_prompts:
+            self._signals.announce(layer_id, forward_meta)
+        return out
+
+    forward_decode = forward_extend = forward_mixed
+
+    def _check_config(self, fd_config: Any) -> None:
+        raise NotImplementedError
+
+    def _absorbs_prompts(self, step: LatentStep) -> bool:
+        return False
+
+    def _is_for_decodes(self, k: Tensor) -> bool:
+        return False
+
+    def _check_call(
+        self, arguments: Arguments, tokens: int, dtype: str, forward_meta: Any
+    ) -> tuple[int, ...]:
+        """Returns the shape of a token's result."""
+        raise NotImplementedError
+
+    def _run(
+        self, step: LatentStep, q: Tensor, k: Tensor, v: Tensor, write: Write, forward_meta: Any
+    ) -> Tensor:
+        raise NotImplementedError
+
+    def _step(self, forward_meta: Any, call: tuple[int, bool]) -> LatentStep:
+        step = getattr(forward_meta, "fd_attention_metadata", None)
+        if not (isinstance(step, LatentStep) and describes(step.every, forward_meta)):
+            step = self._start_step(forward_meta)
+        elif step.order.begins_step(call):
+            absorbs_prompts, step = step.absorbs_prompts, self._start_step(forward_meta)
+            step.absorbs_prompts = absorbs_prompts  # as max_len_tensor_cpu still says
+        step.order, step._begun_by = LayerOrder(call), None
+        return step
+
+    def _start_step(self, forward_meta: Any) -> LatentStep:
+        masks = {name: getattr(forward_meta, name, None) for name in ("attn_mask", "attn_mask_offsets")}
+        refuse_options(self._call, **masks)
+        step = LatentStep(
+            self._caller, forward_meta, self._faults[getattr(forward_meta, "tbo_microbatch_id", None)]
+        )
+        forward_meta.fd_attention_metadata = None
+        self._check_step(step)
+        forward_meta.fd_attention_metadata = step
+        if self._announces:
+            self._announces, mode = False, "on" if self._invariant else "off"
+            _log.info("%s runs %s; invariant mode: %s", self._call, kernels_name(step.every), mode)
+        return step
+
+    def _check_step(self, step: LatentStep) -> None:
+        pass
+
+    def _cache(self, layer_id: int, forward_meta: Any) -> Tensor:
+        caches, per_layer = getattr(forward_meta, "caches", None) or [], self._caches_per_layer
+        if per_layer * (layer_id + 1) > len(caches):
+            raise ValueError(
+                f"{self._call}: layer_id is {layer_id}, but forward_meta.caches has {len(caches)} tensors, "
+                f"{per_layer} for each layer"
+            )
+        return caches[per_layer * layer_id]
+
+    def _check_layer(self, layer: Any) -> None:
+        get = attributes.reader(layer)
+        asked = {name: get(name, None) for name in _LAYER_TENSORS}
+        refuse_options(self._call, **asked, **{name: (get(name, 0) or 0) > 0 for name in _LAYER_NUMBERS})
+        self._check_format(get("cache_quant_type_str", None))
+
+    def _check_format(self, quant_type: str | None) -> None:
+        if quant_type not in self._quant_types:
+            raise UnsupportedOptionError(
+                f"{self._call}: a cache quantised as {quant_type!r} is not supported"
+            )
+
+    def _latent_shape(self, pages: int, quant_type: str | None) -> list[int]:
+        self._check_format(quant_type)
+        return [pages, 1, self.block_size, self._cache_width]

@@ -1,0 +1,246 @@
+"""FastDeploy's description of an attention layer as the core's operands and options.
+
+The backend and the ops both come through translate(), so each convention is read in one place.
+"""
+
+import functools
+import numbers
+from typing import Any
+
+from fd_attention.core.batch import Batch
+from fd_attention.core.checks import Caller, UnsupportedOptionError, describe
+from fd_attention.core.layout import FP8
+from fd_attention.core.masks import check_window
+from fd_attention.operators.attention.operands import Operands, Options
+from fd_attention.operators.attention.operators import write_and_attend
+from fd_attention.runtime import frameworks
+from fd_attention.runtime.frameworks import Tensor, dtype_name
+
+BY_TOKEN = "block_wise_fp8"
+# By a layer's cache_quant_type_str, and by the name that the config gives the same format.
+LAYER_FORMATS = {
+    "none": "plain",
+    "cache_int8": "int8",
+    "cache_fp8": "fp8",
+    BY_TOKEN: "fp8_by_token",
+    "cache_int4_zp": "int4",
+}
+CONFIG_FORMATS = {"none": "plain", "int8": "int8", FP8: "fp8", BY_TOKEN: "fp8_by_token", "int4_zp": "int4"}
+COMPUTE_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+_OUTPUT_DTYPES = {127: "int8", 448: FP8}
+
+# What errors call the core's fields, in append_attention's words: Caller(call, **NAMES | your own).
+NAMES = {
+    "new": "seq_lens_this_time", "kv": "seq_lens_decoder", "prompt": "seq_lens_encoder",
+    "table": "block_tables", "tree": "attn_mask", "offsets": "mask_offset",
+    "q": "qkv", "input_scale": "qkv_scale", "bias": "qkv_bias", "rope": "rotary_embs",
+    "q_norm": "q_norm_weight", "k_norm": "k_norm_weight", "q_eps": "rms_norm_eps", "k_eps": "rms_norm_eps",
+    "cache_format": "cache_quant_type", "k_write": "k_quant_scale", "v_write": "v_quant_scale",
+    "k_scale": "k_dequant_scale", "v_scale": "v_dequant_scale", "output": "out_linear_in_scale",
+    "k_zero": "cache_k_zp", "v_zero": "cache_v_zp", "shift": "linear_shift", "smooth": "linear_smooth",
+    "compute_dtype": "compute_type", "sink_keys": "sink_size", "slopes": "alibi_slopes",
+    "soft_cap": "logits_soft_cap", "window": "sliding_window",
+}  # fmt: skip
+
+
+def translate(
+    caller: Caller,
+    qkv: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    sizes: tuple[int, int, int],
+    page_size: int | None = None,
+    rotary_embs: Tensor = None,
+    use_neox_rotary_style: bool = False,
+    rope_3d: bool = False,
+    qkv_bias: Tensor = None,
+    sinks: Tensor = None,
+    causal: bool = True,
+    sliding_window: int | None = 0,
+    invariant: bool = False,
+    alibi_slopes: Tensor = None,
+    logits_soft_cap: float | None = None,
+    q_norm_weight: Tensor = None,
+    k_norm_weight: Tensor = None,
+    rms_norm_eps: float = 1e-6,
+    cache_quant_type: str | None = "none",
+    k_quant_scale: Tensor = None,
+    v_quant_scale: Tensor = None,
+    k_dequant_scale: Tensor = None,
+    v_dequant_scale: Tensor = None,
+    cache_k_zp: Tensor = None,
+    cache_v_zp: Tensor = None,
+    qkv_scale: Tensor = None,
+    compute_type: str = "bf16",
+    out_linear_in_scale: float | None = -1.0,
+    quant_max_bound: float | None = 0.0,
+    quant_min_bound: float | None = 0.0,
+    linear_shift: Tensor = None,
+    linear_smooth: Tensor = None,
+    sink_size: int = 0,
+    v_head_dim: int | None = None,
+    norm_first: bool = False,
+) -> tuple[Caller, Operands, Options]:
+    """The arguments of the operators, from ones named as in append_attention.
+
+    `sizes` are the query heads, the KV heads and head_dim. As in FastDeploy, an unquantised cache leaves the
+    scales unused, block_wise_fp8 has its scale caches in the two quant scales, and only an int8 output is
+    shifted and smoothed.
+    """
+    options = _options(
+        caller, sizes, page_size, cache_quant_type, compute_type, causal, sliding_window, sink_size,
+        logits_soft_cap, invariant, rope_3d, use_neox_rotary_style, rms_norm_eps,
+        out_linear_in_scale, quant_max_bound, quant_min_bound, v_head_dim, norm_first,
+    )  # fmt: skip
+    format, output = options.cache_format, options.output
+    if format == "plain":
+        k_quant_scale = v_quant_scale = k_dequant_scale = v_dequant_scale = cache_k_zp = cache_v_zp = None
+    elif format == "fp8_by_token":
+        caller, k_dequant_scale, v_dequant_scale = _by_token_caller(caller), k_quant_scale, v_quant_scale
+        k_quant_scale = v_quant_scale = None
+    else:  # the core would take 1 for an fp8 cache's missing scale
+        scales = (k_quant_scale, v_quant_scale, k_dequant_scale, v_dequant_scale)
+        for field, scale in zip(("k_write", "v_write", "k_scale", "v_scale"), scales, strict=True):
+            if scale is None:
+                raise TypeError(
+                    f"{caller.call}: {cache_quant_type} needs {caller.name_of(field)}, which is None"
+                )
+    if output is None or output[0] == FP8:
+        linear_shift = linear_smooth = None
+    operands = Operands._make((
+        qkv, None, None, key_cache, value_cache,
+        k_dequant_scale, v_dequant_scale, k_quant_scale, v_quant_scale, cache_k_zp, cache_v_zp,
+        qkv_scale, qkv_bias, rotary_embs, q_norm_weight, k_norm_weight,
+        sinks, alibi_slopes, None, linear_shift, linear_smooth,
+    ))  # fmt: skip
+    return caller, operands, options
+
+
+@functools.lru_cache(maxsize=256)
+def with_full_heads(options: Options, full_columns: int) -> tuple[Options, ...]:
+    """The options of each pass, if the output's first columns have no window.
+
+    FastDeploy lets those end inside a head. Only then are there two passes: one with that head whole, which
+    is the one that refuses more, and one with its window.
+    """
+    if not (options.window and full_columns):
+        return (options,)
+    assert options.sizes and isinstance(options.window, int)
+    heads, (whole, rest) = options.sizes[0], divmod(full_columns, options.v_dim or options.sizes[2])
+    counts = (whole + 1, whole) if rest else (whole,)
+    return tuple(options._replace(window=(None,) * n + (options.window,) * (heads - n)) for n in counts)
+
+
+def attend_with_full_heads(
+    caller: Caller, batch: Batch, operands: Operands, options: Options, full_columns: int, out: Tensor = None
+) -> Tensor:
+    first, *rest = with_full_heads(options, full_columns)
+    full = write_and_attend(caller, batch, operands, first, out)[0]
+    if not rest:
+        return full
+    out = write_and_attend(caller, batch, operands, rest[0])[0]
+    frameworks.copy_columns(out.detach(), full.detach(), full_columns)
+    return out
+
+
+def result_width(options: Options) -> int:
+    assert options.sizes
+    return options.sizes[0] * (options.v_dim or options.sizes[2])
+
+
+def result_dtype(qkv: Tensor, options: Options) -> str:
+    if options.output:
+        return options.output[0]
+    return str(options.compute_dtype) if dtype_name(qkv) == "int32" else dtype_name(qkv)
+
+
+def format_of(call: str, name: str, quant_type: Any, known: dict[str, str] = LAYER_FORMATS) -> str:
+    """The core's name for a cache format. With "int4", a cache's last axis is half of head_dim."""
+    format = known.get("none" if quant_type is None else quant_type)
+    if format is None:
+        raise UnsupportedOptionError(
+            f"{call}: {name}={quant_type!r} is not supported; the formats are {', '.join(known)}"
+        )
+    return format
+
+
+@functools.cache
+def _by_token_caller(caller: Caller) -> Caller:
+    moved = {f"{side}_scale": caller.name_of(f"{side}_write") for side in "kv"}
+    return Caller(caller.call, **caller.names | moved)
+
+
+@functools.lru_cache(maxsize=256)
+def _options(
+    caller: Caller,
+    sizes: tuple[int, int, int],
+    page_size: int | None,
+    quant_type: str | None,
+    compute_type: str,
+    causal: bool,
+    window: int | None,
+    sink_size: int,
+    soft_cap: float | None,
+    invariant: bool,
+    rope_3d: bool,
+    neox: bool,
+    eps: float,
+    out_scale: float | None,
+    highest: float | None,
+    lowest: float | None,
+    v_dim: int | None,
+    norm_first: bool,
+) -> Options:
+    if compute_type not in COMPUTE_DTYPES:
+        raise ValueError(
+            f"{caller.call}: compute_type is {compute_type!r}, but must be one of {', '.join(COMPUTE_DTYPES)}"
+        )
+    window = check_window(caller.call, window or None)
+    return Options(
+        sizes,
+        page_size,
+        COMPUTE_DTYPES[compute_type],
+        format_of(caller.call, caller.name_of("cache_format"), quant_type),
+        causal=bool(causal),
+        window=window,
+        sink_keys=sink_size if window else 0,  # they only ever exempt keys from a window
+        follows_host=True,
+        soft_cap=soft_cap or None,
+        invariant=bool(invariant),
+        rope_form="by_sequence" if rope_3d else "shared",
+        neox=bool(neox),
+        norm_first=norm_first,
+        q_eps=eps,
+        k_eps=eps,
+        output=_output(caller, out_scale, highest, lowest),
+        v_dim=v_dim,
+    )
+
+
+def _output(caller: Caller, scale: Any, highest: Any, lowest: Any) -> tuple[str, float, float, float] | None:
+    name = caller.name_of("output")
+    if not (scale is None or isinstance(scale, numbers.Real)):
+        raise TypeError(f"{caller.call}: {name} must be a number, not {type(scale).__name__}")
+    if scale is None or float(scale) <= 0:
+        return None
+    if highest not in _OUTPUT_DTYPES:
+        raise ValueError(
+            f"{caller.call}: {name} is above 0, so quant_max_bound must be 127 for an int8 output or 448 for "
+            f"an fp8 one, not {highest}"
+        )
+    return _OUTPUT_DTYPES[highest], float(scale), float(lowest or 0), float(highest)
+
+
+def sizes_of(call: str, qkv: Tensor, key_cache: Tensor, quant_type: str) -> tuple[int, int, int]:
+    """The query heads, KV heads and head_dim that the two shapes imply, for an op."""
+    arguments = describe(call, qkv=qkv, key_cache=key_cache)
+    width = arguments.expect("qkv", ("tokens", "width"), arguments["qkv"].dtype).shape[1]
+    axes = ("pages", "kv_heads", "page_size", "head_dim")
+    _, kv_heads, _, dim = arguments.expect("key_cache", axes, arguments["key_cache"].dtype).shape
+    dim *= 2 if format_of(call, "cache_quant_type", quant_type) == "int4" else 1
+    if not dim or width % dim or width // dim <= 2 * kv_heads:
+        raise arguments.error(
+            f"qkv has {width} columns, but key_cache's {kv_heads} heads of {dim} need "
+            f"(heads + {2 * kv_heads}) * {dim}; its layout is [{', '.join(axes)}]"
+        )
+    return width // dim - 2 * kv_heads, kv_heads, dim

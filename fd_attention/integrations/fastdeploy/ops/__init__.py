@@ -1,0 +1,1 @@
+"""FastDeploy's attention ops. fd_attention.ops has their public names."""

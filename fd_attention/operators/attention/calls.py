@@ -1,0 +1,223 @@
+"""The public functions of attention over a paged cache."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from fd_attention.core.batch import Batch, check_batch
+from fd_attention.core.blocks import BlockSparse, check_pattern
+from fd_attention.core.checks import Caller, positive_number, whole_number
+from fd_attention.core.graphs import in_graphs
+from fd_attention.core.masks import check_windows
+from fd_attention.operators.attention import operators
+from fd_attention.operators.attention.operands import Operands, Options
+from fd_attention.operators.attention.rope import Rope
+from fd_attention.operators.attention.scales import Scale, quantisation
+from fd_attention.runtime import tracing
+from fd_attention.runtime.frameworks import Tensor
+
+_NAMES = {"slopes": "alibi_slopes", "sink_keys": "sink_tokens"}
+_WRITE, _ATTEND = Caller("write_cache"), Caller("paged_attention", **_NAMES)
+_FUSED = Caller(
+    "write_and_attend",
+    **_NAMES,
+    rope="rope.cos_sin",
+    rope_axes="rope.axes",
+    q_eps="norm_eps",
+    k_eps="norm_eps",
+)
+
+
+@in_graphs
+def write_cache(
+    k: Tensor,
+    v: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    batch: Batch,
+    *,
+    cache_format: str | None = None,
+    k_scale: Scale = None,
+    v_scale: Scale = None,
+    k_zero: Scale = None,
+    v_zero: Scale = None,
+) -> None:
+    """Writes each sequence's new tokens at the end of its length, in place. Padding rows are not written.
+
+    Args:
+        k, v: [tokens, kv_heads, dim].
+        key_cache, value_cache: [pages, kv_heads, page_size, dim], in the dtype of k or in float8_e4m3fn. With
+            a cache_format they are uint8, and int4 has dim / 2 bytes: channel 2i is the low half of byte i.
+        cache_format: "int8" stores rint(x / scale) + 128, from 1 to 255. "int4" stores
+            rint(x / scale + zero) + 8, from 0 to 15. "fp8" stores x / scale, as a float8_e4m3fn cache does.
+        k_scale, v_scale: above 0, and 1 by default: a number, or a tensor [kv_heads], or for the integer
+            formats [kv_heads, dim]. For fp8 both may be [pages, kv_heads, page_size], and this call then
+            fills in each token's. Tensors have float32 or the dtype of k.
+        k_zero, v_zero: int4's zero points, 0 by default, in any shape that its scales may have.
+    """
+    if tracing.is_traced(k):
+        tracing.leave_sot(recursive=True)
+    call, caches = _WRITE.call, (key_cache, value_cache)
+    scales = quantisation(
+        call, caches, cache_format, k_scale=k_scale, v_scale=v_scale, k_zero=k_zero, v_zero=v_zero
+    )
+    operands = Operands(None, k, v, *caches, **scales.operands)
+    operators.write(_WRITE, check_batch(call, batch), operands, Options(**scales.options))
+
+
+@in_graphs
+def paged_attention(
+    q: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    batch: Batch,
+    *,
+    causal: bool = True,
+    scale: float | None = None,
+    window: int | Sequence[int | None] | None = None,
+    sink_tokens: int = 0,
+    chunk: int | None = None,
+    key_ranges: Tensor | None = None,
+    block_sparse: BlockSparse | None = None,
+    sinks: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    soft_cap: float | None = None,
+    cache_format: str | None = None,
+    k_scale: Scale = None,
+    v_scale: Scale = None,
+    k_zero: Scale = None,
+    v_zero: Scale = None,
+    invariant: bool = False,
+    return_lse: bool = False,
+    out: Tensor | None = None,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Attends each new token to its sequence's keys, which must be in the cache already.
+
+    A sequence's new tokens are its last. With causal=False or key_ranges it may have fewer keys than new
+    tokens, or none. A token sees the keys that every mask leaves it, the batch's tree included.
+
+    Args:
+        q: [tokens, heads, head_dim]. Query head h reads KV head h // (heads / kv_heads).
+        key_cache: [pages, kv_heads, page_size, head_dim].
+        value_cache: [pages, kv_heads, page_size, v_dim].
+        causal: a token sees the keys up to its own. Otherwise it sees its whole sequence.
+        scale: multiplies the scores; head_dim ** -0.5 by default.
+        window: a token sees this many keys, its own included. With causal=False it sees as many ahead. A
+            list has a window, or None, for each query head.
+        sink_tokens: so many keys at the start of the sequence, which no window hides.
+        chunk: a token sees only keys in its own stretch of this many positions.
+        key_ranges: int32 [tokens, 2]. A token sees the keys start <= j < end, in place of the causal rule.
+        block_sparse: a pattern of blocks that hides more keys. Needs `causal`.
+        sinks: [heads], float32 or q's dtype: one more logit in each softmax, with no value.
+        alibi_slopes: [heads], float32 or q's dtype. Adds slope * (key's position - token's position).
+        soft_cap: a scaled score z becomes soft_cap * tanh(z / soft_cap), before ALiBi.
+        cache_format, k_scale, v_scale, k_zero, v_zero: as in write_cache().
+        invariant: a token's result has the same bits in any batch, and as prefill, decode or draft.
+        return_lse: also return the natural log-sum-exp, float32 [tokens, heads], sink included.
+        out: where to put the result; it may be q itself.
+
+    Returns:
+        out [tokens, heads, v_dim], or (out, lse). Padding rows are 0, with a log-sum-exp of -inf. So is a
+        row that sees nothing.
+    """
+    if tracing.is_traced(q):
+        tracing.leave_sot(recursive=True)
+    call, caches = _ATTEND.call, (key_cache, value_cache)
+    scales = quantisation(
+        call, caches, cache_format, k_scale=k_scale, v_scale=v_scale, k_zero=k_zero, v_zero=v_zero
+    )
+    operands = Operands(
+        q, None, None, *caches, **scales.operands, sinks=sinks, slopes=alibi_slopes, key_ranges=key_ranges
+    )
+    options = _options(
+        call, causal, scale, window, sink_tokens, chunk, block_sparse, soft_cap, invariant, scales.options
+    )
+    out, lse = operators.attend(_ATTEND, check_batch(call, batch), operands, options, out, return_lse)
+    return (out, lse) if return_lse else out
+
+
+@in_graphs
+def write_and_attend(
+    q: Tensor,
+    k: Tensor | None,
+    v: Tensor | None,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    batch: Batch,
+    *,
+    rope: Rope | None = None,
+    q_norm: Tensor | None = None,
+    k_norm: Tensor | None = None,
+    norm_eps: float = 1e-6,
+    norm_after_rope: bool = False,
+    causal: bool = True,
+    scale: float | None = None,
+    window: int | Sequence[int | None] | None = None,
+    sink_tokens: int = 0,
+    chunk: int | None = None,
+    key_ranges: Tensor | None = None,
+    block_sparse: BlockSparse | None = None,
+    sinks: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    soft_cap: float | None = None,
+    cache_format: str | None = None,
+    k_scale: Scale = None,
+    v_scale: Scale = None,
+    k_zero: Scale = None,
+    v_zero: Scale = None,
+    invariant: bool = False,
+    return_lse: bool = False,
+    out: Tensor | None = None,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Norms and turns q and k in float32, stores k and v, and attends. The inputs are left unchanged.
+
+    The other arguments and the result are those of write_cache() and paged_attention().
+
+    Args:
+        k, v: both None for a layer that reads another's cache, and stores nothing.
+        rope: turns q and k by the batch's positions.
+        q_norm, k_norm: the weight [head_dim] of an RMS norm over each head, in float32 or q's dtype.
+        norm_eps: of both norms.
+        norm_after_rope: otherwise the norms come first.
+    """
+    if tracing.is_traced(q):
+        tracing.leave_sot(recursive=True)
+    call, caches = _FUSED.call, (key_cache, value_cache)
+    if not isinstance(rope, Rope | None):
+        raise TypeError(f"{call}: rope must be a fd_attention.Rope, not {type(rope).__name__}")
+    scales = quantisation(
+        call, caches, cache_format, k_scale=k_scale, v_scale=v_scale, k_zero=k_zero, v_zero=v_zero
+    )
+    operands = Operands(
+        q, k, v, *caches, **scales.operands, rope=None if rope is None else rope.cos_sin, q_norm=q_norm,
+        k_norm=k_norm, sinks=sinks, slopes=alibi_slopes, key_ranges=key_ranges,
+    )  # fmt: skip
+    eps = positive_number(call, "norm_eps", norm_eps)
+    more = scales.options | {"q_eps": eps, "k_eps": eps, "norm_first": not norm_after_rope}
+    more |= {"flat": False, "stores": k is not None or v is not None}
+    if rope is not None:
+        more |= {"rope_form": "joined", "neox": bool(rope.neox), "rope_axes": rope.axes}
+    options = _options(
+        call, causal, scale, window, sink_tokens, chunk, block_sparse, soft_cap, invariant, more
+    )
+    out, lse = operators.write_and_attend(
+        _FUSED, check_batch(call, batch), operands, options, out, return_lse
+    )
+    return (out, lse) if return_lse else out
+
+
+def _options(
+    call: str, causal: Any, scale: Any, window: Any, sink_tokens: Any, chunk: Any, blocks: Any, soft_cap: Any,
+    invariant: Any, more: dict[str, Any],
+) -> Options:  # fmt: skip
+    """Checks are remembered by equal options, and True equals 1. So the types are checked here."""
+    return Options(
+        causal=bool(causal),
+        window=check_windows(call, window),
+        sink_keys=0 if sink_tokens is None else whole_number(call, "sink_tokens", sink_tokens, 0),
+        chunk=None if chunk is None else whole_number(call, "chunk", chunk, 1),
+        blocks=check_pattern(call, blocks),
+        scale=None if scale is None else positive_number(call, "scale", scale),
+        soft_cap=None if soft_cap is None else positive_number(call, "soft_cap", soft_cap),
+        invariant=bool(invariant),
+        **more,
+    )

@@ -1,0 +1,192 @@
+"""The operators of attention: the write, attention, the two fused, and the write with a gather."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from fd_attention.core.batch import Batch
+from fd_attention.core.batch_kind import BatchKind
+from fd_attention.core.checks import Arguments, Caller
+from fd_attention.core.operator import Call, Operator, Result, Shaped, Signature
+from fd_attention.core.plan import Plan
+from fd_attention.operators.attention.operands import Operands, Options
+from fd_attention.operators.attention.signature import check_call, fused_width
+from fd_attention.runtime import abi, frameworks, gradients, tracing
+from fd_attention.runtime.frameworks import Tensor
+
+
+@abi.arguments("AttentionWork")
+class _Work(NamedTuple):
+    """What attention() in custom_ops/binding/attention.h is to do."""
+
+    plan_settled: bool
+    writes: bool
+    lse: Tensor = None
+    quantised: Tensor = None
+    spare: Tensor = None
+    out: Tensor = None
+
+
+class _Attention(Operator):
+    Operands, Options, caches = Operands, Options, ("key_cache", "value_cache")
+
+    def check(self, arguments: Arguments, batch: BatchKind, options: Any) -> Signature:
+        return check_call(arguments, batch, options, self.name)
+
+    def writes(self, operands: Mapping[str, Shaped], options: Any) -> tuple[str, ...]:
+        by_token = [
+            name for name in ("k_scale", "v_scale") if name in operands and len(operands[name].shape) == 3
+        ]
+        return (*super().writes(operands, options), *by_token) if self.stored and options.stores else ()
+
+    def rehearse(self, caller: Caller, batch: Batch, operands: Any, options: Any, out: Tensor = None) -> Call:
+        call = super().rehearse(caller, batch, operands, options, out)
+        if (tables := call.signature.launch.rope_tables) < batch._num_seqs:
+            raise ValueError(
+                f"{caller.call}: {caller.name_of('rope')} has tables for {tables} sequences, "
+                f"but the step has {batch._num_seqs}"
+            )
+        return call
+
+    def _plan(self, caller: Caller, batch: Batch, call: Call, operands: Any, cache: Tensor) -> Plan:
+        stores = operands.k is not None or (bool(self.stored) and len(operands.q.shape) == 2)
+        return batch._plan(caller.call, call.signature.layout, cache, stores, operands.key_ranges)
+
+    def _stored(self, operands: Any, options: Any) -> list[Tensor]:
+        fused = [operands.q] * (operands.k is None)
+        return super()._stored(operands, options) + fused if self.stored and options.stores else []
+
+
+_STORED = (
+    "k", "v", "key_cache", "value_cache", "k_scale", "v_scale", "k_write", "v_write", "k_zero", "v_zero",
+    "input_scale", "bias", "rope", "k_norm",
+)  # fmt: skip
+
+
+def _run(plan: Plan, signature: Signature, operands: Operands, writes: bool, **results: Tensor) -> None:
+    work = _Work(plan.settled, writes, **results)
+    plan.binding.attention(*plan.opening, *work, signature.launch.numbers, *operands)
+    plan.settled = True
+
+
+def _spare_q(signature: Signature, like: Tensor) -> Tensor:
+    layout = signature.layout
+    return frameworks.empty(like, (layout.tokens, layout.q_heads * layout.qk_dim), layout.dtype)
+
+
+def _output(operands: Mapping[str, Shaped], options: Options, flat: bool) -> Result:
+    q = operands["q"]
+    if options.sizes:
+        sizes: tuple[int, ...] = options.sizes[0], options.v_dim or options.sizes[2]
+    else:  # a static graph asks before any check
+        stored = operands["value_cache"].shape[-1:] if "value_cache" in operands else ()
+        sizes = (*q.shape[1:2], *(dim * (2 if options.cache_format == "int4" else 1) for dim in stored))
+    dtype = options.output[0] if options.output else options.compute_dtype if q.dtype == "int32" else None
+    return Result((*q.shape[:1], *([sizes[0] * sizes[1]] if flat else sizes)), dtype or q.dtype)
+
+
+class Write(_Attention):
+    """Stores k and v as they are."""
+
+    name, stored = "write", _STORED
+
+    def launch(self, plan: Plan, signature: Signature, operands: Any, results: list[Tensor]) -> None:
+        _run(plan, signature, operands, True)
+
+
+class Attend(_Attention):
+    """Attends a finished q to what the cache holds: [tokens, heads, v_dim]."""
+
+    name, has_lse = "attend", True
+
+    def results(self, operands: Mapping[str, Shaped], options: Any, key_rows: int) -> tuple[Result, ...]:
+        return (_output(operands, options, False),)
+
+    def out_may_be(self, options: Any) -> str:
+        return "q"
+
+    def launch(self, plan: Plan, signature: Signature, operands: Any, results: list[Tensor]) -> None:
+        (out, lse), q = results, operands.q
+        copies_q = signature.launch.rereads_q and out.data_ptr() == q.data_ptr()
+        _run(
+            plan,
+            signature,
+            operands,
+            copies_q,
+            out=out,
+            lse=lse,
+            spare=_spare_q(signature, q) if copies_q else None,
+        )
+
+
+class WriteAndAttend(_Attention):
+    """The prologue, the write and attention. The result is quantised if options.output says so."""
+
+    name, stored, has_lse = "write_and_attend", _STORED, True
+
+    def results(self, operands: Mapping[str, Shaped], options: Any, key_rows: int) -> tuple[Result, ...]:
+        return (_output(operands, options, options.flat),)
+
+    def out_may_be(self, options: Any) -> str:
+        return "" if options.flat else "q"  # an adapter leaves its host's inputs unchanged
+
+    def launch(self, plan: Plan, signature: Signature, operands: Any, results: list[Tensor]) -> None:
+        (out, lse), layout, quantised = results, signature.layout, None
+        if signature.launch.quantises:
+            shape = (layout.tokens, layout.q_heads * layout.v_dim)
+            quantised, out = out, frameworks.empty(operands.q, shape, layout.dtype)
+        spare = _spare_q(signature, operands.q) if _needs_spare(signature) else None
+        _run(plan, signature, operands, True, out=out, lse=lse, quantised=quantised, spare=spare)
+
+    def __call__(
+        self, caller: Caller, batch: Batch, operands: Any, options: Any, out: Tensor = None, lse: bool = False
+    ) -> list[Tensor]:
+        # A step's layers mostly differ in addresses alone. Leaving that test to the native call saves a fifth
+        # of the host's time.
+        if out is None and not lse and (earlier := batch._repeats.get(options)):
+            kind, allocate, repeat, plan, numbers = earlier
+            if (
+                type(operands.q) is kind
+                and not tracing.copies
+                and repeat(result := allocate(), numbers, *operands)
+            ):
+                plan.raise_on_cpu(caller.call)
+                if gradients.are_due(operands.key_cache, operands):
+                    self._refuse_gradient(caller, batch, operands, options, [result])
+                return [result, None]
+        return super().__call__(caller, batch, operands, options, out, lse)
+
+    def _launched(self, batch: Batch, plan: Plan, call: Call, operands: Any, options: Any) -> None:
+        signature, (result,) = call.signature, call.results
+        if batch._keeps_plans and not (signature.launch.quantises or _needs_spare(signature)):
+            sameness = call.records, batch._kernels.capture_id, batch._plans[0]
+            *work, _out = _Work(True, True)
+            repeat = functools.partial(plan.binding.attention_again, *sameness, *plan.opening, *work)
+            allocate = frameworks.allocator(operands.q, result.shape, result.dtype)
+            batch._repeats[options] = type(operands.q), allocate, repeat, plan, signature.launch.numbers
+
+
+def _needs_spare(signature: Signature) -> bool:
+    """Otherwise the write leaves the finished q in `out`."""
+    return bool(signature.launch.rereads_q) or signature.layout.qk_dim != signature.layout.v_dim
+
+
+class WriteAndGather(_Attention):
+    """The prologue and the write of a fused q, for a batch that has key_starts.
+
+    Its results are the fused rows after the prologue, and k and v [key_rows, kv_heads, dim]: each sequence's
+    earlier tokens, dequantised, and then its new ones. Rows that belong to no live sequence are 0.
+    """
+
+    name, stored = "write_and_gather", _STORED
+
+    def results(self, operands: Mapping[str, Shaped], options: Any, key_rows: int) -> tuple[Result, ...]:
+        (heads, kv_heads, dim), ((tokens, _), dtype, _) = options.sizes, _output(operands, options, True)
+        keys = Result((key_rows, kv_heads, dim), dtype, zeroed=True)
+        return Result((tokens, fused_width(heads, kv_heads, dim, dim)), dtype, zeroed=True), keys, keys
+
+    def launch(self, plan: Plan, signature: Signature, operands: Any, results: list[Tensor]) -> None:
+        plan.binding.write_and_gather(*plan.opening, *results, signature.launch.numbers, *operands)
+
+
+write, attend, write_and_attend, write_and_gather = Write(), Attend(), WriteAndAttend(), WriteAndGather()

@@ -1,0 +1,24 @@
+"""The GPU's schedulers are plain C++, so their promises are checked here without a GPU."""
+
+import os
+import subprocess
+
+import pytest
+from paths import ROOT, SUPPORT
+
+
+@pytest.mark.parametrize("source", ["scheduler_check.cc", "mla_scheduler_check.cc"])
+def test_every_key_of_every_unit_is_scheduled_once(tmp_path, source):
+    program = tmp_path / "scheduler_check"
+    flags = [
+        "-std=c++17",
+        "-O1",
+        "-fsanitize=undefined",
+        "-fno-sanitize-recover",
+        f"-I{ROOT}/custom_ops",
+    ]
+    subprocess.run([os.environ.get("CXX", "c++"), *flags, SUPPORT / source, "-o", program], check=True)
+
+    result = subprocess.run([program], capture_output=True, text=True, check=False)
+
+    assert result.returncode == 0, result.stdout + result.stderr

@@ -212,12 +212,8 @@ class Batch:
             plan.allocate(cache, FaultFlag(self._kernels, 0) if is_shared else self._flag)
         elif is_kept:
             return plan
-        if (
-            not on_gpu
-            or is_kept
-            or self._may_have_changed(call, plan, cache, context < 0)
-            or ranges is not None
-        ):
+        follows = on_gpu and not self._is_fixed
+        if not follows or self._may_have_changed(call, plan, cache, context < 0) or ranges is not None:
             metadata = self._metadata if ranges is None else self._metadata._replace(offsets=ranges)
             plan.fill(self._lengths, metadata, claims)
         plan.raise_on_cpu(call)

@@ -43,7 +43,7 @@ class KeyFinder {
 
   FDA_DEVICE uint32_t live_bits() const { return __ballot_sync(~0u, key_ >= 0) % (1u << kKeys); }
   FDA_DEVICE int page() const { return page_; }
-  FDA_DEVICE int offset(const Params& p) const { return p.shape.offset_of(key_); }
+  FDA_DEVICE int offset(const Params& p) const { return p.shape.offset_of(max(key_, 0)); }
   // Of no use for a key that is not live.
   FDA_DEVICE const uint8_t* token(const Params& p) const {
     const LatentPages& cache = p.latent_cache;

@@ -144,13 +144,12 @@ class WriteAndAttend(_Attention):
         # A step's layers mostly differ in addresses alone. Leaving that test to the native call saves a fifth
         # of the host's time.
         if out is None and not lse and (earlier := batch._repeats.get(options)):
-            kind, allocate, repeat, plan, numbers = earlier
+            kind, allocate, repeat, numbers = earlier
             if (
                 type(operands.q) is kind
                 and not tracing.copies
                 and repeat(result := allocate(), numbers, *operands)
             ):
-                plan.raise_on_cpu(caller.call)
                 if gradients.are_due(operands.key_cache, operands):
                     self._refuse_gradient(caller, batch, operands, options, [result])
                 return [result, None]
@@ -163,7 +162,7 @@ class WriteAndAttend(_Attention):
             *work, _out = _Work(True, True)
             repeat = functools.partial(plan.binding.attention_again, *sameness, *plan.opening, *work)
             allocate = frameworks.allocator(operands.q, result.shape, result.dtype)
-            batch._repeats[options] = type(operands.q), allocate, repeat, plan, signature.launch.numbers
+            batch._repeats[options] = type(operands.q), allocate, repeat, signature.launch.numbers
 
 
 def _needs_spare(signature: Signature) -> bool:

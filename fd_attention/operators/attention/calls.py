@@ -170,7 +170,8 @@ def write_and_attend(
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Norms and turns q and k in float32, stores k and v, and attends. The inputs are left unchanged.
 
-    The other arguments and the result are those of write_cache() and paged_attention().
+    The other arguments and the result are those of write_cache() and paged_attention(), except that a
+    sequence's keys always include its new tokens.
 
     Args:
         k, v: both None for a layer that reads another's cache, and stores nothing.

@@ -4,7 +4,7 @@
 #include "binding/attention.h"
 #include "binding/merge.h"
 #include "binding/mla.h"
-#include "cpu/families.h"
+#include "cpu/common/families.h"
 
 namespace fda {
 inline ffi::String cpu_families() { return cpu::families_here(); }

@@ -231,7 +231,7 @@ struct FaultFlag {
   uint32_t tag;
 };
 
-struct Tiling;  // cuda/schedule.h
+struct Tiling;  // cuda/attention/schedule.h
 using TilingFunction = const char*(const Launch* launch, Tiling* tiling);
 
 struct PlanArgs {
@@ -343,7 +343,7 @@ using WriteFunction = const char*(const WriteArgs* args);                     //
 using GatherFunction = const char*(const GatherArgs* args);                   // fda_gather
 using AttendFunction = const char*(const AttendArgs* args);                   // fda_attend, fda_recompute
 using QuantiseFunction = const char*(const QuantiseArgs* args);               // fda_quantise
-// CPU only: fda_attend_bytes, in cpu/attend.cc.
+// CPU only: fda_attend_bytes, in cpu/attention/attend.cc.
 // GPU only. The first gives the id of the graph capture under way on a stream, or 0.
 using CaptureIdFunction = const char*(void* stream, uint64_t* id);                 // fda_capture_id
 using MappedWordsFunction = const char*(int device, int count, uint64_t** words);  // fda_mapped_words

@@ -1,4 +1,4 @@
-// Planning code is written for a Team, so that it runs both as a CTA (cuda/team.cuh) and as this loop.
+// Planning code is written for a Team, so that it runs both as a CTA (cuda/common/team.cuh) and as this loop.
 // Every member of a team computes the same scalars between these steps.
 #pragma once
 

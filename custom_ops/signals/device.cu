@@ -1,5 +1,5 @@
 // signals/progress.h on a GPU: one thread behind the stream's earlier work, writing to mapped host memory.
-#include "cuda/launch.cuh"
+#include "cuda/common/launch.cuh"
 #include "signals/progress.h"
 
 namespace fda::signals {

@@ -63,8 +63,11 @@ def cpu(family: str) -> Library:
 
 
 def gpu_common(arch: int, family: str | None = None) -> Library:
-    """The kernels of every shape, for an architecture (90 is sm_90) and by default its best family."""
-    return gpu_any_shape("cuda", sources("cuda/*.cu"), family, arch)
+    """The kernels of every shape, for an architecture (90 is sm_90) and by default its best family.
+
+    They are the sources directly in an operator's folder. Those in its subfolders go into its own libraries.
+    """
+    return gpu_any_shape("cuda", sources("cuda/*/*.cu"), family, arch)
 
 
 def sources(pattern: str) -> tuple[str, ...]:
@@ -86,7 +89,7 @@ def gpu_any_shape(
 def gpu_kernel(
     name: str, source: str, family: str, arch: int, macros: dict[str, object], args: str
 ) -> Library:
-    """One of a family's own kernels. `name` has a {} for the target, and `source` is in its folder."""
+    """One of a family's own kernels. `name` has a {} for the target, and `source` one for the family."""
     debug = settings.switch("FDA_DEBUG")
     flags = (
         _target(family, arch),
@@ -98,7 +101,7 @@ def gpu_kernel(
         name.format(f"{family}_sm{arch}") + "_debug" * debug,
         f"--arch {arch} --kernels {family} {args}",
     )
-    return Library(name, "nvcc", (f"{family}/{source}",), flags, precompile_args=args, arch=arch)
+    return Library(name, "nvcc", (source.format(family),), flags, precompile_args=args, arch=arch)
 
 
 def cuda_element(dtype: str) -> str:

@@ -12,7 +12,7 @@
 #include <tuple>
 #include <vector>
 
-#include "cuda/scheduler.h"
+#include "cuda/attention/scheduler.h"
 #include "rules/team.h"
 
 using namespace fda;

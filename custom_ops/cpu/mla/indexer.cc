@@ -7,10 +7,10 @@
 #include <numeric>
 #include <vector>
 
+#include "cpu/common/panel.h"
+#include "cpu/common/prologue.h"
+#include "cpu/common/threads.h"
 #include "cpu/mla/rows.h"
-#include "cpu/panel.h"
-#include "cpu/prologue.h"
-#include "cpu/threads.h"
 
 namespace fda::cpu {
 namespace {

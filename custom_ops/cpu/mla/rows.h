@@ -3,7 +3,7 @@
 
 #include <new>
 
-#include "cpu/codes.h"
+#include "cpu/common/codes.h"
 #include "rules/mla.h"
 
 namespace fda::cpu {

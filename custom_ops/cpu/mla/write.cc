@@ -1,7 +1,7 @@
 // Stores a step's tokens in the latent and index caches, and copies latents back out to contiguous rows.
+#include "cpu/common/prologue.h"
+#include "cpu/common/threads.h"
 #include "cpu/mla/rows.h"
-#include "cpu/prologue.h"
-#include "cpu/threads.h"
 
 namespace fda::cpu {
 namespace {

@@ -1,7 +1,7 @@
 // What MLA's write and its indexer do to a lane's chunk of 8 channels, in float32. T is the model's dtype.
 #pragma once
 
-#include "cuda/codes.cuh"
+#include "cuda/common/codes.cuh"
 #include "rules/mla.h"
 
 namespace fda {
@@ -66,7 +66,7 @@ struct Chunk {
   }
 };
 
-// A channel after RoPE, rounded as in cuda/write.cu.
+// A channel after RoPE, rounded as in cuda/attention/write.cu.
 FDA_DEVICE float turned(float x, float partner, float cos, float signed_sin) {
   return fmaf(x, cos, __fmul_rn(partner, signed_sin));
 }

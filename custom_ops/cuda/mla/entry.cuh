@@ -2,8 +2,8 @@
 // call.
 #pragma once
 
+#include "cuda/common/team.cuh"
 #include "cuda/mla/merge.cuh"
-#include "cuda/team.cuh"
 
 namespace fda::mla {
 

@@ -2,7 +2,7 @@
 // would take longer to read all pieces of a row tile than the step takes, so this is a launch of its own.
 #pragma once
 
-#include "cuda/launch.cuh"
+#include "cuda/common/launch.cuh"
 #include "cuda/mla/variant.cuh"
 #include "rules/softmax.h"
 
@@ -76,7 +76,7 @@ FDA_DEVICE void merge_chunks(const Params& p, int gang, const Merge& merge, int 
     store_chunk(p, merge.first_row + row, chunk, {pair(0), pair(2), pair(4), pair(6)}, end.lse);
 }
 
-// The schedule is final once this has started: see cuda/launch.cuh.
+// The schedule is final once this has started: see cuda/common/launch.cuh.
 __global__ void __launch_bounds__(kMergeWarps * 32, 1) merge_kernel(const __grid_constant__ Params p) {
   __shared__ Merge merges[kMostWorkers];
   if (threadIdx.x < p.schedule.workers) merges[threadIdx.x] = p.schedule.merges[threadIdx.x];

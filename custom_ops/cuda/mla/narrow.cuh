@@ -5,7 +5,7 @@
 // their scores, and each weighs them all and sums its own columns.
 #pragma once
 
-#include "cuda/launch.cuh"
+#include "cuda/common/launch.cuh"
 #include "cuda/mla/keys.cuh"
 #include "cuda/mla/rows.cuh"
 

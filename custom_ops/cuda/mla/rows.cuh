@@ -2,7 +2,7 @@
 // i of a lane is row lane / 4 + 8 * (i / 2 % 2), column 8 * (i / 4) + 2 * (lane % 4) + i % 2.
 #pragma once
 
-#include "cuda/lazy_max.cuh"
+#include "cuda/common/lazy_max.cuh"
 #include "cuda/mla/variant.cuh"
 
 namespace fda::mla {

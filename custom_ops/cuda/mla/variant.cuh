@@ -1,7 +1,7 @@
 // What a library's MLA attention kernel was compiled for, and how it widens codes.
 #pragma once
 
-#include "cuda/codes.cuh"
+#include "cuda/common/codes.cuh"
 #include "cuda/mla/schedule.h"
 
 namespace fda::mla {

@@ -33,4 +33,5 @@ class Variant(NamedTuple):
             name, args = f"{name}_{self.format}", f"{args} --cache-format {self.format}"
         for switch in filter(switches.get, switches):
             name, args = f"{name}_{switch}", f"{args} --{switch}"
-        return {"attend": libraries.gpu_kernel(name, "attend.cu", family, arch, macros, args)}
+        source = "cuda/attention/{}/attend.cu"
+        return {"attend": libraries.gpu_kernel(name, source, family, arch, macros, args)}

@@ -14,7 +14,7 @@ from fd_attention.runtime.frameworks import Tensor
 from fd_attention.runtime.kernels import kernels_for
 
 _CALL = "scratch_bytes"
-_AttendBytes = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int] * 6)  # in custom_ops/cpu/attend.cc
+_AttendBytes = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int] * 6)  # in custom_ops/cpu/attention/attend.cc
 
 
 def scratch_bytes(

@@ -23,9 +23,11 @@ class LatentVariant(NamedTuple):
             f"mla_attend_{{}}_{self.dtype}_{self.format}",
             f"--mla {self.format} --dtype {self.dtype}",
         )
-        any_shape = libraries.gpu_any_shape("mla", libraries.sources("cuda/mla/*.cu"), family, arch, " --mla")
+        attend, select = "cuda/mla/{}/attend.cu", "cuda/mla/{}/select.cu"
+        cache_kernels = libraries.sources("cuda/mla/cache/*.cu")
+        any_shape = libraries.gpu_any_shape("mla", cache_kernels, family, arch, " --mla")
         return {
-            "mla_attend": libraries.gpu_kernel(name, "mla/attend.cu", family, arch, macros, args),
-            "mla_select": libraries.gpu_kernel("mla_select_{}", "mla/select.cu", family, arch, {}, "--mla"),
+            "mla_attend": libraries.gpu_kernel(name, attend, family, arch, macros, args),
+            "mla_select": libraries.gpu_kernel("mla_select_{}", select, family, arch, {}, "--mla"),
             **dict.fromkeys(("mla_write", "mla_gather", "mla_positions"), any_shape),
         }

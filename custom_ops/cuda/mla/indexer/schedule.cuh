@@ -4,9 +4,9 @@
 // Cost:   counts tiles of keys, and kStartCost more for each group. CTAs take equal shares of a wave's.
 #pragma once
 
-#include "cuda/launch.cuh"
-#include "cuda/ptx.cuh"
-#include "cuda/team.cuh"
+#include "cuda/common/launch.cuh"
+#include "cuda/common/ptx.cuh"
+#include "cuda/common/team.cuh"
 #include "rules/mla.h"
 
 namespace fda::indexer {

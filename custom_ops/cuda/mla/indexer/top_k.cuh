@@ -3,7 +3,7 @@
 // that range fits shared memory, it is listed there, so most rows are read twice.
 #pragma once
 
-#include "cuda/ptx.cuh"
+#include "cuda/common/ptx.cuh"
 #include "rules/mla.h"
 
 namespace fda::indexer {

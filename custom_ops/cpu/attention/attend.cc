@@ -1,0 +1,185 @@
+// Runs a step's tasks on the kernels, merges split tiles and stores the results.
+// q and out may be the same memory: a row belongs to one tile, and is stored once all the tile's tasks have
+// read it.
+#include <atomic>
+#include <memory>
+#include <new>
+#include <vector>
+
+#include "cpu/attention/schedule.h"
+#include "cpu/common/fold.h"
+#include "cpu/common/threads.h"
+
+namespace fda::cpu {
+namespace {
+
+constexpr double kMinThreadedCost = 1 << 19;  // Task::cost() times channels; some 30 us of work
+// For the rest of a thread's stack, and for the allocator's rounding to pages.
+constexpr int kSpareBytesPerThread = 128 << 10;
+
+using Partial = PartialRow<kMaxDim>;
+
+class Attention {
+ public:
+  explicit Attention(const AttendArgs& args)
+      : args_(args),
+        schedule_(args),
+        partials_(new Partial[schedule_.partial_rows]),
+        finished_splits_(schedule_.merges) {}
+
+  void run() {
+#ifdef __AMX_BF16__
+    if (amx::serves(args_)) {
+      return run_on<amx::Prefill>(
+          amx::Decode::kMaxRows, [](const Task& task) { return task.tile.rows <= amx::Decode::kMaxRows; },
+          [](const Tile& tile, auto use) { use(amx::Decode(tile)); });
+    }
+#endif
+    run_on<Prefill>(
+        kMaxDecodeRows, [](const Task& task) { return task.decodes(); },
+        [&](const Tile& tile, auto use) {
+          with_cache_element(args_.shape, [&](auto element) { use(Decode<decltype(element)>(tile)); });
+        });
+  }
+
+  // The most that a call takes, on the heap and on its threads' stacks.
+  static int64_t most_bytes(const AttendArgs& args) {
+    const Schedule::Bounds most = Schedule::bounds(args);
+    int64_t kernels = sizeof(Prefill) + sizeof(Decode<float>);
+#ifdef __AMX_BF16__
+    if (amx::serves(args)) kernels = sizeof(amx::Prefill) + sizeof(amx::Decode);
+#endif
+    const int64_t per_thread = kernels + most.folded_rows * sizeof(Partial) + kSpareBytesPerThread;
+    return most.own_bytes + most.partial_rows * sizeof(Partial) + kEnoughTasks * sizeof(std::atomic<int>) +
+           args.launch.threads * per_thread;
+  }
+
+ private:
+  // with_decode(tile, use) makes the kernel for a task that decodes(task), and gives it to use(). All
+  // tasks do if no sequence has more than `decode_rows`.
+  template <class PrefillKernel, class Decodes, class WithDecode>
+  void run_on(int decode_rows, Decodes decodes, WithDecode with_decode) {
+    const bool small = schedule_.cost * (args_.shape.qk_dim + args_.shape.v_dim) < kMinThreadedCost;
+    const int threads = small ? 1 : args_.launch.threads;
+    const bool all_decode = schedule_.most_rows <= decode_rows;
+    const std::unique_ptr<PrefillKernel[]> prefills(all_decode ? nullptr : new PrefillKernel[threads]);
+    const std::unique_ptr<Partial[]> totals(new Partial[threads * schedule_.folded_rows]);
+    clear_padding();
+    run_tasks(schedule_.size(), threads, [&](int64_t index, int worker) {
+      const std::optional<Task> found = schedule_.task(index);
+      if (!found) return;
+      const Task& task = *found;
+      const auto use = [&](auto&& kernel) {
+        run_task(task, kernel, totals.get() + worker * schedule_.folded_rows);
+      };
+      if (decodes(task)) {
+        with_decode(task.tile, use);
+      } else {
+        prefills[worker].start(task.tile);
+        use(prefills[worker]);
+      }
+      if (task.splits > 1 && ++finished_splits_[task.merge] == task.splits) merge(task);
+    });
+  }
+
+  template <class Kernel>
+  void run_task(const Task& task, Kernel& kernel, Partial* totals) const {
+    for (Range keys = task.keys; keys.size() > 0; keys = {keys.end, task.keys.end}) {
+      if (args_.shape.invariant) keys = first_block<kSegmentKeys>(keys);
+      kernel.run(keys,
+                 [&](int row, RowState state, float* out) { take(task, keys, row, state, out, totals); });
+    }
+  }
+
+  // A row's result for `keys`, which are the task's or a segment of them.
+  __attribute__((noinline)) void take(const Task& task, Range keys, int row, RowState state, float* out,
+                                      Partial* totals) const {
+    const int dim = args_.shape.v_dim;
+    const bool first = keys.begin == task.keys.begin, last = keys.end == task.keys.end;
+    if (task.splits == 1 && first && last) return store_row(task.tile, row, state, out);
+    Partial& total = task.splits == 1 ? totals[row] : partial(task, task.split, row);
+    if (first) {
+      total.state = state;
+      std::copy_n(out, dim, total.out);
+      return;
+    }
+    fold(total, state, out, dim);
+    if (last) store_row(task.tile, row, total.state, total.out);
+  }
+
+  Partial& partial(const Task& task, int split, int row) const {
+    return partials_[task.first_partial + split * task.tile.rows + row];
+  }
+
+  // Whichever task finishes last does this, always in the order of the splits.
+  void merge(const Task& task) const {
+    for (int row = 0; row < task.tile.rows; ++row) {
+      Partial& total = partial(task, 0, row);
+      for (int i = 1; i < task.splits; ++i)
+        fold(total, partial(task, i, row).state, partial(task, i, row).out, args_.shape.v_dim);
+      store_row(task.tile, row, total.state, total.out);
+    }
+  }
+
+  // Never inlined, like fold().
+  __attribute__((noinline)) void store_row(const Tile& tile, int row, RowState state, float* out) const {
+    const Shape& shape = args_.shape;
+    const int token = tile.token(row), head = tile.head(row), dim = shape.v_dim;
+    if (shape.format != Format::kPlain) {
+      const HeadScales scales(shape.format, args_.value_cache.scales, tile.kv_head, dim);
+      for (int c = 0; c < dim; ++c) out[c] = (out[c] - scales.zero[c] * state.sum) * scales.factor[c];
+    }
+    const auto [factor, lse] = finish(state, args_.sinks.data ? widen_one(args_.sinks, head) : -INFINITY);
+    // A hidden key can turn a sum of -0 into 0, so all zeros are made 0.
+    for (int c = 0; c < dim; ++c) out[c] = (out[c] + 0.f) * factor;
+    with_element(shape.dtype,
+                 [&](auto element) { narrow_row(out, dim, args_.out.at<decltype(element)>(token, head)); });
+    if (args_.lse) args_.lse[token * shape.q_heads + head] = lse;
+  }
+
+  void clear_padding() const {
+    const Shape& shape = args_.shape;
+    for (int token = 0; token < shape.tokens; ++token) {
+      const int seq = plan_slots(args_.plan, shape)[token].seq;
+      if (seq >= 0) continue;
+      with_element(shape.dtype, [&](auto zero) {
+        for (int head = 0; head < shape.q_heads; ++head)
+          std::fill_n(args_.out.at<decltype(zero)>(token, head), shape.v_dim, zero);
+      });
+      for (int head = 0; args_.lse && head < shape.q_heads; ++head)
+        args_.lse[token * shape.q_heads + head] =
+            seq == kNoKeys && args_.sinks.data ? widen_one(args_.sinks, head) : -INFINITY;
+    }
+  }
+
+  const AttendArgs& args_;
+  const Schedule schedule_;
+  const std::unique_ptr<Partial[]> partials_;
+  std::vector<std::atomic<int>> finished_splits_;
+};
+
+}  // namespace
+
+FDA_EXPORT const char* fda_attend(const AttendArgs* args) {
+  try {
+    Attention(*args).run();
+    return nullptr;
+  } catch (const std::bad_alloc&) {  // all memory is taken before the first task starts
+    return "attention on the CPU ran out of memory for its scratch space";
+  }
+}
+
+// For scratch_bytes(): the most that fda_attend takes for a step of up to these sizes, with any options.
+FDA_EXPORT int64_t fda_attend_bytes(int threads, int tokens, int sequences, int q_heads, int kv_heads,
+                                    int invariant) {
+  AttendArgs args = {};
+  args.launch.threads = threads;
+  args.shape.tokens = tokens, args.shape.num_seqs = sequences;
+  args.shape.q_heads = q_heads, args.shape.kv_heads = kv_heads;
+  args.shape.invariant = invariant;
+  const int64_t in_float32 = Attention::most_bytes(args);
+  args.shape.dtype = Dtype::kBfloat16;  // which may have kernels of its own
+  return std::max(in_float32, Attention::most_bytes(args));
+}
+
+}  // namespace fda::cpu

@@ -1,0 +1,180 @@
+// Cuts a step into tasks. The cuts follow from the step's shapes and lengths and never from the number of
+// threads, so that number cannot change a bit of the result. In invariant mode no cut can.
+#pragma once
+
+#include <algorithm>
+#include <optional>
+#include <vector>
+
+#include "cpu/attention/decode.h"
+#include "cpu/attention/prefill.h"
+#ifdef __AMX_BF16__
+#include "cpu/attention/amx/kernels.h"
+#endif
+
+namespace fda::cpu {
+
+// A tile and a share of its keys. The tasks of a tile with several splits each leave a partial result.
+struct Task {
+  Tile tile;
+  Range keys;
+  int split, splits;
+  int merge;          // numbers the tiles that are split
+  int first_partial;  // counts rows; this task's own start at first_partial + split * tile.rows
+
+  bool decodes() const { return tile.sequence.q_len * tile.heads <= kMaxDecodeRows; }
+  // In products of a row and a key. Fetching a key costs about as much as four of them.
+  double cost() const { return double(tile.rows + 4) * tile.count_seen(keys); }
+};
+
+constexpr int kEnoughTasks = 256;  // to keep a large host's threads level
+constexpr int kMinSplitKeys = 512,
+              kMinSplitKeysPerRow = 16;  // keep partial results small beside the keys read
+
+// In invariant mode a row's result is a left fold of states, each begun afresh at a multiple of this many
+// keys. A task folds all of a tile's segments as it goes, or else has just one.
+constexpr int kSegmentKeys = 1024;
+constexpr int kMaxSegmentRowsPerSplit = 512;  // bounds their partial results, at kEnoughTasks times this
+
+inline int count_segments(Range keys) {
+  return (keys.end - 1) / kSegmentKeys - keys.begin / kSegmentKeys + 1;
+}
+
+// `share` is the tile's part of the step's cost, so all tiles together want kEnoughTasks at most.
+inline int count_splits(const Task& task, double share) {
+  const int wanted = share * kEnoughTasks, rows = task.tile.rows;
+  if (!task.tile.args->shape.invariant)
+    return std::min(wanted,
+                    task.tile.count_seen(task.keys) / std::max(kMinSplitKeys, kMinSplitKeysPerRow * rows));
+  const int segments = count_segments(task.keys);
+  return wanted > 1 && segments * rows <= wanted * kMaxSegmentRowsPerSplit ? segments : 1;
+}
+
+// Tall tiles widen K and V less often; a small step takes shorter ones to have some for every thread.
+inline int tile_rows(const AttendArgs& args) {
+  const int rows = args.shape.tokens * args.shape.q_heads / (kEnoughTasks / 4);
+#ifdef __AMX_BF16__
+  // Its products take less time, so preparing K and V counts for more.
+  if (amx::serves(args))
+    return std::clamp<int>(align_up(2 * rows, amx::Prefill::kPanelRows), 128, amx::Prefill::kMaxRows);
+#endif
+  return std::clamp<int>(align_up(rows, kPanelRows), 48, kMaxPrefillRows);
+}
+
+// A step may have millions of tiles, so only the costly ones are listed, to be split and to go first. The
+// rest follow in their own order, each made from its number.
+class Schedule {
+ public:
+  // Also, no tile that is left out has more than one part in this many of the step's cost.
+  static constexpr int kMaxListedTiles = 8192;
+  static_assert(kMaxListedTiles >= kEnoughTasks, "a tile that may be split must be listed");
+
+  explicit Schedule(const AttendArgs& args)
+      : args_(args),
+        height_(tile_rows(args)),
+        heads_(packed_heads(args.blocks, args.shape.group_size())),
+        first_tiles_(args.shape.num_seqs + 1) {
+    for (int seq = 0; seq < args.shape.num_seqs; ++seq) {
+      const int rows = plan_sequences(args.plan)[seq].q_len * heads_;
+      first_tiles_[seq + 1] = first_tiles_[seq] + args.shape.q_heads / heads_ * ceil_div(rows, height_);
+      most_rows = std::max(most_rows, rows);
+    }
+    for_each_tile([&](const Task& whole) { cost += whole.cost(); });
+    std::vector<Task> costly;
+    costly.reserve(std::min(tiles(), kMaxListedTiles));
+    size_t count = 0;
+    for_each_tile([&](Task whole) {
+      if (is_listed(whole)) {
+        whole.splits = std::max(count_splits(whole, whole.cost() / cost), 1);
+        count += whole.splits;
+        costly.push_back(whole);
+      }
+      if (args.shape.invariant && whole.splits == 1 && count_segments(whole.keys) > 1)
+        folded_rows = std::max(folded_rows, whole.tile.rows);
+    });
+    listed_.reserve(count);
+    for (const Task& whole : costly) list(whole);
+    std::stable_sort(listed_.begin(), listed_.end(),
+                     [](const Task& a, const Task& b) { return a.cost() > b.cost(); });
+  }
+
+  int size() const { return listed_.size() + (lists_all() ? 0 : tiles()); }
+
+  // Past the list each tile has an index, which is empty if the tile is listed.
+  std::optional<Task> task(int index) const {
+    if (index < int(listed_.size())) return listed_[index];
+    const int number = index - listed_.size();
+    const int seq =
+        std::upper_bound(first_tiles_.begin(), first_tiles_.end(), number) - first_tiles_.begin() - 1;
+    const int own = number - first_tiles_[seq];
+    const int per_head = ceil_div(plan_sequences(args_.plan)[seq].q_len * heads_, height_);
+    const Task whole = whole_tile(seq, own / per_head * heads_, own % per_head * height_);
+    return is_listed(whole) ? std::nullopt : std::optional(whole);
+  }
+
+  // What no lengths, mask or pattern can take a step of this shape beyond.
+  struct Bounds {
+    int64_t own_bytes, partial_rows, folded_rows;
+  };
+  static Bounds bounds(const AttendArgs& args) {
+    const Shape& shape = args.shape;
+    const int64_t rows = std::min(tile_rows(args), shape.tokens * shape.group_size());
+    const int64_t tiles = std::min(shape.tokens * shape.q_heads, kMaxListedTiles);
+    const int64_t shares = kEnoughTasks * (shape.invariant ? kMaxSegmentRowsPerSplit : 1);
+    const int64_t tasks = tiles + 2 * (tiles + shares);  // the sort takes a buffer
+    return {int64_t(tasks * sizeof(Task) + (shape.num_seqs + 1) * sizeof(int)),
+            shape.invariant ? shares : shares * rows, shape.invariant ? rows : 0};
+  }
+
+  int merges = 0, partial_rows = 0;
+  int folded_rows = 0;  // of the tallest task that has several segments
+  int most_rows = 0;    // that a sequence has for the heads that are packed together
+  double cost = 0;
+
+ private:
+  int tiles() const { return first_tiles_.back(); }
+  bool lists_all() const { return tiles() <= kMaxListedTiles; }
+  bool is_listed(const Task& whole) const { return lists_all() || whole.cost() * kMaxListedTiles > cost; }
+
+  FDA_HOT Task whole_tile(int seq, int head, int row) const {
+    const Sequence sequence = plan_sequences(args_.plan)[seq];
+    const int kv_head = head / args_.shape.group_size(),
+              rows = std::min(height_, sequence.q_len * heads_ - row);
+    const Tile tile = {&args_, sequence, seq, kv_head, head, heads_, row, rows};
+    return {tile, tile.keys_of_any_row({0, rows}), 0, 1, 0, 0};
+  }
+
+  template <class F>
+  void for_each_tile(F f) const {
+    for (int seq = 0; seq < args_.shape.num_seqs; ++seq) {
+      const int rows = plan_sequences(args_.plan)[seq].q_len * heads_;
+      for (int head = 0; rows > 0 && head < args_.shape.q_heads; head += heads_) {
+        for (int row = 0; row < rows; row += height_) f(whole_tile(seq, head, row));
+      }
+    }
+  }
+
+  void list(const Task& whole) {
+    const int splits = whole.splits;
+    if (splits == 1) return listed_.push_back(whole);
+    const Range keys = whole.keys;
+    // Inner cuts fall between the kernels' blocks.
+    const auto cut = [&](int i) {
+      return args_.shape.invariant ? (keys.begin / kSegmentKeys + i) * kSegmentKeys
+                                   : int(keys.begin + int64_t(keys.size()) * i / splits) / 64 * 64;
+    };
+    for (int i = 0; i < splits; ++i) {
+      const Range share = {i == 0 ? keys.begin : cut(i), i == splits - 1 ? keys.end : cut(i + 1)};
+      listed_.push_back({whole.tile, share, i, splits, merges, partial_rows});
+    }
+    merges += 1;
+    partial_rows += splits * whole.tile.rows;
+  }
+
+  const AttendArgs& args_;
+  const int height_, heads_;
+  std::vector<int> first_tiles_;  // each sequence's, and then the number of tiles
+  std::vector<Task> listed_;      // costliest first
+};
+
+}  // namespace fda::cpu

@@ -1,0 +1,148 @@
+// The scheduler's decisions: how many workers start on each queue, and how each queue is cut into shares.
+// They change only the time that a step takes and the order of its sums. Constants were chosen on an H100
+// SXM.
+#pragma once
+
+#include "cuda/attention/units.h"
+#include "rules/softmax.h"
+
+namespace fda {
+
+// One kind's work, in tiles, the overhead of each item included.
+struct Load {
+  int units;
+  float tiles;
+};
+
+constexpr float kNarrowMergeNs = 2000;  // one level of merging: a store, an atomic and a load, all through L2
+// In tiles: starting and ending a wide item; the same for a piece, which drains the pipeline; merging one
+// piece.
+constexpr float kWideItemTiles = 1.2f, kWidePieceTiles = 3, kWideMergeTiles = 0.5f;
+constexpr float kMinShareTiles = 8;  // on average, in a mixed step
+// In a mixed step, wide units are split until they end within this share of its least time, if that helps.
+constexpr float kWideFinishShare = 0.6f;
+
+// Nor does splitting pay in such a step if no wide unit is longer than this share of it: narrow work fills
+// in.
+constexpr float kShortWideShare = 0.25f;
+// Beside wide work the clock drops and L2 is busier, so it takes this many times the workers to saturate
+// memory.
+constexpr float kBesideWide = 1.3f;
+// In invariant mode, narrow units longer than this share of a step are split into their segments.
+constexpr float kLongNarrowShare = 0.1f;
+
+// Workers that it takes to saturate memory, with a margin.
+FDA_INLINE float saturating_workers(const Tiling& t) {
+  return 1.1f * fast_divide(t.narrow_tile_ns, t.memory_tile_ns);
+}
+
+FDA_INLINE float narrow_ns(const Tiling& t, float tiles, int workers) {
+  return tiles * most(fast_divide(t.narrow_tile_ns, workers), t.memory_tile_ns);
+}
+
+// The least time for a step whose two kinds of work overlap perfectly.
+FDA_INLINE float step_ns(const Tiling& t, Load wide, Load narrow) {
+  return most(fast_divide(wide.tiles * t.wide_tile_ns + narrow.tiles * t.narrow_tile_ns, t.workers),
+              narrow.tiles * t.memory_tile_ns);
+}
+
+// Workers that start on the wide queue. Its items are coarse and the narrow shares fine, so it should end
+// first.
+FDA_INLINE int wide_workers(const Tiling& t, Load wide, Load narrow) {
+  if (wide.units == 0 || narrow.units == 0) return wide.units ? t.workers : 0;
+  const float in_time = fast_divide(wide.tiles * t.wide_tile_ns, 0.95f * step_ns(t, wide, narrow));
+  const float spare = t.workers - kBesideWide * saturating_workers(t);
+  return most(1, least(t.workers, int(ceilf(most(in_time, spare)))));
+}
+
+// The narrow units are laid end to end and cut into `shares`, or with 0 each is a ticket of its own.
+struct Sharing {
+  int shares;
+  bool tapered;  // shares shrink towards the end, so that workers who join late still finish together
+};
+
+// For a step with narrow work alone. Memory saturates before every worker is busy, so there is room to prefer
+// counts that cut units of like length at their ends or evenly, and that merge in one level or not at all.
+FDA_INLINE Sharing share_alone(const Tiling& t, Load load, int longest_tiles) {
+  const int units = load.units, workers = t.workers;
+  const float soon_enough_ns = narrow_ns(t, load.tiles, workers) + kNarrowMergeNs;
+  if (units <= workers && longest_tiles * t.narrow_tile_ns <= soon_enough_ns) return {};
+  const int even = units < workers ? workers / units * units : ceil_div(units, ceil_div(units, workers));
+  const int shares = even >= least(2 * saturating_workers(t), 0.95f * workers) ? even : workers;
+  const int one_level = least(units, workers) * kMergeFanIn;
+  return {one_level < shares && narrow_ns(t, load.tiles, one_level) <= soon_enough_ns ? one_level : shares};
+}
+
+FDA_INLINE Sharing share_beside_wide(const Tiling& t, Load load) {
+  return {int(least(float(Schedule::max_shares(t)), most(load.tiles / kMinShareTiles, 2.f * t.workers))),
+          true};
+}
+
+// The first `units` of the wide queue are each split into `pieces` of equal length, and the others stay
+// whole. Equal shares would balance better, but the row tiles of a head would then read their keys out of
+// step, and each from memory rather than L2.
+struct Splitting {
+  int units, pieces;  // in invariant mode each is split into its segments, and `pieces` counts them all
+  float speed;        // 1 / the estimated finish, so that the zero value loses to any
+
+  FDA_INLINE Splitting operator+(const Splitting& b) const { return b.speed > speed ? b : *this; }
+};
+
+// The first units of the wide queue together.
+struct Front {
+  int units, shortest, longest, segments;
+  float tiles;
+
+  FDA_INLINE Front operator+(const Front& b) const {
+    return {units + b.units, !units || (b.units && b.shortest < shortest) ? b.shortest : shortest,
+            most(longest, b.longest), segments + b.segments, tiles + b.tiles};
+  }
+};
+
+// The best number of pieces for the units of `front`. Finishing in under `soon_enough` tiles gains nothing.
+// Of the first m * workers + 1 whole units some worker takes m + 1, which is what splitting can avoid.
+template <class Shortest>
+FDA_INLINE Splitting best_splitting(const Tiling& t, Load load, int workers, Front front, float soon_enough,
+                                    bool invariant, Shortest shortest_up_to) {
+  const float per_worker = fast_divide(1, workers);
+  const auto waves = [&](int items) { return floorf((items - 0.5f) * per_worker) + 1; };
+  float whole = waves(load.units - front.units) * (shortest_up_to(load.units - 1) + kWideItemTiles);
+  for (int m = 0; m < 4 && front.units + m * workers < load.units; ++m) {
+    whole = most(whole, (m + 1) * (shortest_up_to(front.units + m * workers) + kWideItemTiles));
+  }
+  if (front.units == 0)
+    return {0, 0, fast_divide(1, most(most(whole, load.tiles * per_worker), soon_enough))};
+
+  // With `all` pieces in all, of which the longest unit has `each`.
+  const auto finish_with = [&](int all, float each, float longest, float mean) {
+    const float split =
+        most(longest + kWidePieceTiles, waves(all) * (mean + kWidePieceTiles)) + kWideMergeTiles * each;
+    const float even =
+        (load.tiles + all * (kWidePieceTiles + kWideMergeTiles) - front.units * kWideItemTiles) * per_worker;
+    return most(most(split + whole, even), soon_enough);
+  };
+  if (invariant) {
+    const int segment_tiles = kSegmentKeys / t.tile_keys;
+    const float finish =
+        finish_with(front.segments, fast_divide(front.longest, segment_tiles),
+                    least(front.longest, segment_tiles), fast_divide(front.tiles, front.segments));
+    return {front.units, front.segments,
+            front.segments <= Schedule::max_wide_pieces(t) ? fast_divide(1, finish) : 0};
+  }
+
+  int best_pieces = 0;
+  float best_finish = INFINITY;
+  const float mean = fast_divide(front.tiles, front.units);
+  const auto consider = [&](int pieces) {
+    const float part = 1.f / pieces;
+    const float finish = finish_with(pieces * front.units, pieces, front.longest * part, mean * part);
+    const bool fits = pieces <= front.shortest && pieces * front.units <= Schedule::max_wide_pieces(t);
+    if (fits && finish < best_finish) best_pieces = pieces, best_finish = finish;
+  };
+  // Written out, so that each count's arithmetic is folded and they all run side by side.
+  consider(2), consider(3), consider(4), consider(5), consider(6), consider(7), consider(8);
+  consider(11), consider(16), consider(22), consider(32);
+  return {front.units, best_pieces, best_pieces ? fast_divide(1, best_finish) : 0};
+}
+
+}  // namespace fda

@@ -1,0 +1,84 @@
+// Finds the rows that need rules/recompute.h. A warp takes some heads of one token.
+#include "rules/recompute.h"
+
+#include "cuda/common/codes.cuh"
+#include "cuda/common/launch.cuh"
+
+namespace fda {
+namespace {
+
+constexpr int kWarps = 4, kLoads = 8;  // of each lane
+
+template <class T>
+struct WarpLanes {
+  static constexpr int kCount = 32;
+
+  FDA_DEVICE int index() const { return threadIdx.x % 32; }
+  FDA_DEVICE bool any(bool holds) const { return __any_sync(~0u, holds); }
+  FDA_DEVICE float sum(float x) const {
+    for (int step = 16; step; step /= 2) x += __shfl_xor_sync(~0u, x, step);
+    return x;
+  }
+  FDA_DEVICE float load(const Floats& from, int64_t i) const { return load_float<T>(from, i); }
+  FDA_DEVICE void store(const Floats& to, int64_t i, float x) const { static_cast<T*>(to.data)[i] = T(x); }
+};
+
+// One more in an exponent of all ones carries into the sign.
+template <class T>
+FDA_DEVICE bool is_finite(uint4 chunk) {
+  constexpr uint32_t kExponents = kIsHalf<T> ? 0x7c007c00 : 0x7f807f80, kOnes = 0x80008000 - kExponents;
+  const auto carries = [](uint32_t pair) { return (pair & kExponents) + kOnes; };
+  return !((carries(chunk.x) | carries(chunk.y) | carries(chunk.z) | carries(chunk.w)) & 0x80008000);
+}
+
+// 2^lanes_log2 lanes share a head.
+template <class T>
+__global__ void __launch_bounds__(kWarps * 32, 5)
+    recompute_kernel(const __grid_constant__ AttendArgs args, int lanes_log2) {
+  const WarpLanes<T> lanes;
+  const int token = blockIdx.x * kWarps + threadIdx.x / 32, side_by_side = 32 >> lanes_log2;
+  const int first = blockIdx.y * kLoads * side_by_side,
+            end = min(first + kLoads * side_by_side, args.shape.q_heads);
+  const auto load = [&](int head, int chunk) {
+    return head < end && chunk * 8 < args.shape.v_dim
+               ? reinterpret_cast<const uint4*>(args.out.at<T>(token, head))[chunk]
+               : uint4{};
+  };
+  wait_for_earlier();
+  allow_later();
+  if (token >= args.shape.tokens) return;
+  const int seq = plan_slots(args.plan, args.shape)[token].seq;
+  uint4 chunks[kLoads];
+#pragma unroll
+  for (int i = 0; i < kLoads; ++i)
+    chunks[i] = load(first + i * side_by_side + (lanes.index() >> lanes_log2),
+                     lanes.index() & ((1 << lanes_log2) - 1));
+  if (seq < 0) return;
+  const bool misplaced = is_misplaced(args, seq, token);
+  bool finite = true;
+#pragma unroll
+  for (const uint4& chunk : chunks) finite &= is_finite<T>(chunk);
+  if (!lanes.any(misplaced || !finite)) return;
+#pragma unroll 1
+  for (int head = first; head < end; ++head)
+    if (lanes.any(misplaced || !is_finite<T>(load(head, lanes.index()))))
+      recompute_row(args, seq, token, head, lanes);
+}
+
+}  // namespace
+}  // namespace fda
+
+using namespace fda;
+
+FDA_EXPORT const char* fda_recompute(const AttendArgs* args) {
+  return guarded([&] {
+    DeviceGuard guard(args->launch.device);
+    const Shape& shape = args->shape;
+    int lanes_log2 = 0;
+    while (8 << lanes_log2 < shape.v_dim) ++lanes_log2;
+    const dim3 grid(ceil_div(shape.tokens, kWarps), ceil_div(shape.q_heads, kLoads * (32 >> lanes_log2)));
+    launch("checking the output",
+           shape.dtype == Dtype::kFloat16 ? recompute_kernel<__half> : recompute_kernel<__nv_bfloat16>, grid,
+           kWarps * 32, 0, args->launch.stream, *args, lanes_log2);
+  });
+}

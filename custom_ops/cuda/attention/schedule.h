@@ -1,0 +1,165 @@
+// The GPU's part of a plan: what the scheduler writes and the attention kernels read.
+//
+// A *unit* is one KV head of one sequence and up to tile_rows of its rows, where row = token * group_size +
+// head_in_group. Sequences of at most narrow_rows rows are *narrow*: bound by memory, and given to the decode
+// loop. The others are *wide*. Each kind has a queue of tickets. An Item is a whole unit, or a *piece* of its
+// keys. A wide ticket is one item. A narrow ticket is a *share*: a run of key tiles that may cross units.
+// cuda/attention/runs.h says what a block-sparse pattern changes.
+//
+//   plan = rules/plan.h | Queue[2] | counters | Item[] | scheduler's workspace | partial results
+#pragma once
+
+#include "rules/plan.h"
+
+namespace fda {
+
+enum Kind : int { kWide, kNarrow };
+
+constexpr int kWarpRows = 16;    // rows of a wide item in one warp's accumulators
+constexpr int kMergeFanIn = 16;  // pieces that one warp merges at a time
+constexpr int kMaxShares = 511;  // and the most workers that a kernel may have
+
+// In invariant mode a result is defined as the left fold of its *segments*: the keys between two multiples of
+// this, each begun afresh (cuda/attention/fold.cuh). A piece is then exactly one segment. Shorter ones would give a
+// lone decode more SMs, and cost prefill more folds.
+constexpr int kSegmentKeys = 2048;
+
+FDA_INLINE int count_segments(Range keys) {
+  return unsigned(keys.end - 1) / kSegmentKeys - unsigned(keys.begin) / kSegmentKeys + 1;
+}
+
+// The key tiles, of 2^log2, that cover some keys.
+FDA_INLINE Range tiles_of(Range keys, int log2) { return {keys.begin >> log2, ((keys.end - 1) >> log2) + 1}; }
+
+// An attention kernel and its device, as the scheduler sees them.
+struct Tiling {
+  int workers;  // CTAs, all resident at once
+  int narrow_rows;
+  int tile_rows, tile_keys;  // each 64 or 128
+  int v_dim;                 // padded
+  float wide_tile_ns;        // one worker's time for a key tile of a wide item
+  float narrow_tile_ns;      // the same for a narrow item, while memory is not saturated
+  float memory_tile_ns;      // the whole device's time to read one key tile
+};
+
+// What an item has under a block-sparse pattern. The scheduler sets by_head(), and the kernel the others.
+class Run {
+ public:
+  Run() = default;
+  FDA_INLINE explicit Run(bool by_head, bool continues = false, bool vertical = false, int first_block = 0)
+      : bits_(by_head + 2 * continues + 4 * vertical + 8 * first_block) {}
+
+  FDA_INLINE bool by_head() const { return bits_ & 1; }    // its rows are tokens of first_head alone
+  FDA_INLINE bool continues() const { return bits_ & 2; }  // the next item is a run under the same softmax
+  FDA_INLINE bool vertical() const { return bits_ & 4; }
+  FDA_INLINE int first_block() const { return bits_ >> 3; }  // of a vertical run
+
+ private:
+  int bits_;  // bit-fields would be taken apart byte by byte, in registers that a producer lacks
+};
+
+struct alignas(16) Item {
+  int rows;  // 0 marks the end of a worker's work
+  Kind kind;
+  int seq, kv_head;
+  int first_token, first_head;  // of row 0: its row of q, and its head within the group
+  int first_position;
+  union {
+    int kv_len;
+    Run run;  // a pattern's mask is causal, and needs no length
+  };
+  Range keys;    // seen by some row, and within this piece
+  Range shared;  // seen by every row: tiles inside it need no mask
+  int piece, pieces;
+  int first_slot;  // with slot_of(), where the pieces keep their partial results
+  int next;        // the share's next item, or -1
+
+  // In invariant mode there are no shares, and one worker runs the segments of an unsplit unit in turn.
+  // `next` is then the end of the unit's keys, or -1 in its last segment, and `piece` is 0 in its first
+  // alone.
+  FDA_INLINE void keep_segment(int begin, int unit_end) {
+    piece = begin > keys.begin;
+    keys = {begin, least(unit_end, (begin & -kSegmentKeys) + kSegmentKeys)};
+    next = keys.end < unit_end ? unit_end : -1;
+  }
+
+  // A share has two slots: one for the piece that it starts with, and one for a later piece 0.
+  FDA_INLINE int slot_of(int piece_index) const {
+    return first_slot + (kind == kWide ? piece_index : 2 * piece_index + (piece_index == 0));
+  }
+};
+
+// In a step of one kind, worker w starts with items[w], which saves it an atomic, and then draws the tickets
+// that are left. In a mixed step items[w] is empty, and a worker's SM decides which queue it draws from
+// first. Every worker overdraws each queue that has tickets exactly once, so `drawn` wraps to 0 by itself and
+// the next layer needs no reset.
+struct alignas(16) Queue {
+  int first_item, tickets;
+  int workers;  // that prefer this queue
+  unsigned drawn;
+};
+
+// Partial results are kept, counted and merged by *part*: a warp's rows of a wide item, one row of a narrow
+// one. A part is stored as [value][lane] float pairs: each lane's accumulators, then its RowStates.
+FDA_INLINE constexpr int part_pairs(Kind kind, int v_dim) {
+  return kind == kWide ? v_dim / 4 + 2 : v_dim / 64 + 1;
+}
+
+// Sequences in the scheduler's order. A sequence is in one list or in neither.
+struct alignas(8) ListEntry {
+  int64_t narrow_start;  // cost of the narrow sequences before it
+  int narrow_seq;
+  int narrow_slot,
+      narrow_ticket;  // its first of each for one head, in invariant mode; the slot is -1 if unsplit
+  int wide_seq, wide_length, wide_units;  // in the batch's order
+  int sorted_seq, first_unit;             // longest first
+};
+
+struct Schedule {
+  Queue* queues;
+  unsigned* counters[2];  // [slot][part]: pieces that have arrived; they wrap to 0 like `drawn`
+  Item* items;
+  ListEntry* lists;
+  float* partials[2];  // [slot][part]
+  float* totals;       // [worker][part], in invariant mode: the fold of an unsplit unit so far
+  int num_counters;
+  int64_t plan_bytes;
+
+  FDA_INLINE static int max_wide_pieces(const Tiling& tiling) { return 4 * tiling.workers; }
+  FDA_INLINE static int max_shares(const Tiling& tiling) {
+    return 3 * tiling.workers < kMaxShares ? 3 * tiling.workers : kMaxShares;
+  }
+
+  // Narrow tickets besides one for each unit: shares, or in invariant mode pieces.
+  FDA_INLINE static int max_narrow_cuts(const Shape& shape, const Tiling& tiling) {
+    return shape.invariant ? least(32 * tiling.workers, 4096) : max_shares(tiling);
+  }
+
+  Schedule() = default;
+  // Sizes depend on capacities alone, so a graph can replay with any lengths.
+  Schedule(void* plan, const Shape& shape, const BlockPattern& blocks, const Tiling& tiling) {
+    plan_bytes = plan_common_bytes(shape);
+    const Placer place = {plan, plan_bytes};
+    const int wide_parts = max_wide_pieces(tiling) * (tiling.tile_rows / kWarpRows);
+    // In invariant mode a narrow item runs as a wide one, and is one part of that kind.
+    const int narrow_parts = max_narrow_cuts(shape, tiling) * (shape.invariant ? 1 : 2 * tiling.narrow_rows);
+    const auto floats = [&](int64_t parts, Kind kind) { return parts * part_pairs(kind, tiling.v_dim) * 64; };
+    // Each KV head of a sequence may end in a unit that is not full, and so may each head of one that goes by
+    // head.
+    const int64_t full_units = int64_t(shape.tokens) * shape.q_heads / tiling.tile_rows,
+                  seqs = least(shape.num_seqs, shape.tokens);
+    const int64_t by_head = blocks.phases > 1 ? least(seqs, full_units / shape.kv_heads) : 0;
+    const int64_t units = full_units + seqs * shape.kv_heads + by_head * (shape.q_heads - shape.kv_heads);
+    num_counters = wide_parts + narrow_parts;
+    place(queues, 2);
+    place(counters[kWide], num_counters);
+    counters[kNarrow] = counters[kWide] + wide_parts;
+    place(items, tiling.workers + max_wide_pieces(tiling) + max_narrow_cuts(shape, tiling) + units);
+    place(lists, shape.num_seqs + 1);
+    place(partials[kWide], floats(wide_parts, kWide));
+    place(partials[kNarrow], floats(narrow_parts, shape.invariant ? kWide : kNarrow));
+    place(totals, floats(shape.invariant ? tiling.workers * (tiling.tile_rows / kWarpRows) : 0, kWide));
+  }
+};
+
+}  // namespace fda

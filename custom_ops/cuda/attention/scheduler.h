@@ -1,0 +1,326 @@
+// Turns a step's checked sequences into the queues of schedule.h.
+//
+// Several teams (rules/team.h) may run it side by side. Besides each() and scan(), a team has:
+//   publishes(kind)   whether it is one of those that write that kind's queue
+//   publish(n, f)     f(i) for every i, spread over those teams; nothing reads what it writes
+#pragma once
+
+#include "cuda/attention/balance.h"
+
+namespace fda {
+
+constexpr int kMaxFront = 511;           // wide units that may be split
+constexpr int kSectionBytes = 16 << 20;  // an H100 keeps shared lines in both halves of its 50 MB
+
+// A place in the narrow queue, ordered as a number: the unit, and the tile within it.
+using Cut = int64_t;
+FDA_INLINE Cut cut_at(int unit, int tile) { return int64_t(unit) << 32 | tile; }
+FDA_INLINE int cut_unit(Cut cut) { return int(cut >> 32); }
+FDA_INLINE int cut_tile(Cut cut) { return int(cut); }
+
+struct SchedulerMemory {
+  Front fronts[kMaxFront + 2];  // of 0, 1, 2 ... wide units; the last one adds the queue's last unit
+  Cut wanted[kMaxShares];
+  Cut cuts[kMaxShares + 1];  // where each share starts, and where the last one ends
+};
+
+template <class Team>
+class Scheduler {
+ public:
+  FDA_INLINE Scheduler(Team& team, SchedulerMemory& memory, ListEntry* lists, const Sequence* sequences,
+                       const Shape& shape, const Mask& mask, const BlockPattern& blocks, const Tiling& tiling,
+                       const Schedule& schedule, bool has_head_windows)
+      : team_(team),
+        memory_(memory),
+        lists_(lists),
+        shape_(shape),
+        tiling_(tiling),
+        schedule_(schedule),
+        units_{sequences,
+               lists,
+               mask,
+               blocks,
+               shape.kv_heads,
+               shape.group_size(),
+               tiling.workers,
+               tiling.tile_rows,
+               tiling.tile_keys == 128 ? 7 : 6,
+               kSectionBytes / (tiling.tile_keys * (shape.qk_dim + shape.v_dim) * 2),
+               shape.invariant ? kSegmentKeys : tiling.tile_keys,
+               shape.invariant,
+               has_head_windows} {}
+
+  FDA_INLINE void run() { decide(), publish(); }
+
+ private:
+  FDA_INLINE void decide() {
+    const Totals totals = list_sequences();
+    const int heads = units_.kv_heads;
+    wide_ = {totals.row_tiles * heads, totals.wide_tiles * heads};
+    narrow_ = {totals.narrow_seqs * heads, float(totals.narrow_cost) / kTileCost};
+    on_wide_ = wide_workers(tiling_, wide_, narrow_);
+    const float least_ns = step_ns(tiling_, wide_, narrow_);
+    if (team_.publishes(kNarrow) && shape_.invariant) {
+      narrow_cuts_ = split_narrow(kLongNarrowShare * fast_divide(least_ns, tiling_.narrow_tile_ns));
+    } else if (team_.publishes(kNarrow)) {
+      const Sharing sharing = !narrow_.units ? Sharing{}
+                              : wide_.units  ? share_beside_wide(tiling_, narrow_)
+                                             : share_alone(tiling_, narrow_, totals.longest_narrow);
+      narrow_cuts_ = cut(sharing, narrow_.units, totals.narrow_cost);
+    }
+    splitting_ = {};
+    if (team_.publishes(kWide) && wide_.units) {
+      sort_wide_sequences();
+      const float step_tiles = narrow_.units ? fast_divide(least_ns, tiling_.wide_tile_ns) : 0;
+      if (totals.longest_wide > kShortWideShare * step_tiles)
+        splitting_ = choose_splitting(kWideFinishShare * step_tiles);
+    }
+  }
+
+  FDA_INLINE void publish() {
+    if (team_.publishes(kNarrow)) {
+      const Places places = open(kNarrow, tiling_.workers, narrow_cuts_ ? narrow_cuts_ : narrow_.units,
+                                 tiling_.workers - on_wide_, !wide_.units);
+      shape_.invariant ? publish_narrow_segments(places)
+                       : publish_narrow(places, narrow_.units, narrow_cuts_);
+    }
+    if (team_.publishes(kWide)) {
+      const int pieces = splitting_.pieces * (shape_.invariant ? 1 : splitting_.units);
+      const int region = tiling_.workers + Schedule::max_narrow_cuts(shape_, tiling_) + narrow_.units;
+      publish_wide(open(kWide, region, wide_.units - splitting_.units + pieces, on_wide_, !narrow_.units),
+                   pieces);
+    }
+  }
+
+  struct Totals {
+    int64_t narrow_cost;  // of all KV heads; row_tiles and wide_tiles are of one
+    int narrow_seqs, longest_narrow, wide_seqs, row_tiles, longest_wide;
+    float wide_tiles;
+
+    FDA_INLINE Totals operator+(const Totals& b) const {
+      return {
+          narrow_cost + b.narrow_cost, narrow_seqs + b.narrow_seqs, most(longest_narrow, b.longest_narrow),
+          wide_seqs + b.wide_seqs,     row_tiles + b.row_tiles,     most(longest_wide, b.longest_wide),
+          wide_tiles + b.wide_tiles};
+    }
+  };
+
+  FDA_INLINE Totals list_sequences() {
+    const auto measure = [&](int seq) -> Totals {
+      const Sequence s = seq < shape_.num_seqs ? units_.sequences[seq] : Sequence{};
+      const int last = s.q_len - 1;
+      if (s.q_len == 0) return {};
+      if (s.q_len * units_.group_size <= tiling_.narrow_rows) {
+        const int tiles = units_.tiles_seen(s, 0, last);
+        if (!units_.differ_by_head(kNarrow)) return {cost_of(tiles) * units_.kv_heads, 1, tiles};
+        int64_t cost = 0;
+        for (int head = 0; head < units_.kv_heads; ++head) cost += units_.narrow_cost(seq, head);
+        return {cost, 1, tiles};
+      }
+      const int longest = units_.tiles_seen(s, last, last);
+      const float mean_tiles = 0.5f * (units_.tiles_seen(s, 0, 0) + longest);
+      return {0, 0, 0, 1, units_.row_tiles(s), longest, units_.row_tiles(s) * (mean_tiles + kWideItemTiles)};
+    };
+    const Totals totals =
+        team_.scan(shape_.num_seqs + 1, measure, [&](int seq, const Totals& before, const Totals& own) {
+          if (own.narrow_seqs || seq == shape_.num_seqs) {
+            lists_[before.narrow_seqs].narrow_seq = seq;
+            lists_[before.narrow_seqs].narrow_start = before.narrow_cost;
+          } else if (own.wide_seqs) {
+            ListEntry& entry = lists_[before.wide_seqs];
+            entry.wide_seq = seq;
+            entry.wide_length = own.longest_wide;
+            entry.wide_units = own.row_tiles * units_.kv_heads;
+          }
+        });
+    units_.narrow_seqs = totals.narrow_seqs;
+    units_.wide_seqs = totals.wide_seqs;
+    return totals;
+  }
+
+  // Where a queue's tickets go: the first `starters` to the workers' own places, the others from `region` on.
+  struct Places {
+    int region, tickets, starters, workers;
+
+    // Starters are spread out, since neighbouring CTAs share a GPC and it takes six GPCs to saturate memory.
+    FDA_INLINE int of(int ticket) const {
+      return ticket < starters ? ticket * workers / starters : region + ticket;
+    }
+  };
+
+  // Publishes a queue, which is the step's only one if `alone`.
+  FDA_INLINE Places open(Kind kind, int region, int tickets, int workers, bool alone) {
+    const Places places = {region, tickets, alone ? least(tiling_.workers, tickets) : 0, tiling_.workers};
+    const bool owns_first_items = kind == kWide ? tickets > 0 : alone;
+    team_.publish(tiling_.workers, [&](int worker) {
+      if (worker == 0)
+        schedule_.queues[kind] = {region + places.starters, tickets - places.starters, workers, 0};
+      const int ticket = ceil_div(worker * places.starters, tiling_.workers);
+      if (owns_first_items && (ticket == places.starters || places.of(ticket) != worker))
+        schedule_.items[worker] = {};
+    });
+    return places;
+  }
+
+  FDA_INLINE void sort_wide_sequences() {
+    team_.each(units_.wide_seqs, [&](int i) {
+      const int length = lists_[i].wide_length;
+      int rank = 0, units_before = 0;
+      for (int j = 0; j < units_.wide_seqs; ++j) {
+        if (lists_[j].wide_length + (j < i) > length) ++rank, units_before += lists_[j].wide_units;
+      }
+      lists_[rank].sorted_seq = lists_[i].wide_seq;
+      lists_[rank].first_unit = units_before;
+    });
+  }
+
+  // Tries every number of split units.
+  FDA_INLINE Splitting choose_splitting(float soon_enough) {
+    const int known = least(wide_.units, kMaxFront);
+    const auto measure = [&](int i) -> Front {
+      const Range keys = units_.wide(i < known ? i : wide_.units - 1).keys;
+      const int tiles = units_.count_tiles(keys);
+      return {1, tiles, tiles, count_segments(keys), float(tiles)};
+    };
+    team_.scan(known + 1, measure, [&](int i, Front before, Front own) {
+      memory_.fronts[i] = before;
+      if (i == known) memory_.fronts[i + 1] = before + own;
+    });
+    const auto shortest_up_to = [&](int unit) { return memory_.fronts[least(unit, known) + 1].shortest; };
+    return team_.scan(
+        known + 1,
+        [&](int units) {
+          return best_splitting(tiling_, wide_, on_wide_, memory_.fronts[units], soon_enough,
+                                shape_.invariant, shortest_up_to);
+        },
+        [](int, Splitting, Splitting) {});
+  }
+
+  // The split units' first pieces come first, so that those who read the same keys run together.
+  FDA_INLINE void publish_wide(Places places, int pieces) {
+    const Front* fronts = memory_.fronts;
+    team_.publish(places.tickets, [&](int ticket) {
+      int unit = ticket - pieces + splitting_.units, piece = 0;
+      if (ticket < pieces && shape_.invariant) {
+        unit = last_where(splitting_.units, [&](int i) { return fronts[i].segments <= ticket; });
+        piece = ticket - fronts[unit].segments;
+      } else if (ticket < pieces) {
+        piece = ticket / splitting_.units, unit = ticket - piece * splitting_.units;
+      }
+      Item item = units_.wide(unit);
+      if (shape_.invariant) {
+        Units::keep_piece(item, piece, ticket < pieces ? ticket - piece : -1);
+      } else if (ticket < pieces) {
+        const int tiles = units_.count_tiles(item.keys);
+        item.piece = piece, item.pieces = splitting_.pieces, item.first_slot = unit * splitting_.pieces;
+        units_.keep_tiles(item, tiles * piece / item.pieces, tiles * (piece + 1) / item.pieces);
+      }
+      schedule_.items[places.of(ticket)] = item;
+    });
+  }
+
+  // Invariant mode: splits the narrow sequences of over `tiles`, while slots last. Returns the tickets.
+  FDA_INLINE int split_narrow(float tiles) {
+    const auto pieces_of = [&](int i) -> int64_t {
+      const Sequence s = units_.sequences[lists_[i].narrow_seq];
+      const Range keys = units_.keys_seen(s, 0, s.q_len - 1);
+      const bool is_long = units_.count_tiles(keys) > tiles && keys.size() > kSegmentKeys;
+      return is_long ? count_segments(keys) : 0;
+    };
+    const int slots = Schedule::max_narrow_cuts(shape_, tiling_) / units_.kv_heads;
+    team_.scan(units_.narrow_seqs, pieces_of, [&](int i, int64_t before, int64_t own) {
+      lists_[i].narrow_slot = own && before + own <= slots ? int(before) : -1;
+    });
+    const auto tickets_of = [&](int i) { return lists_[i].narrow_slot < 0 ? 1 : int(pieces_of(i)); };
+    const auto keep = [&](int i, int before, int) { lists_[i].narrow_ticket = before; };
+    return team_.scan(units_.narrow_seqs, tickets_of, keep) * units_.kv_heads;
+  }
+
+  FDA_INLINE void publish_narrow_segments(Places places) {
+    const int heads = units_.kv_heads;
+    team_.publish(places.tickets, [&](int ticket) {
+      const int i =
+          last_where(units_.narrow_seqs, [&](int j) { return lists_[j].narrow_ticket * heads <= ticket; });
+      const int within = ticket - lists_[i].narrow_ticket * heads, head = within % heads,
+                slot = lists_[i].narrow_slot;
+      Item item = units_.narrow(i * heads + head);
+      Units::keep_piece(item, within / heads,
+                        slot < 0 ? -1 : slot * heads + head * count_segments(item.keys));
+      schedule_.items[places.of(ticket)] = item;
+    });
+  }
+
+  // The tile boundary nearest to a cost along the queue, or the end of a unit if one is within `snap` tiles.
+  FDA_INLINE Cut cut_near(int64_t cost, int snap) const {
+    const int heads = units_.kv_heads;
+    const int i = last_where(units_.narrow_seqs, [&](int j) { return lists_[j].narrow_start <= cost; });
+    cost -= lists_[i].narrow_start;
+    int head = 0, unit_cost;
+    if (units_.differ_by_head(kNarrow)) {
+      for (; cost >= (unit_cost = units_.narrow_cost(lists_[i].narrow_seq, head)); ++head) cost -= unit_cost;
+    } else {
+      unit_cost = int((lists_[i + 1].narrow_start - lists_[i].narrow_start) / heads);
+      head = int(cost / unit_cost), cost -= int64_t(head) * unit_cost;
+    }
+    const int unit = i * heads + head, tiles = unit_cost / kTileCost, tile = (int(cost) + 1) / kTileCost;
+    if (least(tile, tiles - tile) > snap) return cut_at(unit, tile);
+    return cut_at(unit + (2 * tile >= tiles), 0);
+  }
+
+  // Fills memory_.cuts, and returns the number of shares that are not empty.
+  FDA_INLINE int cut(Sharing sharing, int units, int64_t total_cost) {
+    const int shares = sharing.shares;
+    if (shares == 0) return 0;
+    const float cost_per_step = fast_divide(float(total_cost), sharing.tapered ? shares * shares : shares);
+    const int snap =
+        least(2, int(fast_divide(float(total_cost), 10 * kTileCost * shares)));  // a tenth of a share
+    const Cut end = cut_at(units, 0);
+    team_.each(shares, [&](int share) {
+      const int64_t cost =
+          int64_t(cost_per_step * (sharing.tapered ? share * (2 * shares - share) : share) + 0.5f);
+      memory_.wanted[share] = cost < total_cost ? cut_near(cost, snap) : end;
+    });
+    const auto wanted = [&](int share) { return share < shares ? memory_.wanted[share] : end; };
+    const auto is_new = [&](int share) { return int(share == 0 || wanted(share) != wanted(share - 1)); };
+    const auto keep = [&](int share, int before, int kept) {
+      if (kept) memory_.cuts[before] = wanted(share);
+    };
+    return team_.scan(shares + 1, is_new, keep) - 1;
+  }
+
+  // After the shares' first items come those that continue a share, one place for each unit.
+  FDA_INLINE void publish_narrow(Places places, int units, int shares) {
+    const Cut* cuts = memory_.cuts;
+    team_.publish(shares + units, [&](int i) {
+      const int unit = i < shares ? cut_unit(cuts[i]) : i - shares;
+      Item item = units_.narrow(unit);
+      if (shares) {
+        const Cut start = cut_at(unit, 0), end = cut_at(unit + 1, 0);
+        const int first_share = last_where(shares, [&](int share) { return cuts[share] <= start; });
+        const int last_share = last_where(shares, [&](int share) { return cuts[share] < end; });
+        item.first_slot = 2 * first_share;
+        item.pieces = last_share + 1 - first_share;
+        item.piece = i < shares ? i - first_share : 0;
+        const Cut from = most(start, cuts[first_share + item.piece]), to = cuts[first_share + item.piece + 1];
+        units_.keep_tiles(item, cut_tile(from), to < end ? cut_tile(to) : units_.count_tiles(item.keys));
+        if (to > end) item.next = places.of(shares + unit + 1);
+      }
+      schedule_.items[places.of(i)] = item;
+    });
+  }
+
+  Team& team_;
+  SchedulerMemory& memory_;
+  ListEntry* lists_;
+  const Shape& shape_;
+  const Tiling& tiling_;
+  const Schedule& schedule_;
+  Units units_;
+  // What decide() leaves for publish().
+  Load wide_, narrow_;
+  int on_wide_;
+  int narrow_cuts_;  // shares, or tickets in invariant mode; 0 for a ticket to each unit
+  Splitting splitting_;
+};
+
+}  // namespace fda

@@ -1,0 +1,202 @@
+// The producer warpgroup. Its four warps each have one job: draw items, load K, load V, load Q.
+#pragma once
+
+#include "cuda/attention/sm90/shared.cuh"
+
+namespace fda {
+
+// A ticket is drawn this many tiles before the loads of the last one end: early enough to hide three
+// dependent misses, and late enough that the worker who draws it is the next to be free.
+constexpr int kDrawAheadTiles = 3;
+constexpr int kPrefetchTiles = 2;  // while the earlier kernel ends; 5% on decode_1x32k
+
+// The page of the box that starts at `key`. Boxes with no live key get -1, which TMA answers with zeros.
+// To TMA, contiguous keys are all in page 0.
+FDA_DEVICE int page_of_box(const Params& p, int seq, Range keys, Run run, int key) {
+  const bool live = key < keys.end && key + (1 << box_keys_log2(p)) > keys.begin && !is_empty_run(keys);
+  return !live                  ? -1
+         : p.shape.contiguous() ? 0
+                                : p.table.row(seq)[p.shape.entry_of(sequence_key(p.blocks, run, key))];
+}
+
+FDA_DEVICE Walk walk_of(const Params& p, const Item& item, int warpgroup) {
+  if (runs_narrow(item) || item.rows <= 64 * warpgroup) return {};
+  const int last_tile = (item.keys.end - 1) & -kTileKeys;
+  const bool ends_short = kShortKeys < kTileKeys && !(kAdjusts && p.mask.reach) &&
+                          plain_keys_of(p, item, 64 * warpgroup + 63).end <= last_tile + kShortKeys;
+  const int kv_len = kSparse ? plan_sequences(p.plan)[item.seq].kv_len : item.kv_len;
+  const bool loads_past_end = !run_of(item).vertical() && align_up_to_box(p, item.keys.end) > kv_len;
+  const bool starts_with_box = kSparse && align_up_to_box(p, item.keys.begin) == item.keys.begin;
+  return {item.keys.begin & -kTileKeys,
+          item.keys.end,
+          ends_short ? last_tile : item.keys.end,
+          min(last_tile, item.shared.end & -kTileKeys),
+          item.shared,
+          {starts_with_box ? 0 : item.keys.begin, loads_past_end ? kv_len : INT_MAX}};
+}
+
+FDA_DEVICE void draw_items(const Params& p, Shared& shared) {
+  const int lane = lane_id();
+  if (!p.plan_settled) wait_for_earlier();
+  Cursor<kItemStages> at;
+  const auto item_word = [&](int index) {
+    return index >= 0 ? reinterpret_cast<const int*>(p.schedule.items + index)[lane % 16] : 0;
+  };
+  int word = item_word(blockIdx.x);  // an item is 16 words, of which `rows` is the first
+  Tickets tickets(p);
+  const auto draw = [&] { return item_word(uniform(lane == 0 ? tickets.draw(p) : 0)); };
+  if (uniform(word) == 0) {
+    wait_for_earlier();
+    word = draw();
+  }
+  int segment = 0;  // the first key of one, or of a run, that continues the item in `word`
+  for (uint32_t draws = 0;;) {
+    shared.item_ring.wait_empty(at);
+    Item& item = shared.items[at.stage];
+    if (lane < 16) reinterpret_cast<int*>(&item)[lane] = word;
+    __syncwarp();
+    if (kInvariant && segment && lane == 0) item.keep_segment(segment, item.next);
+    if (kInvariant) __syncwarp();
+    if constexpr (kSparse) {
+      const bool takes = lane == 0 && item.rows && !is_refused(p, item);
+      segment = uniform(takes ? keep_run<kTileKeys>(p, item, max(segment, item.keys.begin)) : 0);
+      __syncwarp();
+    }
+    // Or ptxas would keep its multiples in registers that keep_run() needs.
+    const int own = kSparse ? __shfl_sync(~0u, lane, lane) : lane;
+    const int key = (item.keys.begin & -kTileKeys) + (own << box_keys_log2(p));
+    const int page =
+        kSparse && is_refused(p, item) ? -1 : page_of_box(p, item.seq, item.keys, run_of(item), key);
+    if (uniform(is_refused(p, item))) {
+      wait_for_earlier();
+      word = kInvariant || item.next < 0 ? draw() : item_word(item.next);
+      __syncwarp();
+      continue;
+    }
+    if (lane < 2) shared.walks[at.stage][lane] = walk_of(p, item, own);
+    shared.first_pages[at.stage][lane] = page;
+    shared.item_ring.full[at.stage].warp_arrive();
+    if (item.rows == 0) return;
+    if (continues(item)) {
+      at.advance();
+      continue;
+    }
+    if (item.next < 0)
+      shared.ticket_wanted.wait(draws++ % 2);  // by then the K loader has waited for the earlier kernel
+    segment = item.next < 0 ? 0 : !kSparse ? item.keys.end : kInvariant ? segment : 0;
+    word = item.next < 0 ? draw() : kInvariant ? word : item_word(item.next);
+    at.advance();
+  }
+}
+
+// One box's scales of K and V, with kByToken. A dead box takes any page's.
+FDA_DEVICE int scale_bytes(const Pages& cache) { return cache.scales.read.dtype == Dtype::kFloat32 ? 4 : 2; }
+FDA_DEVICE void load_scales(const Pages& cache, Box box, int row, int keys, float* to, Barrier& landed) {
+  const int64_t index = scale_index(kFormat, cache.scales, max(box.page, 0), box.head, box.offset, 0);
+  const int bytes = scale_bytes(cache);
+  load_bytes(shared_address(to) + row * bytes,
+             static_cast<const char*>(cache.scales.read.data) + index * bytes, keys * bytes, landed);
+}
+
+// Fills `to` with tiles, or with codes. A lane holds the page of one of the next 32 boxes.
+template <bool kIsK, class To>
+FDA_DEVICE void load_tiles(const Params& p, const CUtensorMap& map, Shared& shared, To to) {
+  constexpr int kDim = kIsK ? kQkDim : kVDim, kBoxColumns = kQuantised ? kDim : 64,
+                kBoxRowBytes = kBoxColumns * kCacheBits / 8;
+  constexpr bool kLoadsScales = kIsK && kByToken;
+  const int box_log2 = box_keys_log2(p), box_keys = 1 << box_log2, lane_key = lane_id() << box_log2;
+  const int bytes = kLoadKeys * (kDim * kCacheBits / 8 +
+                                 (kLoadsScales ? scale_bytes(p.key_cache) + scale_bytes(p.value_cache) : 0));
+  Cursor<kItemStages> item_at;
+  typename To::At at;
+  prefetch_map(map);
+  for (bool first = true;; first = false) {
+    shared.item_ring.wait_full(item_at);
+    const Item& item = shared.items[item_at.stage];
+    if (item.rows == 0) return;
+    const int head = uniform(item.kv_head), last_key = uniform(item.keys.end) - 1,
+              end = (last_key | (kTileKeys - 1)) + 1;
+    const bool narrow = uniform(item.kind) == kNarrow;
+    const uint64_t policy = l2_policy(narrow);  // a narrow item's keys are read once
+    int key = uniform(item.keys.begin) & -kTileKeys;
+    // Were every SM to ask for a whole ring at once, its first tile would land as late as its last.
+    const int paced_end = first && !narrow ? key + To::kCount * kLoadKeys : 0;
+    int page = shared.first_pages[item_at.stage][lane_id()];
+    const int draw_key =
+        kIsK && item.next < 0 && !continues(item) ? max(key, end - (kDrawAheadTiles + 1) * kTileKeys) : -1;
+    const int last_start = kMovesLastBox && !kInvariant && narrow ? last_key + 1 - box_keys : INT_MAX;
+    const int first_row = !kQuantised && p.shape.contiguous() ? uniform(*p.table.row(item.seq)) : 0;
+    const Run run = run_of(item);
+    const auto offset_of = [&](int box_key) {
+      return first_row + p.shape.offset_of(sequence_key(p.blocks, run, box_key)) -
+             max(0, box_key - last_start);
+    };
+
+    if (first) {
+      // The earlier kernel may still be writing these pages, but L2 stays coherent with it.
+      if (p.plan_settled && lane_key < (narrow ? kPrefetchTiles : 1) * kTileKeys && page >= 0) {
+        for (int column = 0; column < kDim; column += kBoxColumns)
+          prefetch_box(map, {column, offset_of(key + lane_key), head, page}, policy);
+      }
+      wait_for_earlier();
+    }
+    while (key < end) {
+      const int batch_end = min(end, key + 32 * box_keys);
+      const int next_page = page_of_box(p, item.seq, item.keys, run, key + lane_key + 32 * box_keys);
+#pragma unroll 1
+      for (int lane = 0; key < batch_end; key += kLoadKeys, at.advance()) {
+        if (key == draw_key) shared.ticket_wanted.warp_arrive();
+        if (key < paced_end && at.stage > 0) to.ring.full[at.stage - 1].wait(0);
+        to.ring.wait_empty(at);
+        Barrier& landed = to.ring.full[at.stage];
+        landed.warp_expect(bytes);
+        int box_page = __shfl_sync(~0u, page, lane);
+#pragma unroll 1
+        for (int row = 0; row < kLoadKeys; row += box_keys) {
+          const Box box = {0, offset_of(key + row), head, box_page};
+          box_page = __shfl_sync(~0u, page, ++lane);
+          if (elect_one()) {
+#pragma unroll
+            for (int column = 0; column < kDim; column += kBoxColumns) {
+              load_box(to.address(at) + column * 2 * kTileKeys + row * kBoxRowBytes, map,
+                       {column, box.offset, head, box.page}, landed, policy);
+            }
+            if constexpr (kLoadsScales) {
+              RawScales& raw = shared.codes().raw_scales[at.stage];
+              load_scales(p.key_cache, box, row, box_keys, raw.k, landed);
+              load_scales(p.value_cache, box, row, box_keys, raw.v, landed);
+            }
+          }
+        }
+      }
+      page = next_page;
+    }
+    shared.item_ring.release(item_at);
+  }
+}
+
+// Q goes by cp.async, which packs any group of heads into rows; a TMA box would have to divide the tile.
+FDA_DEVICE void load_queries(const Params& p, Shared& shared) {
+  Cursor<kItemStages> item_at;
+  wait_for_earlier();
+  allow_later();
+  for (Cursor<1> at;; at.advance()) {
+    shared.item_ring.wait_full(item_at);
+    const Item& item = shared.items[item_at.stage];
+    if (item.rows == 0) break;
+    shared.q_ring.wait_empty(at);
+    const int rows = runs_narrow(item) ? (item.rows + 7) & -8 : (item.rows + 63) & -64;
+    copy_q<kTileRows>(p, item, shared_address(shared.q), {0, rows});
+    commit_copies();
+    if (!kSparse) shared.item_ring.release(item_at);
+    wait_for_copies<0>();
+    fence_async();
+    shared.q_ring.full[0].warp_arrive();
+    while (shared.next_run(item_at)) continue;
+    if (kSparse) shared.item_ring.release(item_at);
+  }
+  clear_dead_rows(p);
+  check_scales(p);
+}
+
+}  // namespace fda

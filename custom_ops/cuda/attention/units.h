@@ -1,0 +1,132 @@
+// A step's units (schedule.h) in the order of their queues, found from their index with no list of them.
+#pragma once
+
+#include "cuda/attention/runs.h"
+
+namespace fda {
+
+// Narrow costs count quarter tiles. Starting and finishing such an item takes about half a tile's time.
+constexpr int kTileCost = 4, kItemCost = 2;
+
+FDA_INLINE int64_t cost_of(int tiles) { return int64_t(tiles) * kTileCost + kItemCost; }
+
+// The last i in [0, count) for which holds(i), given that holds(0) and that it never holds again once false.
+template <class Predicate>
+FDA_INLINE int last_where(int count, Predicate holds) {
+  int low = 0;
+  for (int left = count; left > 1; left -= left / 2) low += holds(low + left / 2) ? left / 2 : 0;
+  return low;
+}
+
+struct Units {
+  const Sequence* sequences;
+  const ListEntry* lists;
+  const Mask& mask;
+  const BlockPattern& blocks;
+  int kv_heads, group_size;
+  int workers, tile_rows, tile_keys_log2;
+  int section_tiles;  // key tiles that stay in L2 while every worker reads them
+  int run_align;      // as in Line
+  bool invariant, has_head_windows;
+  int narrow_seqs, wide_seqs;
+
+  FDA_INLINE int count_tiles(Range keys) const { return tiles_of(keys, tile_keys_log2).size(); }
+  FDA_INLINE int count_row_tiles(int rows) const {
+    return (rows + tile_rows - 1) >> (tile_rows == 128 ? 7 : 6);
+  }
+
+  // Whether a sequence's heads each have their own units, because shared ones would have more vertical runs.
+  FDA_INLINE bool by_head(const Sequence& s) const {
+    return blocks.phases > 1 && count_row_tiles(s.q_len * group_size) * int64_t(blocks.phases) >
+                                    count_row_tiles(s.q_len) * group_size;
+  }
+  // The units of one KV head.
+  FDA_INLINE int row_tiles(const Sequence& s) const {
+    return by_head(s) ? count_row_tiles(s.q_len) * group_size : count_row_tiles(s.q_len * group_size);
+  }
+
+  // The keys that the tokens from `first` to `last` of a sequence visit, or under a pattern their line.
+  FDA_INLINE Range keys_seen(const Sequence& s, int first, int last) const {
+    if (!blocks) return keys_of_any(mask, s, first, last);
+    return {0, Line(blocks, mask, s, first, last, by_head(s), run_align).size()};
+  }
+  FDA_INLINE int tiles_seen(const Sequence& s, int first, int last) const {
+    return count_tiles(keys_seen(s, first, last));
+  }
+
+  // Whether units differ in length by KV head. A pattern's lines cannot, nor can a sequence's segments.
+  FDA_INLINE bool differ_by_head(Kind kind) const {
+    return has_head_windows && !blocks && !(invariant && kind == kNarrow);
+  }
+  FDA_INLINE int64_t narrow_cost(int seq, int kv_head) const {
+    const Sequence s = sequences[seq];
+    return cost_of(count_tiles(keys_of_any_in_group(mask, seq, s, 0, s.q_len - 1, kv_head)));
+  }
+
+  // `head` is a KV head, or a query head if the sequence goes by head.
+  FDA_INLINE Item item(Kind kind, int seq, int head, int first_row) const {
+    const Sequence s = sequences[seq];
+    const bool alone = by_head(s);
+    const int heads = alone ? 1 : group_size, rows = least(tile_rows, s.q_len * heads - first_row);
+    const int first = first_row / heads, last = (first_row + rows - 1) / heads;
+    const int kv_head = alone ? head / group_size : head;
+    Item item = {rows,
+                 kind,
+                 seq,
+                 kv_head,
+                 s.q_start + first,
+                 alone ? head % group_size : first_row - first * heads,
+                 s.first_position() + first,
+                 {s.kv_len},
+                 differ_by_head(kind) ? keys_of_any_in_group(mask, seq, s, first, last, kv_head)
+                                      : keys_seen(s, first, last),
+                 has_head_windows ? keys_of_all_in_group(mask, seq, s, first, last, kv_head)
+                                  : keys_of_all(mask, seq, s, first, last),
+                 0,
+                 1,
+                 0,
+                 -1};
+    if (blocks) item.run = Run(alone);
+    return item;
+  }
+
+  // Narrow units keep the batch's order, head by head.
+  FDA_INLINE Item narrow(int unit) const {
+    return item(kNarrow, lists[unit / kv_heads].narrow_seq, unit % kv_heads, 0);
+  }
+
+  // Wide units go longest sequence first, so that the queue ends in short items. A sequence's heads go in
+  // sections whose keys fit L2, and a section's row tiles from the last, which is the longest, to the first.
+  // The last section is a full one, with enough units that its longest does not finish alone.
+  FDA_INLINE Item wide(int unit) const {
+    const ListEntry& entry = lists[last_where(wide_seqs, [&](int i) { return lists[i].first_unit <= unit; })];
+    const Sequence s = sequences[entry.sorted_seq];
+    const int all_heads = by_head(s) ? kv_heads * group_size : kv_heads;
+    const int tiles = count_row_tiles(by_head(s) ? s.q_len : s.q_len * group_size);
+    const int section_heads =
+        least(all_heads, most(section_tiles / tiles_seen(s, 0, s.q_len - 1), ceil_div(2 * workers, tiles)));
+    const int from_end = entry.first_unit + tiles * all_heads - 1 - unit;
+    const int section = from_end / (section_heads * tiles),
+              within = from_end - section * section_heads * tiles;
+    const int heads = least(section_heads, all_heads - section * section_heads);
+    return item(kWide, entry.sorted_seq, section * section_heads + within % heads,
+                within / heads * tile_rows);
+  }
+
+  // Narrows an item to its key tiles from `begin` up to `end`, counted from its first.
+  FDA_INLINE void keep_tiles(Item& item, int begin, int end) const {
+    const int first = tiles_of(item.keys, tile_keys_log2).begin;
+    item.keys = {most(item.keys.begin, (first + begin) << tile_keys_log2),
+                 least(item.keys.end, (first + end) << tile_keys_log2)};
+  }
+
+  // In invariant mode: makes a unit into one piece, or with a negative `first_slot` readies it to run whole.
+  FDA_INLINE static void keep_piece(Item& item, int piece, int first_slot) {
+    const Range keys = item.keys;
+    item.keep_segment(most(keys.begin, (keys.begin & -kSegmentKeys) + piece * kSegmentKeys), keys.end);
+    if (first_slot < 0) return;
+    item.piece = piece, item.pieces = count_segments(keys), item.first_slot = first_slot, item.next = -1;
+  }
+};
+
+}  // namespace fda

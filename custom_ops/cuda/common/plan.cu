@@ -1,0 +1,190 @@
+// Plans a step on the device. The first CTAs schedule it from its lengths, and beside them each of the others
+// checks one sequence in full and finds its tokens' slots. So a sequence may be scheduled and yet refused,
+// and the attention kernels pass over its items.
+#include "cuda/attention/scheduler.h"
+#include "cuda/common/launch.cuh"
+#include "cuda/common/team.cuh"
+#include "rules/reach.h"
+
+namespace fda {
+namespace {
+
+constexpr int kThreads = 512;
+constexpr int kSlotsInFlight = 4;
+constexpr int kScheduleTeams = 32;  // half for each queue; each repeats its decisions and writes a part of it
+// Longer lists live in the plan, which leaves room for one team only.
+constexpr int kMostSharedSeqs = 1279;
+
+// One of the teams that scheduler.h asks for.
+struct Team : CtaTeam<kThreads> {
+  const unsigned count;  // 1 or kScheduleTeams
+  unsigned next_warp = 0;
+
+  __device__ bool publishes(Kind kind) const { return count == 1 || blockIdx.x % 2 == kind; }
+
+  // Each call starts at the warp after the last one's end, so that the two run side by side.
+  template <class F>
+  __device__ void publish(int n, F f) {
+    const unsigned teams = count == 1 ? 1 : kScheduleTeams / 2, warps = teams * kWarps;
+    const unsigned warp = (threadIdx.x / 32 * teams + blockIdx.x / 2 - next_warp) & (warps - 1);
+    for (int i = warp * 32 + threadIdx.x % 32; i < n; i += warps * 32) f(i);
+    next_warp += ceil_div(n, 32);
+  }
+};
+
+struct Shared {
+  SchedulerMemory memory;
+  Team::Memory team;
+  Sequence sequences[1];  // one for each, then ListEntry[num_seqs + 1]
+};
+
+// The last CTA has no sequence: it takes the rows that no sequence owns.
+__device__ void check_sequence(const PlanArgs& args, const Schedule& schedule, Team& team, int seq) {
+  __shared__ int64_t warp_starts[kThreads / 32];
+  const int thread = threadIdx.x;
+  for (int i = seq * kThreads + thread; i < schedule.num_counters; i += (args.shape.num_seqs + 1) * kThreads)
+    schedule.counters[kWide][i] = 0;
+  for (int i = seq * kThreads + thread; args.claims_slots && i < 2 * args.shape.tokens;
+       i += (args.shape.num_seqs + 1) * kThreads)
+    plan_claims(args.plan, args.shape)[i] = 0;
+  if (seq == args.shape.num_seqs && thread == 0) *plan_flag(args.plan, args.shape) = args.fault;
+  if (seq == args.shape.num_seqs && args.head_windows) {
+    for (int i = thread; i < count_head_windows(args.shape); i += kThreads)
+      plan_head_windows(args.plan, args.shape)[i] = args.head_windows[i];
+  }
+
+  int64_t start = 0;
+  for (int i = thread; i <= seq; i += kThreads)
+    start = fold_rows(args.lengths.form, start, row_term(args, i));
+  for (int step = 16; step; step /= 2)
+    start = fold_rows(args.lengths.form, start, __shfl_xor_sync(~0u, start, step));
+  if (thread % 32 == 0) warp_starts[thread / 32] = start;
+  __syncthreads();
+  start = 0;
+  for (int64_t warp_start : warp_starts) start = fold_rows(args.lengths.form, start, warp_start);
+
+  Resolved resolved = {{}, {int(least<int64_t>(start, args.shape.tokens)), args.shape.tokens}, Fault::kNone};
+  if (seq < args.shape.num_seqs) {
+    resolved = resolve(args, seq, start);
+    check_entries(args, seq, resolved, [&](int n, auto holds) { return team.any(n, holds); });
+    if (thread == 0) plan_sequences(args.plan)[seq] = resolved.sequence;
+    if (thread == 0) plan_refused(args.plan, args.shape)[seq] = resolved.fault != Fault::kNone;
+    if (thread == 0 && resolved.fault != Fault::kNone) report(args.fault, resolved.fault, seq);
+  }
+  const Sequence& sequence = resolved.sequence;
+  TokenSlot* slots = plan_slots(args.plan, args.shape);
+  for (int first = (seq ? resolved.rows.begin : 0) + thread; first < resolved.rows.end;
+       first += kSlotsInFlight * kThreads) {
+    TokenSlot found[kSlotsInFlight];
+#pragma unroll
+    for (int i = 0; i < kSlotsInFlight; ++i) {
+      found[i] = token_slot(args, seq, sequence, min(first + i * kThreads, resolved.rows.end - 1));
+    }
+#pragma unroll
+    for (int i = 0; i < kSlotsInFlight; ++i) {
+      if (first + i * kThreads < resolved.rows.end) slots[first + i * kThreads] = found[i];
+    }
+  }
+  if (args.mask.reach && sequence.q_len > 0) find_reach(team, args.mask, seq, sequence);
+}
+
+// fold_rows() as a sum. Its zero has the first form, and so takes that of whatever it meets.
+struct RowFold {
+  int64_t rows;
+  LengthsForm form;
+
+  __device__ RowFold operator+(const RowFold& b) const {
+    return {fold_rows(most(form, b.form), rows, b.rows), most(form, b.form)};
+  }
+};
+
+// With no CTA that checks, the sequences have been checked already. With one team, the lists are in the plan.
+// A window for each head takes registers that the usual kernel lacks.
+template <bool kOneTeam, bool kHeadWindows>
+__global__ void __launch_bounds__(kThreads, kHeadWindows ? 1 : 2)
+    plan_kernel(const __grid_constant__ PlanArgs args, const __grid_constant__ Tiling tiling,
+                const __grid_constant__ Schedule schedule, unsigned teams) {
+  extern __shared__ uint4 shared_bytes[];
+  auto& shared = *reinterpret_cast<Shared*>(shared_bytes);
+  Team team = {CtaTeam<kThreads>(shared.team), teams};
+  const int num_seqs = args.shape.num_seqs;
+  Scheduler<Team> scheduler(
+      team, shared.memory,
+      kOneTeam ? schedule.lists : reinterpret_cast<ListEntry*>(shared.sequences + num_seqs),
+      kOneTeam ? plan_sequences(args.plan) : shared.sequences, args.shape, args.mask, args.blocks, tiling,
+      schedule, kHeadWindows);
+  wait_for_earlier();
+  allow_later();
+  if (!kOneTeam && blockIdx.x >= teams) return check_sequence(args, schedule, team, blockIdx.x - teams);
+  if (!kOneTeam && gridDim.x == teams) {
+    team.each(num_seqs, [&](int seq) { shared.sequences[seq] = plan_sequences(args.plan)[seq]; });
+  } else if (!kOneTeam) {
+    const auto term = [&](int seq) {
+      if (args.lengths.kv) asm volatile("prefetch.global.L1 [%0];" ::"l"(args.lengths.kv + seq));
+      return RowFold{row_term(args, seq), args.lengths.form};
+    };
+    team.scan(num_seqs, term, [&](int seq, RowFold before, RowFold own) {
+      shared.sequences[seq] = resolve(args, seq, (before + own).rows).sequence;
+    });
+  }
+  scheduler.run();
+}
+
+__global__ void __launch_bounds__(kThreads) claim_kernel(const __grid_constant__ PlanArgs args) {
+  wait_for_earlier();
+  allow_later();
+  const int token = blockIdx.x * kThreads + threadIdx.x;
+  if (token < args.shape.tokens)
+    claim_slot(args, token, [](int& entry, int value) { return atomicCAS(&entry, 0, value); });
+}
+
+Tiling tiling_for(const PlanArgs& args) {
+  Tiling tiling;
+  if (const char* error = args.tiling(&args.launch, &tiling)) throw std::runtime_error(error);
+  return tiling;
+}
+
+}  // namespace
+}  // namespace fda
+
+using namespace fda;
+
+FDA_EXPORT const char* fda_plan_bytes(const PlanArgs* args, int64_t* bytes) {
+  return guarded([&] {
+    *bytes = args->tiling ? Schedule(nullptr, args->shape, args->blocks, tiling_for(*args)).plan_bytes
+                          : plan_common_bytes(args->shape);
+  });
+}
+
+FDA_EXPORT const char* fda_plan(const PlanArgs* args) {
+  return guarded([&] {
+    DeviceGuard guard(args->launch.device);
+    const int num_seqs = args->shape.num_seqs;
+    const Tiling tiling = args->tiling ? tiling_for(*args) : Tiling{};
+    const Schedule schedule =
+        args->tiling ? Schedule(args->plan, args->shape, args->blocks, tiling) : Schedule();
+    const auto shared_bytes = [](int seqs) {
+      return sizeof(Shared) + (seqs + 1) * (sizeof(Sequence) + sizeof(ListEntry));
+    };
+    const auto run = [&](unsigned teams, int checkers) {
+      const auto kernel = teams && args->head_windows
+                              ? teams == 1 ? plan_kernel<true, true> : plan_kernel<false, true>
+                          : teams == 1 ? plan_kernel<true, false>
+                                       : plan_kernel<false, false>;
+      const size_t bytes = shared_bytes(teams > 1 ? num_seqs : 0);
+      if (bytes > 47 * 1024) allow_shared_bytes(kernel, shared_bytes(kMostSharedSeqs));
+      launch("planning", kernel, teams + checkers, kThreads, bytes, args->launch.stream, *args, tiling,
+             schedule, teams);
+    };
+    const unsigned teams = !args->tiling ? 0 : num_seqs <= kMostSharedSeqs ? kScheduleTeams : 1;
+    if (teams != 1 && !(teams && args->mask.reach)) {
+      run(teams, num_seqs + 1);
+    } else {
+      run(0, num_seqs + 1);  // the scheduler needs what these write
+      run(teams, 0);
+    }
+    if (args->claims_slots && args->shape.tokens > 1)
+      launch("claiming slots", claim_kernel, ceil_div(args->shape.tokens, kThreads), kThreads, 0,
+             args->launch.stream, *args);
+  });
+}

@@ -1,0 +1,127 @@
+// A summing warp's other job: it keeps one group of each stage filled. Each warp does all the bookkeeping for
+// itself, in the 30 registers that the output leaves.
+#pragma once
+
+#include "cuda/common/launch.cuh"
+#include "cuda/mla/sm90/shared.cuh"
+
+namespace fda::mla {
+
+// Each lane's copies arrive by themselves, unless they must be widened first.
+constexpr int kLoaderArrivals = kGroups * (kQuantised ? 1 : 33);
+
+class Loader {
+ public:
+  FDA_DEVICE Loader(const Params& p, const CUtensorMap& map, Shared& shared, int group)
+      : p_(p), map_(map), shared_(shared), group_(group) {}
+
+  // Finds the first two items, and fills the ring.
+  FDA_DEVICE void start() {
+    if (!p_.prepared) wait_for_earlier();
+    unit_ = share().begin.unit, leads_gang_ = uniform(share().first_row) == 0,
+    alone_ = uniform(share().gang) == 1;
+    Item first = find(), second = find();
+    wait_for_earlier();
+    allow_later();
+    keep(0, first), keep(1, second);
+#pragma unroll 1
+    for (int stage = 0; stage < kStages; ++stage) {
+      const bool had_keys = has_keys_;
+      refill(stage);
+      if (kQuantised && stage > 0) publish<1>({stage - 1, 1}, had_keys);
+    }
+  }
+
+  FDA_DEVICE void find_item(unsigned count) { keep(count, find()); }
+
+  // With an item's Q, or its next tile.
+  FDA_DEVICE void refill(int stage) {
+    Note& note = shared_.notes[stage];
+    const uint32_t group = shared_address(shared_.tiles[stage][group_]);
+    Barrier& landed = kQuantised ? note.landed : note.loaded;
+    has_keys_ = tiles_left_ > 0;
+    if (has_keys_) {
+      copy_tile(note, group, landed);
+      count_ += --tiles_left_ == 0;
+    } else {
+      tiles_left_ = uniform(item().rows ? item().tiles() : 0);
+      if (tiles_left_) copy_queries(p_, item(), group_ * kGroupRows, group);
+      landed.warp_arrive();
+    }
+    kQuantised ? commit_copies() : landed.arrive_after_copies();
+    if (!has_keys_ && tiles_left_) finder_.start(p_, item(), group_);
+  }
+
+  // Between two refills: finishes the first, which came at the end of `turn`.
+  FDA_DEVICE void widen(Turn turn) {
+    if (kQuantised) publish<0>(turn, has_keys_);
+  }
+
+  // Codes are wanted soon after they are asked for, so L2 gets them a turn earlier.
+  FDA_DEVICE void prefetch() {
+    if (!kQuantised || !leads_gang_ || tiles_left_ == 0 || finder_.live_bits() != 0xff) return;
+#pragma unroll
+    for (int at = 0; at < kTokenBytes; at += 512)
+      prefetch_l2(finder_.token(p_) + min(at + lane_id() / 8 * 128, kTokenBytes - 1));
+  }
+
+ private:
+  // Whatever goes through the load-store unit waits behind cp.async, so that comes last.
+  FDA_DEVICE void copy_tile(Note& note, uint32_t group, Barrier& landed) {
+    const uint32_t live = note.live[group_] = finder_.live_bits();
+    if (!kQuantised && !p_.indices && live == 0xff) {
+      const Box box = {0, uniform(finder_.offset(p_)), 0, uniform(finder_.page())};
+      landed.warp_expect(kGroupBytes);
+      if (elect_one()) load_box(group, map_, box, landed, l2_policy(alone_));
+      return finder_.advance(p_, item());
+    }
+    const uint8_t* token = finder_.token(p_);
+    finder_.advance(p_, item());
+    if (kQuantised) {
+      landed.warp_expect(__popc(live) * kCodeBytes);
+      const int lane = lane_id();
+      if (live >> lane & 1) load_bytes(codes_of(group, lane), token, kCodeBytes, landed);
+      if (kTiled && (live ^ 0xff) >> lane & 1) store_shared(codes_of(group, lane) + kLatentDim, {});
+    } else {
+      landed.warp_arrive();
+    }
+    copy_keys(token, live, group);
+  }
+
+  FDA_DEVICE const Share& share() const { return p_.schedule.shares[blockIdx.x]; }
+  FDA_DEVICE const Item& item() const { return shared_.items[count_ % kItems]; }
+
+  FDA_DEVICE Item find() {
+    const Item found = next_item(p_, p_.schedule, share(), unit_);
+    unit_ = uniform(unit_);
+    return found;
+  }
+  FDA_DEVICE void keep(unsigned count, Item found) {
+    trim_entries(p_, found);
+    shared_.items[count % kItems] = found;
+    __syncwarp();
+  }
+
+  // What was copied when `turn` was over.
+  template <int kLaterCopies>
+  FDA_DEVICE void publish(Turn turn, bool has_keys) {
+    Note& note = shared_.notes[turn.stage];
+    note.landed.wait(turn.parity ^ 1);
+    wait_for_copies<kLaterCopies>();
+    __syncwarp();
+    if (has_keys) widen_keys(shared_address(shared_.tiles[turn.stage][group_]));
+    fence_async();
+    note.loaded.warp_arrive();
+  }
+
+  const Params& p_;
+  const CUtensorMap& map_;
+  Shared& shared_;
+  const int group_;
+  int unit_, tiles_left_ = 0;
+  unsigned count_ = 0;  // of the items that are loaded
+  bool leads_gang_, alone_, has_keys_ = false;
+  KeyFinder<kGroupRows, kTileKeys> finder_ = {};
+};
+
+}  // namespace fda::mla

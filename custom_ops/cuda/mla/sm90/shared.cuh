@@ -1,0 +1,43 @@
+// The shared memory of the MLA attention kernel: one ring, through which an item's Q and then its key tiles
+// pass.
+#pragma once
+
+#include "cuda/common/hopper.cuh"
+#include "cuda/mla/sm90/tiles.cuh"
+
+namespace fda::mla {
+
+constexpr int kStages = 3, kRoleWarps = 4;
+// An item takes at least two stages, so loading is at most two items ahead of summing.
+constexpr int kItems = 4;
+constexpr int kScorersBarrier = 1, kSummersBarrier = 2;
+
+struct Note {
+  // For each lane's two rows. With a tile they rescale the output, and with a Q they finish the item before.
+  float2 factors[kTileRows / 2];
+  alignas(8) uint8_t live[kGroups];
+  Barrier landed, loaded, weighed;  // the first is for codes
+};
+
+struct Shared {
+  char tiles[kStages][kGroups][kGroupBytes];  // once a tile is scored, the weights replace its rotary block
+  char q_rope[kGroups][kBlockBytes];
+  char q_rest[kGroups][2][128];  // the latent's last 16 channels, for which the registers do not suffice
+  Note notes[kStages];
+  Item items[kItems];
+};
+
+using TileOperand = Operand<kGroupRows, kGroupBytes>;
+
+// A place in the ring.
+struct Turn {
+  int stage = 0;
+  uint32_t parity = 0;
+
+  FDA_DEVICE Turn next() const {
+    return stage == kStages - 1 ? Turn{0, parity ^ 1} : Turn{stage + 1, parity};
+  }
+  FDA_DEVICE Turn previous() const { return stage ? Turn{stage - 1, parity} : Turn{kStages - 1, parity ^ 1}; }
+};
+
+}  // namespace fda::mla

@@ -9,10 +9,10 @@ namespace fda {
 
 // The first and last of `rows` that see a key, as a range.
 FDA_INLINE Range rows_that_see(HiddenRows hidden, Range rows) {
-  const Range runs[] = {hidden.a, hidden.b, hidden.a};  // either may cover the end of the other
-  for (const Range run : runs) {
-    if (run.contains(rows.begin)) rows.begin = run.end;
-    if (run.begin < rows.end && rows.end <= run.end) rows.end = run.begin;
+  const Range ranges[] = {hidden.a, hidden.b, hidden.a};  // either may cover the end of the other
+  for (const Range range : ranges) {
+    if (range.contains(rows.begin)) rows.begin = range.end;
+    if (range.begin < rows.end && rows.end <= range.end) rows.end = range.begin;
   }
   return rows;
 }
@@ -31,12 +31,14 @@ struct Extremes {
 template <class Team>
 FDA_INLINE void mark_key(Team& team, HiddenRows hidden, int key, int tokens, Reach* reach) {
   const Range rows = rows_that_see(hidden, {0, tokens});
-  const auto splits = [&](Range run) { return most(run.begin, rows.begin) < least(run.end, rows.end); };
+  const auto interrupts = [&](Range range) {
+    return most(range.begin, rows.begin) < least(range.end, rows.end);
+  };
   if (rows.begin < rows.end) {
     team.lower(reach[rows.end - 1].any.begin, key);
     team.raise(reach[rows.begin].any.end, key + 1);
   }
-  if (rows.begin >= rows.end || splits(hidden.a) || splits(hidden.b))
+  if (rows.begin >= rows.end || interrupts(hidden.a) || interrupts(hidden.b))
     return team.lower(reach[tokens - 1].all.end, key);
   if (rows.begin > 0) team.lower(reach[rows.begin - 1].all.end, key);
   if (rows.end < tokens) team.raise(reach[rows.end].all.begin, key + 1);

@@ -1,5 +1,5 @@
 // Runs MLA's GPU scheduler on the CPU over random steps. Each row must get each of its entries once, and each
-// piece must reach its merge.
+// split must reach its merge.
 #include <cstdio>
 #include <cstdlib>
 #include <map>
@@ -50,19 +50,19 @@ void check(int seed) {
 
   const int heads = shape.q_heads;
   std::vector<int> reached(shape.tokens * heads);  // the end of the entries that each row has had
-  std::map<int, int> row_of_piece;
+  std::map<int, int> row_of_split;
   for (int worker = 0; worker < schedule.workers; ++worker) {
     const Share& share = schedule.shares[worker];
     int unit = share.begin.unit;
     for (Item item; (item = next_item(args, schedule, share, unit)).rows;) {
-      REQUIRE(item.piece_row < 0 ||
-              (!shape.invariant && item.piece_row + item.rows <= 2 * schedule.workers * kTileRows));
+      REQUIRE(item.split_row < 0 ||
+              (!shape.invariant && item.split_row + item.rows <= 2 * schedule.workers * kTileRows));
       for (int i = 0; i < item.rows; ++i) {
         const int row = item.first_row + i;
         REQUIRE(slots[row / heads].seq == item.seq &&
                 item.entries.end <= (args.indices ? args.indices.count : item.kv_len));
-        REQUIRE(item.piece_row < 0 ? reached[row] == 0
-                                   : row_of_piece.emplace(item.piece_row + i, row).second);
+        REQUIRE(item.split_row < 0 ? reached[row] == 0
+                                   : row_of_split.emplace(item.split_row + i, row).second);
         if (item.entries.size() <= 0) continue;
         REQUIRE(reached[row] == item.entries.begin);
         reached[row] = item.entries.end;
@@ -79,14 +79,14 @@ void check(int seed) {
   for (int m = 0; m < totals.merges; ++m) {
     const Merge& merge = schedule.merges[m];
     REQUIRE(merge.rows <= totals.most_merged_rows);
-    for (int piece = 0; piece < merge.pieces; ++piece) {
+    for (int split = 0; split < merge.num_splits; ++split) {
       for (int i = 0; i < merge.rows; ++i) {
-        const auto found = row_of_piece.extract(merge.piece_row(piece, totals.gang) + i);
+        const auto found = row_of_split.extract(merge.split_row(split, totals.gang) + i);
         REQUIRE(found && found.mapped() == merge.first_row + i);
       }
     }
   }
-  REQUIRE(row_of_piece.empty());
+  REQUIRE(row_of_split.empty());
   std::free(args.scratch);
 }
 

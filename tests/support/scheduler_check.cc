@@ -1,5 +1,5 @@
 // Runs the GPU's scheduler on the CPU over seeded random steps, and checks what the kernels rely on:
-// each key of each unit is in exactly one item that some worker reaches, and no two pieces share a slot.
+// each key of each unit is in exactly one item that some worker reaches, and no two splits share a slot.
 // Under a block-sparse pattern, an item's runs must give each row the keys of the formula.
 #include <algorithm>
 #include <cstdio>
@@ -19,7 +19,7 @@ using namespace fda;
 
 static int seed;
 #define REQUIRE(condition) \
-  if (!(condition)) std::printf("seed %d, line %d: %s\n", seed, __LINE__, #condition), std::exit(1)
+  if (!(condition)) std::printf("seed %d, layout %d: %s\n", seed, __LINE__, #condition), std::exit(1)
 
 struct Loop : LoopTeam {
   bool publishes(Kind) const { return true; }
@@ -44,7 +44,8 @@ Step random_step() {
   const int kv_heads = pick({1, 2, 3, 8}), group = pick({1, 4, 5, 8, 16, 71, 130}),
             workers = pick({1, 7, 78, 132, 264});
   const bool causal = random() % 4, alike = random() % 2;
-  Step step = {{Dtype::kBfloat16, 0, kv_heads * group, kv_heads, 128, 128, Divisor::of(64), 6, 1, pick({0, 1, 2, 9, 40, 300})},
+  Step step = {{Dtype::kBfloat16, 0, kv_heads * group, kv_heads, 128, 128, Divisor::of(64), 6, 1,
+                pick({0, 1, 2, 9, 40, 300})},
                {causal, causal ? pick({0, 0, 0, 1, 100, 4096}) : 0},
                {workers, pick({8, 16}), pick({64, 128}), pick({64, 128}), 128, 1400, 1200, 21}};
   const int longest = pick({10, 1000, 30000, 1 << 20}), prefill_percent = pick({0, 0, 3, 50, 100});
@@ -75,7 +76,8 @@ Step random_step() {
   if (causal && !step.blocks && seed % 4 == 1) {
     step.head_windows.resize(step.shape.q_heads);  // the scheduler reads only the groups'
     for (int head = 0; head < kv_heads; ++head) {
-      const int widest = least(pick({1, 70, 5000, kNoWindow}), step.mask.window ? step.mask.window : kNoWindow);
+      const int widest =
+          least(pick({1, 70, 5000, kNoWindow}), step.mask.window ? step.mask.window : kNoWindow);
       step.head_windows.insert(step.head_windows.end(), {widest, 1});
     }
     step.mask.head_windows = step.head_windows.data(), step.mask.q_heads = step.shape.q_heads;
@@ -86,15 +88,15 @@ Step random_step() {
 // Checks that an item of invariant mode is one segment, and widens it to those that its worker runs next.
 void join_segments(Item& item) {
   const Item first = item;
-  REQUIRE(item.pieces == 1 ? item.piece == 0 : item.next < 0);
+  REQUIRE(item.num_splits == 1 ? item.split == 0 : item.next < 0);
   while (true) {
     REQUIRE(item.keys.size() > 0 && count_segments(item.keys) == 1);
-    REQUIRE((item.next < 0 && item.piece + 1 >= item.pieces) || item.keys.end % kSegmentKeys == 0);
+    REQUIRE((item.next < 0 && item.split + 1 >= item.num_splits) || item.keys.end % kSegmentKeys == 0);
     if (item.next < 0) break;
     item.keep_segment(item.keys.end, item.next);
-    REQUIRE(item.piece > 0);
+    REQUIRE(item.split > 0);
   }
-  item.keys.begin = first.keys.begin, item.piece = first.piece;
+  item.keys.begin = first.keys.begin, item.split = first.split;
 }
 
 // Every item that the workers reach.
@@ -125,34 +127,35 @@ std::vector<Item> reached_items(const Step& step) {
   return items;
 }
 
-using Pieces = std::map<int, Item>;
+using Splits = std::map<int, Item>;
 
 // Takes a unit run by run, as a kernel does, for one of its rows.
-void check_runs(const Step& step, const Pieces& pieces, int head, int position) {
+void check_runs(const Step& step, const Splits& splits, int head, int position) {
   const BlockPattern& b = step.blocks;
-  const Item& unit = pieces.at(0);
+  const Item& unit = splits.at(0);
   const Sequence& s = step.sequences[unit.seq];
   const int group = step.shape.group_size(), first = unit.first_position - s.first_position();
   const int last = first + (unit.run.by_head() ? unit.rows - 1 : (unit.first_head + unit.rows - 1) / group);
   const int align = step.shape.invariant ? kSegmentKeys : step.tiling.tile_keys;
-  const Line line(b, step.mask, s, first, last, unit.run.by_head(), align);
+  const RunLayout layout(b, step.mask, s, first, last, unit.run.by_head(), align);
   const Range visible = visible_keys(step.mask, position, s.kv_len);
   const auto pattern_shows = [&](int to_head, int at, int key) {
     const int block = key >> b.size_log2;
     return (at >> b.size_log2) - block < b.local ||
            (block + (b.first_head + to_head) / b.heads_alike * b.step + 1) % b.stride == 0;
   };
-  REQUIRE(pieces.rbegin()->second.keys.end == line.size());
+  REQUIRE(splits.rbegin()->second.keys.end == layout.size());
   std::vector<int> visits(s.kv_len);
-  for (const auto& [_, piece] : pieces) {
-    for (int from = piece.keys.begin; from < piece.keys.end;) {
-      Item item = piece;
-      from = line.cut_run(item, group, from);
-      line.trim_run(item);
-      REQUIRE(item.run.continues() == (from < piece.keys.end));
+  for (const auto& [_, split] : splits) {
+    for (int from = split.keys.begin; from < split.keys.end;) {
+      Item item = split;
+      from = layout.select_run(item, group, from);
+      layout.trim_run(item);
+      REQUIRE(item.run.continues() == (from < split.keys.end));
       const bool own = !item.run.vertical() || HeadBlocks(b, head).first_vertical() == item.run.first_block();
       const Range seen = own ? keys_in_run(b, item.run, position, visible) : Range{};
-      REQUIRE(item.shared.size() <= 0 || (seen.begin <= item.shared.begin && item.shared.end <= seen.end));
+      REQUIRE(item.unmasked.size() <= 0 ||
+              (seen.begin <= item.unmasked.begin && item.unmasked.end <= seen.end));
       const Range tiles = tiles_of(item.keys, step.tiling.tile_keys == 128 ? 7 : 6);
       REQUIRE(tiles.size() > 0);
       for (int key = tiles.begin * step.tiling.tile_keys; key < tiles.end * step.tiling.tile_keys; ++key) {
@@ -167,10 +170,10 @@ void check_runs(const Step& step, const Pieces& pieces, int head, int position) 
     REQUIRE(visits[key] == (visible.contains(key) && pattern_shows(head, position, key)));
 }
 
-// Returns the number of pieces of split units.
+// Returns the number of splits of split units.
 size_t check(const Step& step) {
   const int group = step.shape.group_size(), tile_rows = step.tiling.tile_rows;
-  std::map<std::tuple<int, int, int>, Pieces> units;
+  std::map<std::tuple<int, int, int>, Splits> units;
   std::set<int> by_head;  // sequences
   std::set<std::pair<int, int>> slots;
   for (const Item& item : reached_items(step)) {
@@ -179,13 +182,13 @@ size_t check(const Step& step) {
     const int head = item.kv_head * group + alone * item.first_head,
               row = alone ? token : token * group + item.first_head;
     if (alone) by_head.insert(item.seq);
-    REQUIRE((units[{item.seq, head, row}].emplace(item.piece, item).second));
-    if (item.pieces == 1) continue;
-    const int slot = step.shape.invariant ? item.first_slot + item.piece : item.slot_of(item.piece);
+    REQUIRE((units[{item.seq, head, row}].emplace(item.split, item).second));
+    if (item.num_splits == 1) continue;
+    const int slot = step.shape.invariant ? item.first_slot + item.split : item.slot_of(item.split);
     const int narrow_slots =
-        Schedule::max_narrow_cuts(step.shape, step.tiling) * (step.shape.invariant ? 1 : 2);
+        Schedule::max_extra_tickets(step.shape, step.tiling) * (step.shape.invariant ? 1 : 2);
     REQUIRE(slots.emplace(item.kind, slot).second);
-    REQUIRE(slot >= 0 && slot < (item.kind == kWide ? Schedule::max_wide_pieces(step.tiling) : narrow_slots));
+    REQUIRE(slot >= 0 && slot < (item.kind == kWide ? Schedule::max_wide_splits(step.tiling) : narrow_slots));
   }
   size_t expected = 0;
   std::mt19937 random(seed);
@@ -196,19 +199,19 @@ size_t check(const Step& step) {
       for (int row = 0; row < s.q_len * packed; row += tile_rows, ++expected) {
         const int rows = std::min(tile_rows, s.q_len * packed - row),
                   position = s.kv_len - s.q_len + row / packed;
-        const auto& pieces = units[{seq, head, row}];
+        const auto& splits = units[{seq, head, row}];
         int window = step.mask.window ? step.mask.window : kNoWindow, count = 0;
-        if (step.mask.head_windows && !(step.shape.invariant && pieces.at(0).kind == kNarrow))
+        if (step.mask.head_windows && !(step.shape.invariant && splits.at(0).kind == kNarrow))
           window = step.head_windows[step.shape.q_heads + head / group * 2];
         const int chunk_start = step.mask.chunk ? position - position % step.mask.chunk.value : 0;
         int key = step.blocks ? 0 : std::max(chunk_start, position + 1 - window);
-        for (const auto& [piece, item] : pieces) {
-          REQUIRE(piece == count++ && item.pieces == int(pieces.size()) &&
-                  item.first_slot == pieces.at(0).first_slot);
+        for (const auto& [split, item] : splits) {
+          REQUIRE(split == count++ && item.num_splits == int(splits.size()) &&
+                  item.first_slot == splits.at(0).first_slot);
           REQUIRE(item.rows == rows && item.first_position == position &&
                   (item.kind == kWide || rows <= step.tiling.narrow_rows));
           REQUIRE(item.keys.begin == key && item.keys.end > key &&
-                  (piece == 0 || key % step.tiling.tile_keys == 0));
+                  (split == 0 || key % step.tiling.tile_keys == 0));
           key = item.keys.end;
         }
         REQUIRE(count > 0);
@@ -216,7 +219,7 @@ size_t check(const Step& step) {
           REQUIRE(key == (step.mask.causal ? s.kv_len - s.q_len + (row + rows - 1) / group + 1 : s.kv_len));
         } else if (random() % units.size() < 100'000u / (s.kv_len + 5000)) {
           const int own = row + random() % rows;
-          check_runs(step, pieces, head + own % packed, s.first_position() + own / packed);
+          check_runs(step, splits, head + own % packed, s.first_position() + own / packed);
         }
       }
     }
@@ -229,7 +232,8 @@ int main() {
   std::mt19937 random;
   for (int i = 0; i < 200'000; ++i) {
     const int by = 1 + (random() >> (2 + i % 30)), near = int(random() >> 1) / by * by;
-    for (const int n : {near, std::max(near - 1, 0), INT32_MAX}) REQUIRE(Divisor::of(by).quotient(n) == n / by);
+    for (const int n : {near, std::max(near - 1, 0), INT32_MAX})
+      REQUIRE(Divisor::of(by).quotient(n) == n / by);
   }
   int split_steps[2] = {};
   for (seed = 0; seed < 900; ++seed) {

@@ -78,7 +78,7 @@ class Attention {
         prefills[worker].start(task.tile);
         use(prefills[worker]);
       }
-      if (task.splits > 1 && ++finished_splits_[task.merge] == task.splits) merge(task);
+      if (task.num_splits > 1 && ++finished_splits_[task.merge] == task.num_splits) merge(task);
     });
   }
 
@@ -96,8 +96,8 @@ class Attention {
                                       Partial* totals) const {
     const int dim = args_.shape.v_dim;
     const bool first = keys.begin == task.keys.begin, last = keys.end == task.keys.end;
-    if (task.splits == 1 && first && last) return store_row(task.tile, row, state, out);
-    Partial& total = task.splits == 1 ? totals[row] : partial(task, task.split, row);
+    if (task.num_splits == 1 && first && last) return store_row(task.tile, row, state, out);
+    Partial& total = task.num_splits == 1 ? totals[row] : partial(task, task.split, row);
     if (first) {
       total.state = state;
       std::copy_n(out, dim, total.out);
@@ -115,7 +115,7 @@ class Attention {
   void merge(const Task& task) const {
     for (int row = 0; row < task.tile.rows; ++row) {
       Partial& total = partial(task, 0, row);
-      for (int i = 1; i < task.splits; ++i)
+      for (int i = 1; i < task.num_splits; ++i)
         fold(total, partial(task, i, row).state, partial(task, i, row).out, args_.shape.v_dim);
       store_row(task.tile, row, total.state, total.out);
     }

@@ -18,7 +18,7 @@ namespace fda::cpu {
 struct Task {
   Tile tile;
   Range keys;
-  int split, splits;
+  int split, num_splits;
   int merge;          // numbers the tiles that are split
   int first_partial;  // counts rows; this task's own start at first_partial + split * tile.rows
 
@@ -40,9 +40,9 @@ inline int count_segments(Range keys) {
   return (keys.end - 1) / kSegmentKeys - keys.begin / kSegmentKeys + 1;
 }
 
-// `share` is the tile's part of the step's cost, so all tiles together want kEnoughTasks at most.
-inline int count_splits(const Task& task, double share) {
-  const int wanted = share * kEnoughTasks, rows = task.tile.rows;
+// `fraction` is the tile's part of the step's cost, so all tiles together want kEnoughTasks at most.
+inline int count_splits(const Task& task, double fraction) {
+  const int wanted = fraction * kEnoughTasks, rows = task.tile.rows;
   if (!task.tile.args->shape.invariant)
     return std::min(wanted,
                     task.tile.count_seen(task.keys) / std::max(kMinSplitKeys, kMinSplitKeysPerRow * rows));
@@ -85,11 +85,11 @@ class Schedule {
     size_t count = 0;
     for_each_tile([&](Task whole) {
       if (is_listed(whole)) {
-        whole.splits = std::max(count_splits(whole, whole.cost() / cost), 1);
-        count += whole.splits;
+        whole.num_splits = std::max(count_splits(whole, whole.cost() / cost), 1);
+        count += whole.num_splits;
         costly.push_back(whole);
       }
-      if (args.shape.invariant && whole.splits == 1 && count_segments(whole.keys) > 1)
+      if (args.shape.invariant && whole.num_splits == 1 && count_segments(whole.keys) > 1)
         folded_rows = std::max(folded_rows, whole.tile.rows);
     });
     listed_.reserve(count);
@@ -120,10 +120,10 @@ class Schedule {
     const Shape& shape = args.shape;
     const int64_t rows = std::min(tile_rows(args), shape.tokens * shape.group_size());
     const int64_t tiles = std::min(shape.tokens * shape.q_heads, kMaxListedTiles);
-    const int64_t shares = kEnoughTasks * (shape.invariant ? kMaxSegmentRowsPerSplit : 1);
-    const int64_t tasks = tiles + 2 * (tiles + shares);  // the sort takes a buffer
+    const int64_t most_splits = kEnoughTasks * (shape.invariant ? kMaxSegmentRowsPerSplit : 1);
+    const int64_t tasks = tiles + 2 * (tiles + most_splits);  // the sort takes a buffer
     return {int64_t(tasks * sizeof(Task) + (shape.num_seqs + 1) * sizeof(int)),
-            shape.invariant ? shares : shares * rows, shape.invariant ? rows : 0};
+            shape.invariant ? most_splits : most_splits * rows, shape.invariant ? rows : 0};
   }
 
   int merges = 0, partial_rows = 0;
@@ -155,20 +155,20 @@ class Schedule {
   }
 
   void list(const Task& whole) {
-    const int splits = whole.splits;
-    if (splits == 1) return listed_.push_back(whole);
+    const int num_splits = whole.num_splits;
+    if (num_splits == 1) return listed_.push_back(whole);
     const Range keys = whole.keys;
     // Inner cuts fall between the kernels' blocks.
-    const auto cut = [&](int i) {
+    const auto boundary = [&](int i) {
       return args_.shape.invariant ? (keys.begin / kSegmentKeys + i) * kSegmentKeys
-                                   : int(keys.begin + int64_t(keys.size()) * i / splits) / 64 * 64;
+                                   : int(keys.begin + int64_t(keys.size()) * i / num_splits) / 64 * 64;
     };
-    for (int i = 0; i < splits; ++i) {
-      const Range share = {i == 0 ? keys.begin : cut(i), i == splits - 1 ? keys.end : cut(i + 1)};
-      listed_.push_back({whole.tile, share, i, splits, merges, partial_rows});
+    for (int i = 0; i < num_splits; ++i) {
+      const Range own = {i == 0 ? keys.begin : boundary(i), i == num_splits - 1 ? keys.end : boundary(i + 1)};
+      listed_.push_back({whole.tile, own, i, num_splits, merges, partial_rows});
     }
     merges += 1;
-    partial_rows += splits * whole.tile.rows;
+    partial_rows += num_splits * whole.tile.rows;
   }
 
   const AttendArgs& args_;

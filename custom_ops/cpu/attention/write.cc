@@ -78,9 +78,9 @@ class TokenWriter {
 
   void run() const {
     const Shape& shape = args_.shape;
-    const Part q = {args_.q, 0, shape.qk_dim, &args_.prologue.q_norm};
-    const Part k = {args_.k, shape.q_heads, shape.qk_dim, &args_.prologue.k_norm};
-    const Part v = {args_.v, shape.q_heads + shape.kv_heads, shape.v_dim, nullptr};
+    const Projection q = {args_.q, 0, shape.qk_dim, &args_.prologue.q_norm};
+    const Projection k = {args_.k, shape.q_heads, shape.qk_dim, &args_.prologue.k_norm};
+    const Projection v = {args_.v, shape.q_heads + shape.kv_heads, shape.v_dim, nullptr};
     for (int head = 0; args_.q.data && head < shape.q_heads; ++head)
       finish(q, head, args_.q_out.at<T>(token_, head));
     for (int head = 0; args_.k.data && head < shape.kv_heads; ++head) {
@@ -91,50 +91,51 @@ class TokenWriter {
 
  private:
   // q, k or v.
-  struct Part {
+  struct Projection {
     const Rows& rows;
     int first_fused_head, dim;
     const Norm* norm;  // null for v, which does not turn either
   };
 
-  __attribute__((noinline)) void finish(const Part& part, int head, T* to) const {
+  __attribute__((noinline)) void finish(const Projection& projection, int head, T* to) const {
     const Prologue& prologue = args_.prologue;
-    const int dim = part.dim;
-    const bool turns = part.norm && rotation_.turns(), norms = part.norm && part.norm->weight.data;
+    const int dim = projection.dim;
+    const bool turns = projection.norm && rotation_.turns(),
+               norms = projection.norm && projection.norm->weight.data;
     if (!prologue.input_scale && !prologue.bias && !turns && !norms) {
-      std::memmove(to, part.rows.template at<T>(token_, head), dim * sizeof(T));
+      std::memmove(to, projection.rows.template at<T>(token_, head), dim * sizeof(T));
       return;
     }
-    const int column = args_.shape.fused_column(part.first_fused_head + head);
+    const int column = args_.shape.fused_column(projection.first_fused_head + head);
     float x[kMaxDim];
     if (prologue.input_scale) {
-      const int32_t* from = part.rows.template at<int32_t>(token_, head);
+      const int32_t* from = projection.rows.template at<int32_t>(token_, head);
       for (int c = 0; c < dim; ++c) x[c] = float(from[c]) * prologue.input_scale[column + c];
       std::fill(x + dim, x + align_up(dim, kLanes), 0.f);
     } else {
-      widen_row(part.rows.template at<T>(token_, head), dim, x);
+      widen_row(projection.rows.template at<T>(token_, head), dim, x);
     }
     if (prologue.bias) {
       float addend[kMaxDim];
       widen_row(static_cast<const T*>(prologue.bias) + column, dim, addend);
       for (int c = 0; c < dim; ++c) x[c] += addend[c];
     }
-    if (norms && prologue.norm_first) normalize(x, dim, *part.norm);
+    if (norms && prologue.norm_first) normalize(x, dim, *projection.norm);
     if (turns) rotation_.apply(x);
-    if (norms && !prologue.norm_first) normalize(x, dim, *part.norm);
+    if (norms && !prologue.norm_first) normalize(x, dim, *projection.norm);
     narrow_row(x, dim, to);
   }
 
-  void write(const Part& part, int head, const Pages& cache, const Rows& copy) const {
+  void write(const Projection& projection, int head, const Pages& cache, const Rows& copy) const {
     const bool stored = slot_.page >= 0, plain = args_.shape.format == Format::kPlain;
     T spare[kMaxDim];
     T* finished = stored && plain ? cache.at<T>(slot_.page, head, slot_.offset) : spare;
-    finish(part, head, finished);
-    if (copy.data) std::copy_n(finished, part.dim, copy.at<T>(token_, head));
+    finish(projection, head, finished);
+    if (copy.data) std::copy_n(finished, projection.dim, copy.at<T>(token_, head));
     if (!stored || plain) return;
     float x[kMaxDim];
-    widen_row(finished, part.dim, x);
-    store_codes(args_.shape.format, x, part.dim, cache, slot_, head);
+    widen_row(finished, projection.dim, x);
+    store_codes(args_.shape.format, x, projection.dim, cache, slot_, head);
   }
 
   const WriteArgs& args_;

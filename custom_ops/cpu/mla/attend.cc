@@ -171,8 +171,8 @@ class Attention {
       for (int i = 0; i < count; ++i) {
         const Task& task = tasks_[i];
         if (row >= task.rows) continue;
-        const Partial& part = partials_[i * height_ + row];
-        task.entries.begin == 0 ? void(total = part) : fold(total, part.state, part.out, kLatentDim);
+        const Partial& partial = partials_[i * height_ + row];
+        task.entries.begin == 0 ? void(total = partial) : fold(total, partial.state, partial.out, kLatentDim);
         const int own = task.first_row + row;
         if (task.last) store(total, plan_sequences(args_.plan)[task.seq].q_start + own / heads, own % heads);
       }

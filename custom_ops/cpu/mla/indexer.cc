@@ -146,24 +146,24 @@ void select(const MlaArgs& args) {
   if (scored == 0) return;
 
   // Few tokens are split. Each part then has a list of its own, which the last to finish takes over.
-  const int splits = std::max(2 * threads / scored, 1);
+  const int num_splits = std::max(2 * threads / scored, 1);
   const std::unique_ptr<Scorer[]> scorers(new Scorer[threads]);
-  std::vector<Candidates> lists(splits > 1 ? splits * scored : threads, Candidates(top_k));
+  std::vector<Candidates> lists(num_splits > 1 ? num_splits * scored : threads, Candidates(top_k));
   std::vector<std::atomic<int>> finished(few.size());
-  run_tasks(splits > 1 ? splits * scored : args.shape.tokens, threads, [&](int task, int worker) {
-    const int index = task / splits, split = task % splits;
-    const int token = splits > 1 ? few[index] : args.shape.tokens - 1 - task;
+  run_tasks(num_splits > 1 ? num_splits * scored : args.shape.tokens, threads, [&](int task, int worker) {
+    const int index = task / num_splits, split = task % num_splits;
+    const int token = num_splits > 1 ? few[index] : args.shape.tokens - 1 - task;
     const int64_t keys = count_keys(args, token);
     if (keys <= top_k) return;
     const TokenSlot slot = plan_slots(args.plan, args.shape)[token];
-    const auto cut = [&](int i) { return int(std::min(align_up(keys * i / splits, kBlock), keys)); };
-    Candidates& best = lists[splits > 1 ? task : worker];
+    const auto boundary = [&](int i) { return int(std::min(align_up(keys * i / num_splits, kBlock), keys)); };
+    Candidates& best = lists[num_splits > 1 ? task : worker];
     best.clear();
     scorers[worker].start(args, token, slot);
-    scorers[worker].run(args, slot.seq, {cut(split), cut(split + 1)}, best);
-    if (splits > 1 && ++finished[index] < splits) return;
-    for (int other = 0; other < splits; ++other) {
-      if (other != split) best.take(lists[index * splits + other]);
+    scorers[worker].run(args, slot.seq, {boundary(split), boundary(split + 1)}, best);
+    if (num_splits > 1 && ++finished[index] < num_splits) return;
+    for (int other = 0; other < num_splits; ++other) {
+      if (other != split) best.take(lists[index * num_splits + other]);
     }
     best.store_positions(args.chosen.row(token));
   });

@@ -132,15 +132,15 @@ FDA_DEVICE Range keys_in_run(const Params& p, const Item& item, int row, Range k
 // Turns an item from the plan into its run that starts at `from`, and returns where that ends.
 template <int kTileKeys>
 FDA_DEVICE int keep_run(const Params& p, Item& item, int from) {
-  const auto line = [&] {
+  const auto layout = [&] {
     const Sequence s = plan_sequences(p.plan)[item.seq];
-    return Line(p.blocks, p.mask, s, item.first_position - s.first_position(),
-                position_of(p, item, item.rows) - s.first_position(), item.run.by_head(),
-                kInvariant ? kSegmentKeys : kTileKeys);
+    return RunLayout(p.blocks, p.mask, s, item.first_position - s.first_position(),
+                     position_of(p, item, item.rows) - s.first_position(), item.run.by_head(),
+                     kInvariant ? kSegmentKeys : kTileKeys);
   };
-  const int end = line().cut_run(item, p.group_size, from);
+  const int end = layout().select_run(item, p.group_size, from);
   asm volatile("" ::: "memory");  // a producer has too few registers to keep the line
-  line().trim_run(item);
+  layout().trim_run(item);
   return end;
 }
 

@@ -15,21 +15,21 @@ struct Load {
 };
 
 constexpr float kNarrowMergeNs = 2000;  // one level of merging: a store, an atomic and a load, all through L2
-// In tiles: starting and ending a wide item; the same for a piece, which drains the pipeline; merging one
-// piece.
-constexpr float kWideItemTiles = 1.2f, kWidePieceTiles = 3, kWideMergeTiles = 0.5f;
+// In tiles: starting and ending a wide item; the same for a split, which drains the pipeline; merging one
+// split.
+constexpr float kWideItemTiles = 1.2f, kWideSplitTiles = 3, kWideMergeTiles = 0.5f;
 constexpr float kMinShareTiles = 8;  // on average, in a mixed step
 // In a mixed step, wide units are split until they end within this share of its least time, if that helps.
-constexpr float kWideFinishShare = 0.6f;
+constexpr float kWideFinishFraction = 0.6f;
 
 // Nor does splitting pay in such a step if no wide unit is longer than this share of it: narrow work fills
 // in.
-constexpr float kShortWideShare = 0.25f;
+constexpr float kShortWideFraction = 0.25f;
 // Beside wide work the clock drops and L2 is busier, so it takes this many times the workers to saturate
 // memory.
 constexpr float kBesideWide = 1.3f;
 // In invariant mode, narrow units longer than this share of a step are split into their segments.
-constexpr float kLongNarrowShare = 0.1f;
+constexpr float kLongNarrowFraction = 0.1f;
 
 // Workers that it takes to saturate memory, with a margin.
 FDA_INLINE float saturating_workers(const Tiling& t) {
@@ -78,71 +78,74 @@ FDA_INLINE Sharing share_beside_wide(const Tiling& t, Load load) {
           true};
 }
 
-// The first `units` of the wide queue are each split into `pieces` of equal length, and the others stay
+// The first `units` of the wide queue are each split into `num_splits` of equal length, and the others stay
 // whole. Equal shares would balance better, but the row tiles of a head would then read their keys out of
 // step, and each from memory rather than L2.
 struct Splitting {
-  int units, pieces;  // in invariant mode each is split into its segments, and `pieces` counts them all
-  float speed;        // 1 / the estimated finish, so that the zero value loses to any
+  int units,
+      num_splits;  // in invariant mode each is split into its segments, and `num_splits` counts them all
+  float speed;     // 1 / the estimated finish, so that the zero value loses to any
 
   FDA_INLINE Splitting operator+(const Splitting& b) const { return b.speed > speed ? b : *this; }
 };
 
 // The first units of the wide queue together.
-struct Front {
+struct UnitPrefix {
   int units, shortest, longest, segments;
   float tiles;
 
-  FDA_INLINE Front operator+(const Front& b) const {
+  FDA_INLINE UnitPrefix operator+(const UnitPrefix& b) const {
     return {units + b.units, !units || (b.units && b.shortest < shortest) ? b.shortest : shortest,
             most(longest, b.longest), segments + b.segments, tiles + b.tiles};
   }
 };
 
-// The best number of pieces for the units of `front`. Finishing in under `soon_enough` tiles gains nothing.
+// The best number of splits for the units of `prefix`. Finishing in under `soon_enough` tiles gains nothing.
 // Of the first m * workers + 1 whole units some worker takes m + 1, which is what splitting can avoid.
 template <class Shortest>
-FDA_INLINE Splitting best_splitting(const Tiling& t, Load load, int workers, Front front, float soon_enough,
-                                    bool invariant, Shortest shortest_up_to) {
+FDA_INLINE Splitting best_splitting(const Tiling& t, Load load, int workers, UnitPrefix prefix,
+                                    float soon_enough, bool invariant, Shortest shortest_up_to) {
   const float per_worker = fast_divide(1, workers);
   const auto waves = [&](int items) { return floorf((items - 0.5f) * per_worker) + 1; };
-  float whole = waves(load.units - front.units) * (shortest_up_to(load.units - 1) + kWideItemTiles);
-  for (int m = 0; m < 4 && front.units + m * workers < load.units; ++m) {
-    whole = most(whole, (m + 1) * (shortest_up_to(front.units + m * workers) + kWideItemTiles));
+  float whole = waves(load.units - prefix.units) * (shortest_up_to(load.units - 1) + kWideItemTiles);
+  for (int m = 0; m < 4 && prefix.units + m * workers < load.units; ++m) {
+    whole = most(whole, (m + 1) * (shortest_up_to(prefix.units + m * workers) + kWideItemTiles));
   }
-  if (front.units == 0)
+  if (prefix.units == 0)
     return {0, 0, fast_divide(1, most(most(whole, load.tiles * per_worker), soon_enough))};
 
-  // With `all` pieces in all, of which the longest unit has `each`.
+  // With `all` splits in all, of which the longest unit has `each`.
   const auto finish_with = [&](int all, float each, float longest, float mean) {
-    const float split =
-        most(longest + kWidePieceTiles, waves(all) * (mean + kWidePieceTiles)) + kWideMergeTiles * each;
+    const float split_finish =
+        most(longest + kWideSplitTiles, waves(all) * (mean + kWideSplitTiles)) + kWideMergeTiles * each;
     const float even =
-        (load.tiles + all * (kWidePieceTiles + kWideMergeTiles) - front.units * kWideItemTiles) * per_worker;
-    return most(most(split + whole, even), soon_enough);
+        (load.tiles + all * (kWideSplitTiles + kWideMergeTiles) - prefix.units * kWideItemTiles) * per_worker;
+    return most(most(split_finish + whole, even), soon_enough);
   };
   if (invariant) {
     const int segment_tiles = kSegmentKeys / t.tile_keys;
     const float finish =
-        finish_with(front.segments, fast_divide(front.longest, segment_tiles),
-                    least(front.longest, segment_tiles), fast_divide(front.tiles, front.segments));
-    return {front.units, front.segments,
-            front.segments <= Schedule::max_wide_pieces(t) ? fast_divide(1, finish) : 0};
+        finish_with(prefix.segments, fast_divide(prefix.longest, segment_tiles),
+                    least(prefix.longest, segment_tiles), fast_divide(prefix.tiles, prefix.segments));
+    return {prefix.units, prefix.segments,
+            prefix.segments <= Schedule::max_wide_splits(t) ? fast_divide(1, finish) : 0};
   }
 
-  int best_pieces = 0;
+  int best_num_splits = 0;
   float best_finish = INFINITY;
-  const float mean = fast_divide(front.tiles, front.units);
-  const auto consider = [&](int pieces) {
-    const float part = 1.f / pieces;
-    const float finish = finish_with(pieces * front.units, pieces, front.longest * part, mean * part);
-    const bool fits = pieces <= front.shortest && pieces * front.units <= Schedule::max_wide_pieces(t);
-    if (fits && finish < best_finish) best_pieces = pieces, best_finish = finish;
+  const float mean = fast_divide(prefix.tiles, prefix.units);
+  const auto consider = [&](int num_splits) {
+    const float per_split = 1.f / num_splits;
+    const float finish =
+        finish_with(num_splits * prefix.units, num_splits, prefix.longest * per_split, mean * per_split);
+    const bool fits =
+        num_splits <= prefix.shortest && num_splits * prefix.units <= Schedule::max_wide_splits(t);
+    if (fits && finish < best_finish) best_num_splits = num_splits, best_finish = finish;
   };
   // Written out, so that each count's arithmetic is folded and they all run side by side.
   consider(2), consider(3), consider(4), consider(5), consider(6), consider(7), consider(8);
   consider(11), consider(16), consider(22), consider(32);
-  return {front.units, best_pieces, best_pieces ? fast_divide(1, best_finish) : 0};
+  return {prefix.units, best_num_splits, best_num_splits ? fast_divide(1, best_finish) : 0};
 }
 
 }  // namespace fda

@@ -15,7 +15,8 @@ class StoredRows {
     float2 state;
   };
 
-  FDA_DEVICE StoredRows(float* parts, int index) : data_(parts + index * (part_pairs(kWide, kVDim) * 64)) {}
+  FDA_DEVICE StoredRows(float* strips, int index)
+      : data_(strips + index * (strip_pairs(kWide, kVDim) * 64)) {}
 
   FDA_DEVICE void store(const float (&out)[kVDim / 2], const RowState (&rows)[2], int live_rows) const {
 #pragma unroll
@@ -62,12 +63,12 @@ struct Join {
 };
 
 // For a segment of an unsplit unit. Returns true if `out` now holds the whole unit's result.
-template <int kPartsPerSlot>
-FDA_DEVICE bool fold_segment(const Params& p, const Item& item, int part, float (&out)[kVDim / 2],
+template <int kStripsPerSlot>
+FDA_DEVICE bool fold_segment(const Params& p, const Item& item, int strip, float (&out)[kVDim / 2],
                              RowState (&rows)[2]) {
-  const StoredRows total(p.schedule.totals, blockIdx.x * kPartsPerSlot + part);
-  const int live_rows = item.rows - part * kWarpRows;
-  if (item.piece > 0) {
+  const StoredRows total(p.schedule.totals, blockIdx.x * kStripsPerSlot + strip);
+  const int live_rows = item.rows - strip * kWarpRows;
+  if (item.split > 0) {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       if (8 * r >= live_rows) break;
@@ -80,16 +81,16 @@ FDA_DEVICE bool fold_segment(const Params& p, const Item& item, int part, float 
   return item.next < 0;
 }
 
-// The same for a piece: the last to arrive folds them all. The loads of kBatch pieces are in flight together.
-template <int kPartsPerSlot, int kBatch>
-FDA_DEVICE bool fold_pieces(const Params& p, const Item& item, int part, float (&out)[kVDim / 2],
+// The same for a split: the last to arrive folds them all. The loads of kBatch splits are in flight together.
+template <int kStripsPerSlot, int kBatch>
+FDA_DEVICE bool fold_splits(const Params& p, const Item& item, int strip, float (&out)[kVDim / 2],
                             RowState (&rows)[2]) {
-  const int live_rows = item.rows - part * kWarpRows, stride = item.kind == kWide ? kPartsPerSlot : 1;
-  const int first = item.first_slot * stride + part, pieces = item.pieces;
-  float* parts = item.kind == kWide ? p.schedule.partials[kWide] : p.schedule.partials[kNarrow];
+  const int live_rows = item.rows - strip * kWarpRows, stride = item.kind == kWide ? kStripsPerSlot : 1;
+  const int first = item.first_slot * stride + strip, num_splits = item.num_splits;
+  float* strips = item.kind == kWide ? p.schedule.partials[kWide] : p.schedule.partials[kNarrow];
   unsigned* counters = item.kind == kWide ? p.schedule.counters[kWide] : p.schedule.counters[kNarrow];
-  StoredRows(parts, first + item.piece * stride).store(out, rows, live_rows);
-  if (!warp_arrives_last(counters + first, pieces)) return false;
+  StoredRows(strips, first + item.split * stride).store(out, rows, live_rows);
+  if (!warp_arrives_last(counters + first, num_splits)) return false;
 
 #pragma unroll
   for (float& value : out) value = 0;
@@ -97,13 +98,13 @@ FDA_DEVICE bool fold_pieces(const Params& p, const Item& item, int part, float (
   for (int r = 0; r < 2; ++r) {
     rows[r] = {-INFINITY, 0};
 #pragma unroll 1
-    for (int piece = 0; piece < pieces && 8 * r < live_rows; piece += kBatch) {
+    for (int split = 0; split < num_splits && 8 * r < live_rows; split += kBatch) {
       StoredRows::Eight halves[kBatch];
 #pragma unroll
       for (int b = 0; b < kBatch; ++b) {
-        const StoredRows stored(parts, first + min(piece + b, pieces - 1) * stride);
+        const StoredRows stored(strips, first + min(split + b, num_splits - 1) * stride);
         halves[b].state = __ldcg(stored.state(r));
-        if (piece + b >= pieces) halves[b].state.x = -INFINITY;
+        if (split + b >= num_splits) halves[b].state.x = -INFINITY;
 #pragma unroll
         for (int i = 0; i < StoredRows::kQuads; ++i) halves[b].quads[i] = __ldcg(stored.quad(r, i));
       }

@@ -1,5 +1,5 @@
-// Merges the pieces of a split unit inside the attention kernel, one part (schedule.h) per warp.
-// Each warp stores its result and counts itself in, and the last to arrive merges; nobody waits. Pieces are
+// Merges the splits of a split unit inside the attention kernel, one part (schedule.h) per warp.
+// Each warp stores its result and counts itself in, and the last to arrive merges; nobody waits. Splits are
 // folded by index, kMergeFanIn at a time, so the bits do not depend on who came last.
 #pragma once
 
@@ -16,23 +16,24 @@ FDA_DEVICE bool warp_arrives_last(unsigned* counter, unsigned members) {
 }
 
 // Pair i of `values` belongs to states[i % kStates]. Returns true if they now hold the whole unit's result.
-// The loads of kBatch pieces are in flight together.
-template <Kind kKind, int kPartsPerSlot, int kBatch, int kValues, int kStates>
-FDA_DEVICE bool merge_pieces(const Params& p, const Item& item, int part, float (&values)[kValues],
+// The loads of kBatch splits are in flight together.
+template <Kind kKind, int kStripsPerSlot, int kBatch, int kValues, int kStates>
+FDA_DEVICE bool merge_splits(const Params& p, const Item& item, int strip, float (&values)[kValues],
                              RowState (&states)[kStates]) {
-  constexpr int kPairs = kValues / 2, kPartPairs = part_pairs(kKind, kVDim);
-  static_assert(kPartPairs == kPairs + kStates);
-  const auto index_of = [&](int piece) { return item.slot_of(piece) * kPartsPerSlot + part; };
-  const auto stored = [&](int piece) {
-    return reinterpret_cast<float2*>(p.schedule.partials[kKind]) + index_of(piece) * (kPartPairs * 32) +
+  constexpr int kPairs = kValues / 2, kStripPairs = strip_pairs(kKind, kVDim);
+  static_assert(kStripPairs == kPairs + kStates);
+  const auto index_of = [&](int split) { return item.slot_of(split) * kStripsPerSlot + strip; };
+  const auto stored = [&](int split) {
+    return reinterpret_cast<float2*>(p.schedule.partials[kKind]) + index_of(split) * (kStripPairs * 32) +
            lane_id();
   };
 
-  int piece = item.piece;
-  for (int stride = 1; stride < item.pieces; stride *= kMergeFanIn) {
-    const int first = piece & -(stride * kMergeFanIn), end = min(item.pieces, first + stride * kMergeFanIn);
+  int split = item.split;
+  for (int stride = 1; stride < item.num_splits; stride *= kMergeFanIn) {
+    const int first = split & -(stride * kMergeFanIn),
+              end = min(item.num_splits, first + stride * kMergeFanIn);
     if (first + stride >= end) continue;  // alone in its group
-    float2* mine = stored(piece);
+    float2* mine = stored(split);
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) __stcg(mine + i * 32, {values[2 * i], values[2 * i + 1]});
 #pragma unroll
@@ -86,7 +87,7 @@ FDA_DEVICE bool merge_pieces(const Params& p, const Item& item, int part, float 
         }
       }
     }
-    piece = first;
+    split = first;
   }
   return true;
 }

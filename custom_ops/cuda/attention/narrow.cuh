@@ -18,9 +18,9 @@ struct alignas(16) NarrowSums {
 };
 
 // With more warps than a tile has runs of 16 keys, those that share a run each take a part of V's channels.
-template <int kBlocks, int kTileKeys, int kTeamWarps>
+template <int kBlocks, int kTileKeys, int kAllWarps>
 class NarrowWarp {
-  static constexpr int kSlices = kTileKeys / 16, kChannels = kVDim * kSlices / kTeamWarps;
+  static constexpr int kSlices = kTileKeys / 16, kChannels = kVDim * kSlices / kAllWarps;
 
  public:
   // Reads Q from a tile of kQRows rows.
@@ -77,8 +77,8 @@ class NarrowWarp {
   }
 
   // The warp's keys in this tile start at `first_key`, and those below `first_new` do not count.
-  FDA_DEVICE void weigh(const Params& p, const Item& item, Range shared, const TokenScales<kTileKeys>& scales,
-                        int first_key, int first_new = 0) {
+  FDA_DEVICE void weigh(const Params& p, const Item& item, Range unmasked,
+                        const TokenScales<kTileKeys>& scales, int first_key, int first_new = 0) {
     const int lane = lane_id();
     const auto row_at = [&](int i) { return i / 4 * 8 + lane % 4 * 2 + i % 2; };
     const auto place_at = [&](int i) { return first_key_ + scales.place(lane / 4 + i / 2 % 2 * 8); };
@@ -103,7 +103,7 @@ class NarrowWarp {
       float& score = scores_[i / 4][i % 4];
       score = fmaf(score, kAdjusts ? 1.f : factors_[i / 4].of[i % 2], scales.v_log2[place_at(i)]);
     }
-    if (first_key < max(shared.begin, first_new) || first_key + 16 > shared.end) {
+    if (first_key < max(unmasked.begin, first_new) || first_key + 16 > unmasked.end) {
 #pragma unroll
       for (int i = 0; i < 4 * kBlocks; ++i) {
         const int key = first_key + key_at(i);
@@ -166,7 +166,7 @@ class NarrowWarp {
       multiply(keep(first_key + lane % 4 * 2), keep(first_key + lane % 4 * 2 + 8));
   }
 
-  // Sums the warps, merges pieces and stores. All the team's warps call it.
+  // Sums the warps, merges splits and stores. All the team's warps call it.
   template <int kRows, class Sync>
   FDA_DEVICE void finish(const Params& p, const Item& item, int warp, NarrowSums<kSlices, kRows>& sums,
                          Sync sync) {
@@ -191,7 +191,7 @@ class NarrowWarp {
       }
       sync();
 #pragma unroll 1
-      for (int r = warp; r < min(kRows, item.rows - first_row); r += kTeamWarps)
+      for (int r = warp; r < min(kRows, item.rows - first_row); r += kAllWarps)
         finish_one(p, item, sums, r, first_row + r);
     }
   }
@@ -218,7 +218,7 @@ class NarrowWarp {
         values[2 * i + 1] += pair.y * carry;
       }
     }
-    if (!merge_pieces<kNarrow, kNarrowRows, 8>(p, item, row, values, state)) return;
+    if (!merge_splits<kNarrow, kNarrowRows, 8>(p, item, row, values, state)) return;
     const Row at = row_of(p, item, row);
     const float factor = finish_row(p, at, state[0], lane == 0) * head_scale(p.value_cache, item);
     uint32_t* target = reinterpret_cast<uint32_t*>(p.out.at<Element>(at.token, at.head));

@@ -35,11 +35,11 @@ FDA_INLINE Range keys_in_run(const BlockPattern& pattern, Run run, int position,
 }
 
 // The line of a sequence's new tokens from `first` to `last`. It is as long for every head.
-class Line {
+class RunLayout {
  public:
   // Each run starts on a multiple of `align`: of a tile's keys, or in invariant mode a segment's.
-  FDA_INLINE Line(const BlockPattern& pattern, const Mask& mask, const Sequence& s, int first, int last,
-                  bool by_head, int align)
+  FDA_INLINE RunLayout(const BlockPattern& pattern, const Mask& mask, const Sequence& s, int first, int last,
+                       bool by_head, int align)
       : pattern_(pattern),
         keys_(keys_of_any(mask, s, first, last)),
         first_position_(s.first_position() + first),
@@ -59,7 +59,7 @@ class Line {
   }
 
   // Narrows an item of this line to the tiles of the run that it has at `from`, and returns where those end.
-  FDA_INLINE int cut_run(Item& item, int group_size, int from) const {
+  FDA_INLINE int select_run(Item& item, int group_size, int from) const {
     const bool vertical = from < verticals_ * vertical_span_;
     const int index = vertical ? unsigned(from) / unsigned(vertical_span_) : verticals_;
     const int end = vertical ? least(item.keys.end, (index + 1) * vertical_span_) : item.keys.end;
@@ -77,10 +77,10 @@ class Line {
     const Range any = keys_in_run(pattern_, run, run.vertical() ? last_position_ : first_position_, keys_);
     const Range keys = {most(any.begin, item.keys.begin), least(any.end, item.keys.end)};
     item.keys = keys.size() > 0 ? keys : Range{item.keys.begin + 1, item.keys.begin + 1};
-    item.shared =
+    item.unmasked =
         run.vertical() && verticals_ > 1
             ? Range{}
-            : keys_in_run(pattern_, run, run.vertical() ? first_position_ : last_position_, item.shared);
+            : keys_in_run(pattern_, run, run.vertical() ? first_position_ : last_position_, item.unmasked);
   }
 
  private:

@@ -2,7 +2,7 @@
 //
 // A *unit* is one KV head of one sequence and up to tile_rows of its rows, where row = token * group_size +
 // head_in_group. Sequences of at most narrow_rows rows are *narrow*: bound by memory, and given to the decode
-// loop. The others are *wide*. Each kind has a queue of tickets. An Item is a whole unit, or a *piece* of its
+// loop. The others are *wide*. Each kind has a queue of tickets. An Item is a whole unit, or a *split* of its
 // keys. A wide ticket is one item. A narrow ticket is a *share*: a run of key tiles that may cross units.
 // cuda/attention/runs.h says what a block-sparse pattern changes.
 //
@@ -16,11 +16,11 @@ namespace fda {
 enum Kind : int { kWide, kNarrow };
 
 constexpr int kWarpRows = 16;    // rows of a wide item in one warp's accumulators
-constexpr int kMergeFanIn = 16;  // pieces that one warp merges at a time
+constexpr int kMergeFanIn = 16;  // splits that one warp merges at a time
 constexpr int kMaxShares = 511;  // and the most workers that a kernel may have
 
 // In invariant mode a result is defined as the left fold of its *segments*: the keys between two multiples of
-// this, each begun afresh (cuda/attention/fold.cuh). A piece is then exactly one segment. Shorter ones would give a
+// this, each begun afresh (cuda/attention/fold.cuh). A split is then exactly one segment. Shorter ones would give a
 // lone decode more SMs, and cost prefill more folds.
 constexpr int kSegmentKeys = 2048;
 
@@ -68,24 +68,24 @@ struct alignas(16) Item {
     int kv_len;
     Run run;  // a pattern's mask is causal, and needs no length
   };
-  Range keys;    // seen by some row, and within this piece
-  Range shared;  // seen by every row: tiles inside it need no mask
-  int piece, pieces;
-  int first_slot;  // with slot_of(), where the pieces keep their partial results
+  Range keys;      // seen by some row, and within this split
+  Range unmasked;  // seen by every row: tiles inside it need no mask
+  int split, num_splits;
+  int first_slot;  // with slot_of(), where the splits keep their partial results
   int next;        // the share's next item, or -1
 
   // In invariant mode there are no shares, and one worker runs the segments of an unsplit unit in turn.
-  // `next` is then the end of the unit's keys, or -1 in its last segment, and `piece` is 0 in its first
+  // `next` is then the end of the unit's keys, or -1 in its last segment, and `split` is 0 in its first
   // alone.
   FDA_INLINE void keep_segment(int begin, int unit_end) {
-    piece = begin > keys.begin;
+    split = begin > keys.begin;
     keys = {begin, least(unit_end, (begin & -kSegmentKeys) + kSegmentKeys)};
     next = keys.end < unit_end ? unit_end : -1;
   }
 
-  // A share has two slots: one for the piece that it starts with, and one for a later piece 0.
-  FDA_INLINE int slot_of(int piece_index) const {
-    return first_slot + (kind == kWide ? piece_index : 2 * piece_index + (piece_index == 0));
+  // A share has two slots: one for the split that it starts with, and one for a later split 0.
+  FDA_INLINE int slot_of(int split_index) const {
+    return first_slot + (kind == kWide ? split_index : 2 * split_index + (split_index == 0));
   }
 };
 
@@ -101,7 +101,7 @@ struct alignas(16) Queue {
 
 // Partial results are kept, counted and merged by *part*: a warp's rows of a wide item, one row of a narrow
 // one. A part is stored as [value][lane] float pairs: each lane's accumulators, then its RowStates.
-FDA_INLINE constexpr int part_pairs(Kind kind, int v_dim) {
+FDA_INLINE constexpr int strip_pairs(Kind kind, int v_dim) {
   return kind == kWide ? v_dim / 4 + 2 : v_dim / 64 + 1;
 }
 
@@ -117,7 +117,7 @@ struct alignas(8) ListEntry {
 
 struct Schedule {
   Queue* queues;
-  unsigned* counters[2];  // [slot][part]: pieces that have arrived; they wrap to 0 like `drawn`
+  unsigned* counters[2];  // [slot][part]: splits that have arrived; they wrap to 0 like `drawn`
   Item* items;
   ListEntry* lists;
   float* partials[2];  // [slot][part]
@@ -125,13 +125,13 @@ struct Schedule {
   int num_counters;
   int64_t plan_bytes;
 
-  FDA_INLINE static int max_wide_pieces(const Tiling& tiling) { return 4 * tiling.workers; }
+  FDA_INLINE static int max_wide_splits(const Tiling& tiling) { return 4 * tiling.workers; }
   FDA_INLINE static int max_shares(const Tiling& tiling) {
     return 3 * tiling.workers < kMaxShares ? 3 * tiling.workers : kMaxShares;
   }
 
-  // Narrow tickets besides one for each unit: shares, or in invariant mode pieces.
-  FDA_INLINE static int max_narrow_cuts(const Shape& shape, const Tiling& tiling) {
+  // Narrow tickets besides one for each unit: shares, or in invariant mode splits.
+  FDA_INLINE static int max_extra_tickets(const Shape& shape, const Tiling& tiling) {
     return shape.invariant ? least(32 * tiling.workers, 4096) : max_shares(tiling);
   }
 
@@ -140,24 +140,27 @@ struct Schedule {
   Schedule(void* plan, const Shape& shape, const BlockPattern& blocks, const Tiling& tiling) {
     plan_bytes = plan_common_bytes(shape);
     const Placer place = {plan, plan_bytes};
-    const int wide_parts = max_wide_pieces(tiling) * (tiling.tile_rows / kWarpRows);
+    const int wide_strips = max_wide_splits(tiling) * (tiling.tile_rows / kWarpRows);
     // In invariant mode a narrow item runs as a wide one, and is one part of that kind.
-    const int narrow_parts = max_narrow_cuts(shape, tiling) * (shape.invariant ? 1 : 2 * tiling.narrow_rows);
-    const auto floats = [&](int64_t parts, Kind kind) { return parts * part_pairs(kind, tiling.v_dim) * 64; };
+    const int narrow_strips =
+        max_extra_tickets(shape, tiling) * (shape.invariant ? 1 : 2 * tiling.narrow_rows);
+    const auto floats = [&](int64_t strips, Kind kind) {
+      return strips * strip_pairs(kind, tiling.v_dim) * 64;
+    };
     // Each KV head of a sequence may end in a unit that is not full, and so may each head of one that goes by
     // head.
     const int64_t full_units = int64_t(shape.tokens) * shape.q_heads / tiling.tile_rows,
                   seqs = least(shape.num_seqs, shape.tokens);
     const int64_t by_head = blocks.phases > 1 ? least(seqs, full_units / shape.kv_heads) : 0;
     const int64_t units = full_units + seqs * shape.kv_heads + by_head * (shape.q_heads - shape.kv_heads);
-    num_counters = wide_parts + narrow_parts;
+    num_counters = wide_strips + narrow_strips;
     place(queues, 2);
     place(counters[kWide], num_counters);
-    counters[kNarrow] = counters[kWide] + wide_parts;
-    place(items, tiling.workers + max_wide_pieces(tiling) + max_narrow_cuts(shape, tiling) + units);
+    counters[kNarrow] = counters[kWide] + wide_strips;
+    place(items, tiling.workers + max_wide_splits(tiling) + max_extra_tickets(shape, tiling) + units);
     place(lists, shape.num_seqs + 1);
-    place(partials[kWide], floats(wide_parts, kWide));
-    place(partials[kNarrow], floats(narrow_parts, shape.invariant ? kWide : kNarrow));
+    place(partials[kWide], floats(wide_strips, kWide));
+    place(partials[kNarrow], floats(narrow_strips, shape.invariant ? kWide : kNarrow));
     place(totals, floats(shape.invariant ? tiling.workers * (tiling.tile_rows / kWarpRows) : 0, kWide));
   }
 };

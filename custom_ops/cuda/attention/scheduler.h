@@ -9,19 +9,20 @@
 
 namespace fda {
 
-constexpr int kMaxFront = 511;           // wide units that may be split
+constexpr int kMaxSplitUnits = 511;      // wide units that may be split
 constexpr int kSectionBytes = 16 << 20;  // an H100 keeps shared lines in both halves of its 50 MB
 
 // A place in the narrow queue, ordered as a number: the unit, and the tile within it.
-using Cut = int64_t;
-FDA_INLINE Cut cut_at(int unit, int tile) { return int64_t(unit) << 32 | tile; }
-FDA_INLINE int cut_unit(Cut cut) { return int(cut >> 32); }
-FDA_INLINE int cut_tile(Cut cut) { return int(cut); }
+using PackedBoundary = int64_t;
+FDA_INLINE PackedBoundary boundary_at(int unit, int tile) { return int64_t(unit) << 32 | tile; }
+FDA_INLINE int boundary_unit(PackedBoundary boundary) { return int(boundary >> 32); }
+FDA_INLINE int boundary_tile(PackedBoundary boundary) { return int(boundary); }
 
 struct SchedulerMemory {
-  Front fronts[kMaxFront + 2];  // of 0, 1, 2 ... wide units; the last one adds the queue's last unit
-  Cut wanted[kMaxShares];
-  Cut cuts[kMaxShares + 1];  // where each share starts, and where the last one ends
+  UnitPrefix
+      prefixes[kMaxSplitUnits + 2];  // of 0, 1, 2 ... wide units; the last one adds the queue's last unit
+  PackedBoundary wanted[kMaxShares];
+  PackedBoundary boundaries[kMaxShares + 1];  // where each share starts, and where the last one ends
 };
 
 template <class Team>
@@ -61,34 +62,35 @@ class Scheduler {
     on_wide_ = wide_workers(tiling_, wide_, narrow_);
     const float least_ns = step_ns(tiling_, wide_, narrow_);
     if (team_.publishes(kNarrow) && shape_.invariant) {
-      narrow_cuts_ = split_narrow(kLongNarrowShare * fast_divide(least_ns, tiling_.narrow_tile_ns));
+      narrow_tickets_ = split_narrow(kLongNarrowFraction * fast_divide(least_ns, tiling_.narrow_tile_ns));
     } else if (team_.publishes(kNarrow)) {
       const Sharing sharing = !narrow_.units ? Sharing{}
                               : wide_.units  ? share_beside_wide(tiling_, narrow_)
                                              : share_alone(tiling_, narrow_, totals.longest_narrow);
-      narrow_cuts_ = cut(sharing, narrow_.units, totals.narrow_cost);
+      narrow_tickets_ = cut_into_shares(sharing, narrow_.units, totals.narrow_cost);
     }
     splitting_ = {};
     if (team_.publishes(kWide) && wide_.units) {
       sort_wide_sequences();
       const float step_tiles = narrow_.units ? fast_divide(least_ns, tiling_.wide_tile_ns) : 0;
-      if (totals.longest_wide > kShortWideShare * step_tiles)
-        splitting_ = choose_splitting(kWideFinishShare * step_tiles);
+      if (totals.longest_wide > kShortWideFraction * step_tiles)
+        splitting_ = choose_splitting(kWideFinishFraction * step_tiles);
     }
   }
 
   FDA_INLINE void publish() {
     if (team_.publishes(kNarrow)) {
-      const Places places = open(kNarrow, tiling_.workers, narrow_cuts_ ? narrow_cuts_ : narrow_.units,
+      const Places places = open(kNarrow, tiling_.workers, narrow_tickets_ ? narrow_tickets_ : narrow_.units,
                                  tiling_.workers - on_wide_, !wide_.units);
       shape_.invariant ? publish_narrow_segments(places)
-                       : publish_narrow(places, narrow_.units, narrow_cuts_);
+                       : publish_narrow(places, narrow_.units, narrow_tickets_);
     }
     if (team_.publishes(kWide)) {
-      const int pieces = splitting_.pieces * (shape_.invariant ? 1 : splitting_.units);
-      const int region = tiling_.workers + Schedule::max_narrow_cuts(shape_, tiling_) + narrow_.units;
-      publish_wide(open(kWide, region, wide_.units - splitting_.units + pieces, on_wide_, !narrow_.units),
-                   pieces);
+      const int split_tickets = splitting_.num_splits * (shape_.invariant ? 1 : splitting_.units);
+      const int region = tiling_.workers + Schedule::max_extra_tickets(shape_, tiling_) + narrow_.units;
+      publish_wide(
+          open(kWide, region, wide_.units - splitting_.units + split_tickets, on_wide_, !narrow_.units),
+          split_tickets);
     }
   }
 
@@ -176,44 +178,45 @@ class Scheduler {
 
   // Tries every number of split units.
   FDA_INLINE Splitting choose_splitting(float soon_enough) {
-    const int known = least(wide_.units, kMaxFront);
-    const auto measure = [&](int i) -> Front {
+    const int known = least(wide_.units, kMaxSplitUnits);
+    const auto measure = [&](int i) -> UnitPrefix {
       const Range keys = units_.wide(i < known ? i : wide_.units - 1).keys;
       const int tiles = units_.count_tiles(keys);
       return {1, tiles, tiles, count_segments(keys), float(tiles)};
     };
-    team_.scan(known + 1, measure, [&](int i, Front before, Front own) {
-      memory_.fronts[i] = before;
-      if (i == known) memory_.fronts[i + 1] = before + own;
+    team_.scan(known + 1, measure, [&](int i, UnitPrefix before, UnitPrefix own) {
+      memory_.prefixes[i] = before;
+      if (i == known) memory_.prefixes[i + 1] = before + own;
     });
-    const auto shortest_up_to = [&](int unit) { return memory_.fronts[least(unit, known) + 1].shortest; };
+    const auto shortest_up_to = [&](int unit) { return memory_.prefixes[least(unit, known) + 1].shortest; };
     return team_.scan(
         known + 1,
         [&](int units) {
-          return best_splitting(tiling_, wide_, on_wide_, memory_.fronts[units], soon_enough,
+          return best_splitting(tiling_, wide_, on_wide_, memory_.prefixes[units], soon_enough,
                                 shape_.invariant, shortest_up_to);
         },
         [](int, Splitting, Splitting) {});
   }
 
-  // The split units' first pieces come first, so that those who read the same keys run together.
-  FDA_INLINE void publish_wide(Places places, int pieces) {
-    const Front* fronts = memory_.fronts;
+  // The split units' first splits come first, so that those who read the same keys run together.
+  FDA_INLINE void publish_wide(Places places, int split_tickets) {
+    const UnitPrefix* prefixes = memory_.prefixes;
     team_.publish(places.tickets, [&](int ticket) {
-      int unit = ticket - pieces + splitting_.units, piece = 0;
-      if (ticket < pieces && shape_.invariant) {
-        unit = last_where(splitting_.units, [&](int i) { return fronts[i].segments <= ticket; });
-        piece = ticket - fronts[unit].segments;
-      } else if (ticket < pieces) {
-        piece = ticket / splitting_.units, unit = ticket - piece * splitting_.units;
+      int unit = ticket - split_tickets + splitting_.units, split = 0;
+      if (ticket < split_tickets && shape_.invariant) {
+        unit = last_where(splitting_.units, [&](int i) { return prefixes[i].segments <= ticket; });
+        split = ticket - prefixes[unit].segments;
+      } else if (ticket < split_tickets) {
+        split = ticket / splitting_.units, unit = ticket - split * splitting_.units;
       }
       Item item = units_.wide(unit);
       if (shape_.invariant) {
-        Units::keep_piece(item, piece, ticket < pieces ? ticket - piece : -1);
-      } else if (ticket < pieces) {
+        Units::keep_split(item, split, ticket < split_tickets ? ticket - split : -1);
+      } else if (ticket < split_tickets) {
         const int tiles = units_.count_tiles(item.keys);
-        item.piece = piece, item.pieces = splitting_.pieces, item.first_slot = unit * splitting_.pieces;
-        units_.keep_tiles(item, tiles * piece / item.pieces, tiles * (piece + 1) / item.pieces);
+        item.split = split, item.num_splits = splitting_.num_splits,
+        item.first_slot = unit * splitting_.num_splits;
+        units_.keep_tiles(item, tiles * split / item.num_splits, tiles * (split + 1) / item.num_splits);
       }
       schedule_.items[places.of(ticket)] = item;
     });
@@ -221,17 +224,17 @@ class Scheduler {
 
   // Invariant mode: splits the narrow sequences of over `tiles`, while slots last. Returns the tickets.
   FDA_INLINE int split_narrow(float tiles) {
-    const auto pieces_of = [&](int i) -> int64_t {
+    const auto num_splits_of = [&](int i) -> int64_t {
       const Sequence s = units_.sequences[lists_[i].narrow_seq];
       const Range keys = units_.keys_seen(s, 0, s.q_len - 1);
       const bool is_long = units_.count_tiles(keys) > tiles && keys.size() > kSegmentKeys;
       return is_long ? count_segments(keys) : 0;
     };
-    const int slots = Schedule::max_narrow_cuts(shape_, tiling_) / units_.kv_heads;
-    team_.scan(units_.narrow_seqs, pieces_of, [&](int i, int64_t before, int64_t own) {
+    const int slots = Schedule::max_extra_tickets(shape_, tiling_) / units_.kv_heads;
+    team_.scan(units_.narrow_seqs, num_splits_of, [&](int i, int64_t before, int64_t own) {
       lists_[i].narrow_slot = own && before + own <= slots ? int(before) : -1;
     });
-    const auto tickets_of = [&](int i) { return lists_[i].narrow_slot < 0 ? 1 : int(pieces_of(i)); };
+    const auto tickets_of = [&](int i) { return lists_[i].narrow_slot < 0 ? 1 : int(num_splits_of(i)); };
     const auto keep = [&](int i, int before, int) { lists_[i].narrow_ticket = before; };
     return team_.scan(units_.narrow_seqs, tickets_of, keep) * units_.kv_heads;
   }
@@ -244,14 +247,14 @@ class Scheduler {
       const int within = ticket - lists_[i].narrow_ticket * heads, head = within % heads,
                 slot = lists_[i].narrow_slot;
       Item item = units_.narrow(i * heads + head);
-      Units::keep_piece(item, within / heads,
+      Units::keep_split(item, within / heads,
                         slot < 0 ? -1 : slot * heads + head * count_segments(item.keys));
       schedule_.items[places.of(ticket)] = item;
     });
   }
 
   // The tile boundary nearest to a cost along the queue, or the end of a unit if one is within `snap` tiles.
-  FDA_INLINE Cut cut_near(int64_t cost, int snap) const {
+  FDA_INLINE PackedBoundary boundary_near(int64_t cost, int snap) const {
     const int heads = units_.kv_heads;
     const int i = last_where(units_.narrow_seqs, [&](int j) { return lists_[j].narrow_start <= cost; });
     cost -= lists_[i].narrow_start;
@@ -263,46 +266,48 @@ class Scheduler {
       head = int(cost / unit_cost), cost -= int64_t(head) * unit_cost;
     }
     const int unit = i * heads + head, tiles = unit_cost / kTileCost, tile = (int(cost) + 1) / kTileCost;
-    if (least(tile, tiles - tile) > snap) return cut_at(unit, tile);
-    return cut_at(unit + (2 * tile >= tiles), 0);
+    if (least(tile, tiles - tile) > snap) return boundary_at(unit, tile);
+    return boundary_at(unit + (2 * tile >= tiles), 0);
   }
 
   // Fills memory_.cuts, and returns the number of shares that are not empty.
-  FDA_INLINE int cut(Sharing sharing, int units, int64_t total_cost) {
+  FDA_INLINE int cut_into_shares(Sharing sharing, int units, int64_t total_cost) {
     const int shares = sharing.shares;
     if (shares == 0) return 0;
     const float cost_per_step = fast_divide(float(total_cost), sharing.tapered ? shares * shares : shares);
     const int snap =
         least(2, int(fast_divide(float(total_cost), 10 * kTileCost * shares)));  // a tenth of a share
-    const Cut end = cut_at(units, 0);
+    const PackedBoundary end = boundary_at(units, 0);
     team_.each(shares, [&](int share) {
       const int64_t cost =
           int64_t(cost_per_step * (sharing.tapered ? share * (2 * shares - share) : share) + 0.5f);
-      memory_.wanted[share] = cost < total_cost ? cut_near(cost, snap) : end;
+      memory_.wanted[share] = cost < total_cost ? boundary_near(cost, snap) : end;
     });
     const auto wanted = [&](int share) { return share < shares ? memory_.wanted[share] : end; };
     const auto is_new = [&](int share) { return int(share == 0 || wanted(share) != wanted(share - 1)); };
     const auto keep = [&](int share, int before, int kept) {
-      if (kept) memory_.cuts[before] = wanted(share);
+      if (kept) memory_.boundaries[before] = wanted(share);
     };
     return team_.scan(shares + 1, is_new, keep) - 1;
   }
 
   // After the shares' first items come those that continue a share, one place for each unit.
   FDA_INLINE void publish_narrow(Places places, int units, int shares) {
-    const Cut* cuts = memory_.cuts;
+    const PackedBoundary* boundaries = memory_.boundaries;
     team_.publish(shares + units, [&](int i) {
-      const int unit = i < shares ? cut_unit(cuts[i]) : i - shares;
+      const int unit = i < shares ? boundary_unit(boundaries[i]) : i - shares;
       Item item = units_.narrow(unit);
       if (shares) {
-        const Cut start = cut_at(unit, 0), end = cut_at(unit + 1, 0);
-        const int first_share = last_where(shares, [&](int share) { return cuts[share] <= start; });
-        const int last_share = last_where(shares, [&](int share) { return cuts[share] < end; });
+        const PackedBoundary start = boundary_at(unit, 0), end = boundary_at(unit + 1, 0);
+        const int first_share = last_where(shares, [&](int share) { return boundaries[share] <= start; });
+        const int last_share = last_where(shares, [&](int share) { return boundaries[share] < end; });
         item.first_slot = 2 * first_share;
-        item.pieces = last_share + 1 - first_share;
-        item.piece = i < shares ? i - first_share : 0;
-        const Cut from = most(start, cuts[first_share + item.piece]), to = cuts[first_share + item.piece + 1];
-        units_.keep_tiles(item, cut_tile(from), to < end ? cut_tile(to) : units_.count_tiles(item.keys));
+        item.num_splits = last_share + 1 - first_share;
+        item.split = i < shares ? i - first_share : 0;
+        const PackedBoundary from = most(start, boundaries[first_share + item.split]),
+                             to = boundaries[first_share + item.split + 1];
+        units_.keep_tiles(item, boundary_tile(from),
+                          to < end ? boundary_tile(to) : units_.count_tiles(item.keys));
         if (to > end) item.next = places.of(shares + unit + 1);
       }
       schedule_.items[places.of(i)] = item;
@@ -319,7 +324,7 @@ class Scheduler {
   // What decide() leaves for publish().
   Load wide_, narrow_;
   int on_wide_;
-  int narrow_cuts_;  // shares, or tickets in invariant mode; 0 for a ticket to each unit
+  int narrow_tickets_;  // shares, or tickets in invariant mode; 0 for a ticket to each unit
   Splitting splitting_;
 };
 

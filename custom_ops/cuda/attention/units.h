@@ -26,7 +26,7 @@ struct Units {
   int kv_heads, group_size;
   int workers, tile_rows, tile_keys_log2;
   int section_tiles;  // key tiles that stay in L2 while every worker reads them
-  int run_align;      // as in Line
+  int run_align;      // as in RunLayout
   bool invariant, has_head_windows;
   int narrow_seqs, wide_seqs;
 
@@ -48,7 +48,7 @@ struct Units {
   // The keys that the tokens from `first` to `last` of a sequence visit, or under a pattern their line.
   FDA_INLINE Range keys_seen(const Sequence& s, int first, int last) const {
     if (!blocks) return keys_of_any(mask, s, first, last);
-    return {0, Line(blocks, mask, s, first, last, by_head(s), run_align).size()};
+    return {0, RunLayout(blocks, mask, s, first, last, by_head(s), run_align).size()};
   }
   FDA_INLINE int tiles_seen(const Sequence& s, int first, int last) const {
     return count_tiles(keys_seen(s, first, last));
@@ -120,12 +120,12 @@ struct Units {
                  least(item.keys.end, (first + end) << tile_keys_log2)};
   }
 
-  // In invariant mode: makes a unit into one piece, or with a negative `first_slot` readies it to run whole.
-  FDA_INLINE static void keep_piece(Item& item, int piece, int first_slot) {
+  // In invariant mode: makes a unit into one split, or with a negative `first_slot` readies it to run whole.
+  FDA_INLINE static void keep_split(Item& item, int split, int first_slot) {
     const Range keys = item.keys;
-    item.keep_segment(most(keys.begin, (keys.begin & -kSegmentKeys) + piece * kSegmentKeys), keys.end);
+    item.keep_segment(most(keys.begin, (keys.begin & -kSegmentKeys) + split * kSegmentKeys), keys.end);
     if (first_slot < 0) return;
-    item.piece = piece, item.pieces = count_segments(keys), item.first_slot = first_slot, item.next = -1;
+    item.split = split, item.num_splits = count_segments(keys), item.first_slot = first_slot, item.next = -1;
   }
 };
 

@@ -13,8 +13,8 @@ FDA_DEVICE float after_adjusting(const ScoreFactors& factors, int row) {
   return kAdjusts || kByToken ? 1.f : factors.of[row];
 }
 
-// Scales scores to exponents and caps them. A lane's two rows alternate in runs of kRun.
-template <int kRun, int kScores>
+// Scales scores to exponents and caps them. A lane's two rows alternate in runs of kAlternation.
+template <int kAlternation, int kScores>
 FDA_DEVICE void scale_and_cap(const Params& p, const ScoreFactors& factors, float (&scores)[kScores]) {
   const float cap = p.soft_cap * kLog2E;
   if (p.soft_cap > 0 && p.soft_cap <= kSmallCap) {
@@ -22,11 +22,11 @@ FDA_DEVICE void scale_and_cap(const Params& p, const ScoreFactors& factors, floa
     const float of[2] = {__fmul_rn(factors.of[0], to_power), __fmul_rn(factors.of[1], to_power)};
 #pragma unroll
     for (int i = 0; i < kScores; ++i)
-      scores[i] = capped_by_power(__fmul_rn(scores[i], of[i / kRun % 2]), cap);
+      scores[i] = capped_by_power(__fmul_rn(scores[i], of[i / kAlternation % 2]), cap);
     return;
   }
 #pragma unroll
-  for (int i = 0; i < kScores; ++i) scores[i] = __fmul_rn(scores[i], factors.of[i / kRun % 2]);
+  for (int i = 0; i < kScores; ++i) scores[i] = __fmul_rn(scores[i], factors.of[i / kAlternation % 2]);
   if (p.soft_cap == 0) return;
 #pragma unroll
   for (int i = 0; i < kScores; ++i) scores[i] = soft_capped(scores[i], cap);
@@ -69,9 +69,9 @@ FDA_DEVICE void adjust_scores(const Params& p, const Item& item, const ScoreFact
 
 // Replaces the scores of the keys that a row does not see, which may be NaN. `first_row` is the warp's.
 template <int kScores>
-FDA_DEVICE void mask_scores(const Params& p, const Item& item, Range shared, int first_row, int first_key,
+FDA_DEVICE void mask_scores(const Params& p, const Item& item, Range unmasked, int first_row, int first_key,
                             float (&scores)[kScores]) {
-  if (first_key >= shared.begin && first_key + 2 * kScores <= shared.end) return;
+  if (first_key >= unmasked.begin && first_key + 2 * kScores <= unmasked.end) return;
   const int lane = lane_id();
   // One bit for each of the lane's columns in a row, set below `key`. Testing bits takes half the
   // instructions.
@@ -116,7 +116,7 @@ FDA_DEVICE void pack_weights(const float (&weights)[kScores], uint32_t (&packed)
   for (int i = 0; i < kScores / 2; ++i) packed[i] = pack<Half>(weights[2 * i], weights[2 * i + 1]);
 }
 
-struct WideSoftmax {
+struct OnlineSoftmax {
   RowState rows[2] = {{-INFINITY, 0}, {-INFINITY, 0}};  // each lane sums its own columns until the end
   float carry[2];
 
@@ -287,7 +287,7 @@ FDA_DEVICE void store_rows(const Params& p, const Item& item, int first_row, con
   }
 }
 
-// Ends a warp's rows of an item that is no piece, once their sums are whole.
+// Ends a warp's rows of an item that is no split, once their sums are whole.
 template <int kTileRows, int kStagedColumns>
 FDA_DEVICE void finish_unsplit(const Params& p, const Item& item, int first_row, float (&out)[kVDim / 2],
                                RowState (&rows)[2], uint32_t staging) {
@@ -301,17 +301,17 @@ FDA_DEVICE void finish_unsplit(const Params& p, const Item& item, int first_row,
 template <int kTileRows, int kStagedColumns, int kMergeBatch>
 FDA_DEVICE void finish_wide(const Params& p, const Item& item, int first_row, float (&out)[kVDim / 2],
                             RowState (&rows)[2], uint32_t staging) {
-  constexpr int kParts = kTileRows / kWarpRows;
+  constexpr int kStrips = kTileRows / kWarpRows;
   if (first_row >= item.rows) return;
   sum_over_columns(rows);
-  const int part = first_row / kWarpRows;
+  const int strip = first_row / kWarpRows;
   bool whole;
   if constexpr (!kInvariant)
-    whole = merge_pieces<kWide, kParts, kMergeBatch>(p, item, part, out, rows);
-  else if (item.pieces > 1)
-    whole = fold_pieces<kParts, 2 * kMergeBatch - 1>(p, item, part, out, rows);
+    whole = merge_splits<kWide, kStrips, kMergeBatch>(p, item, strip, out, rows);
+  else if (item.num_splits > 1)
+    whole = fold_splits<kStrips, 2 * kMergeBatch - 1>(p, item, strip, out, rows);
   else
-    whole = fold_segment<kParts>(p, item, part, out, rows);
+    whole = fold_segment<kStrips>(p, item, strip, out, rows);
   if (whole) store_rows<kStagedColumns>(p, item, first_row, out, rows, staging);
 }
 

@@ -31,8 +31,8 @@ class KeyFinder {
     entry_ = uniform(item.entries.begin) + warp * kKeys;
     const int first_key = read_index(p);
     next_key_ = read_index(p);
-    const int line = item.entries.begin + (warp * 32 + lane_id()) * 32;
-    if (p.indices && line < end_) prefetch_l2(indices_ + line);
+    const int ahead = item.entries.begin + (warp * 32 + lane_id()) * 32;
+    if (p.indices && ahead < end_) prefetch_l2(indices_ + ahead);
     read_page(p, item, first_key);
   }
   // In this order, or the new index would be copied between registers, which waits for it.

@@ -1,5 +1,5 @@
-// Follows the attention kernel: merges the pieces of split units, and answers padding with zeros. One worker
-// would take longer to read all pieces of a row tile than the step takes, so this is a launch of its own.
+// Follows the attention kernel: merges the splits of split units, and answers padding with zeros. One worker
+// would take longer to read all splits of a row tile than the step takes, so this is a launch of its own.
 #pragma once
 
 #include "cuda/common/launch.cuh"
@@ -8,7 +8,7 @@
 
 namespace fda::mla {
 
-constexpr int kMergeWarps = 32, kPiecesInFlight = 4, kRowChunks = kLatentDim / 8;
+constexpr int kMergeWarps = 32, kSplitsInFlight = 4, kRowChunks = kLatentDim / 8;
 
 FDA_DEVICE void store_chunk(const Params& p, unsigned row, int chunk, uint4 values, float lse) {
   const unsigned heads = p.shape.q_heads;
@@ -26,7 +26,7 @@ struct MergedChunk {
     state = {max, state.sum * carry};
     for (float& sum : sums) sum *= carry;
   }
-  FDA_DEVICE void add(PartNote note, uint4 halves) {
+  FDA_DEVICE void add(QuarterNote note, uint4 halves) {
     const float weight = carry_factor(note.lse, state.max), factor = weight * note.scale;
     const uint32_t pairs[] = {halves.x, halves.y, halves.z, halves.w};
     state.sum += weight;
@@ -43,29 +43,29 @@ struct MergedChunk {
 };
 
 // A warp takes `chunks` chunks of a row, and where those are fewer than its lanes, these share out the
-// pieces.
+// splits.
 FDA_DEVICE void merge_chunks(const Params& p, int gang, const Merge& merge, int row, int first_chunk,
                              int chunks_log2) {
   const int lane = lane_id(), chunks = 1 << chunks_log2, chunk = first_chunk + (lane & (chunks - 1));
   const int step = 32 >> chunks_log2;
   MergedChunk merged;
-  for (int first = lane >> chunks_log2; first < merge.pieces; first += kPiecesInFlight * step) {
-    PartNote notes[kPiecesInFlight];
-    uint4 values[kPiecesInFlight];
+  for (int first = lane >> chunks_log2; first < merge.num_splits; first += kSplitsInFlight * step) {
+    QuarterNote notes[kSplitsInFlight];
+    uint4 values[kSplitsInFlight];
     float max = merged.state.max;
 #pragma unroll
-    for (int i = 0; i < kPiecesInFlight; ++i) {
-      const int piece = first + i * step, at = merge.piece_row(piece, gang) + row;
+    for (int i = 0; i < kSplitsInFlight; ++i) {
+      const int split = first + i * step, at = merge.split_row(split, gang) + row;
       notes[i] = {-INFINITY, 0}, values[i] = {};
-      if (piece >= merge.pieces) continue;
-      notes[i] = p.schedule.piece_notes[at * kParts + chunk * 8 / kPartColumns];
-      values[i] = reinterpret_cast<const uint4*>(p.schedule.piece_values)[at * kRowChunks + chunk];
+      if (split >= merge.num_splits) continue;
+      notes[i] = p.schedule.split_notes[at * kQuarters + chunk * 8 / kQuarterColumns];
+      values[i] = reinterpret_cast<const uint4*>(p.schedule.split_values)[at * kRowChunks + chunk];
     }
-    for (const PartNote& note : notes) max = fmaxf(max, note.lse);
+    for (const QuarterNote& note : notes) max = fmaxf(max, note.lse);
     merged.raise_max(max);
 #pragma unroll
-    for (int i = 0; i < kPiecesInFlight; ++i)
-      if (first + i * step < merge.pieces) merged.add(notes[i], values[i]);
+    for (int i = 0; i < kSplitsInFlight; ++i)
+      if (first + i * step < merge.num_splits) merged.add(notes[i], values[i]);
   }
   for (int distance = chunks; distance < 32; distance *= 2) merged.add_lane(distance);
   const Finish end = finish(merged.state, -INFINITY);

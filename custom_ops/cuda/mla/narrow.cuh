@@ -11,11 +11,11 @@
 
 namespace fda::mla::narrow {
 
-constexpr int kWarps = kParts, kStages = 4;
+constexpr int kWarps = kQuarters, kStages = 4;
 constexpr int kStepKeys = kQuantised ? 32 : 16, kWarpKeys = kStepKeys / kWarps, kScores = kStepKeys / 2;
 constexpr int kPitch = kTokenBytes | 16;  // an odd number of chunks, for ldmatrix
-constexpr int kChannelBytes = kQuantised ? 1 : 2, kPartBytes = kPartColumns * kChannelBytes;
-constexpr int kBlocks = kPartColumns / 16;  // of a warp's latent channels; its rotary ones are one more
+constexpr int kChannelBytes = kQuantised ? 1 : 2, kQuarterBytes = kQuarterColumns * kChannelBytes;
+constexpr int kBlocks = kQuarterColumns / 16;  // of a warp's latent channels; its rotary ones are one more
 
 struct Shared {
   char keys[kStages][kStepKeys][kPitch];
@@ -92,7 +92,7 @@ class Pass {
       }));
       add_values(stage, factors, weights, out);
     }
-    store_rows<Writer>(p_, item_, first_row_, warp_ * kPartColumns, out,
+    store_rows<Writer>(p_, item_, first_row_, warp_ * kQuarterColumns, out,
                        softmax.end(p_, item_, first_row_, warp_ == 0));
     wait_for_copies<0>();
     __syncthreads();
@@ -111,11 +111,11 @@ class Pass {
 #pragma unroll
       for (int i = 0; i < 2 * (kBlocks + 1); ++i) {
         const bool rotary = i / 2 == kBlocks, codes = kQuantised && !(rotary && kTiled);
-        const int block = rotary ? kLatentDim + warp_ * 16 : warp_ * kPartColumns + i / 2 * 16;
+        const int block = rotary ? kLatentDim + warp_ * 16 : warp_ * kQuarterColumns + i / 2 * 16;
         const int channel =
             block + (codes ? channel_of<true>(i % 2, lane_) : channel_of<false>(i % 2, lane_));
         const uint32_t pair = *reinterpret_cast<const uint32_t*>(from + channel);
-        q_[2 * i + r] = codes ? times_latent_unit(pair) : pair;
+        q_[2 * i + r] = codes ? times_latent_divisor(pair) : pair;
       }
     }
   }
@@ -152,7 +152,7 @@ class Pass {
 #pragma unroll
     for (int block = 0; block < kBlocks + !kTiled; ++block) {
       uint32_t k[4];
-      load_matrices(k, at + kChannelBytes * (block < kBlocks ? warp_ * kPartColumns + block * 16
+      load_matrices(k, at + kChannelBytes * (block < kBlocks ? warp_ * kQuarterColumns + block * 16
                                                              : kLatentDim + warp_ * 16));
 #pragma unroll
       for (int i = 0; i < kScores / 4; ++i) {
@@ -180,19 +180,19 @@ class Pass {
 
   // Its barrier also shows that the next step has landed, and that the one before is done with.
   FDA_DEVICE void add_up(int buffer, float (&scores)[kScores]) {
-    auto& parts = shared_.scores[buffer];
+    auto& partials = shared_.scores[buffer];
 #pragma unroll
     for (int i = 0; i < kScores; i += 4)
-      parts[warp_][i / 4][lane_] = {scores[i], scores[i + 1], scores[i + 2], scores[i + 3]};
+      partials[warp_][i / 4][lane_] = {scores[i], scores[i + 1], scores[i + 2], scores[i + 3]};
     wait_for_copies<kStages - 3>();
     __syncthreads();
 #pragma unroll
     for (int i = 0; i < kScores; i += 4) {
-      float4 sum = parts[0][i / 4][lane_];
+      float4 sum = partials[0][i / 4][lane_];
 #pragma unroll
       for (int warp = 1; warp < kWarps; ++warp) {
-        const float4 part = parts[warp][i / 4][lane_];
-        sum = {sum.x + part.x, sum.y + part.y, sum.z + part.z, sum.w + part.w};
+        const float4 partial = partials[warp][i / 4][lane_];
+        sum = {sum.x + partial.x, sum.y + partial.y, sum.z + partial.z, sum.w + partial.w};
       }
       scores[i] = sum.x, scores[i + 1] = sum.y, scores[i + 2] = sum.z, scores[i + 3] = sum.w;
     }
@@ -200,7 +200,7 @@ class Pass {
 
   FDA_DEVICE void add_values(int stage, const float (&factors)[kScores / 2], const uint32_t* weights,
                              float (&out)[8 * kBlocks]) const {
-    const uint32_t at = matrices_at(stage, kQuantised) + warp_ * kPartBytes;
+    const uint32_t at = matrices_at(stage, kQuantised) + warp_ * kQuarterBytes;
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) {
       uint32_t v[4];

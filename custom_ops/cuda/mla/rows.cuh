@@ -58,12 +58,12 @@ class Softmax {
     for (int r = 0; r < 2; ++r) {
       float sum = rows_[r].sum + __shfl_xor_sync(~0u, rows_[r].sum, 1);
       sum += __shfl_xor_sync(~0u, sum, 2);
-      factors[r] = finish_factor({0, sum}) * kLatentUnit * p.cache_scale();
+      factors[r] = finish_factor({0, sum}) * kLatentDivisor * p.cache_scale();
       const float lse = rows_[r].max + fast_log2(sum);
       const int row = first_row + lane / 4 + 8 * r;
       if (!stores || row >= item.rows) continue;
-      if (item.piece_row >= 0)
-        p.schedule.piece_notes[(item.piece_row + row) * kParts + lane % 4].lse = lse;
+      if (item.split_row >= 0)
+        p.schedule.split_notes[(item.split_row + row) * kQuarters + lane % 4].lse = lse;
       else if (p.lse && lane % 4 == 0)
         p.lse[item.first_row + row] = lse * kLn2;
     }
@@ -114,7 +114,7 @@ FDA_DEVICE uint32_t finish_pair(float low, float high, float factor) {
   return pack<T>(fmaf(low, factor, 0.f), fmaf(high, factor, 0.f));
 }
 
-// Stores a warp's columns from `first_column`, which begins a part, to the output or to a piece.
+// Stores a warp's columns from `first_column`, which begins a part, to the output or to a split.
 // Writer::write<T>(out, factors, rows_left, address) rounds them, and stores a lane's row r at address(r) if
 // 8 * r is below rows_left.
 template <class Writer, int kValues>
@@ -122,7 +122,7 @@ FDA_DEVICE void store_rows(const Params& p, const Item& item, int first_row, int
                            const float (&out)[kValues], float2 factors) {
   if (uniform(first_row >= item.rows)) return;
   const int lane = lane_id(), row = first_row + lane / 4, rows_left = item.rows - row;
-  if (uniform(item.piece_row < 0)) {
+  if (uniform(item.split_row < 0)) {
     return Writer::template write<Element>(out, factors, rows_left, [&](int r) {
       const unsigned own = item.first_row + row + 8 * r, heads = p.shape.q_heads;
       return p.out.at<Element>(own / heads, own % heads) + first_column;
@@ -131,16 +131,18 @@ FDA_DEVICE void store_rows(const Params& p, const Item& item, int first_row, int
   float largest[4] = {}, to_half[2];
 #pragma unroll
   for (int i = 0; i < kValues; ++i) largest[i % 4] = fmaxf(largest[i % 4], fabsf(out[i]));
-  const int piece_row = item.piece_row + row;
+  const int split_row = item.split_row + row;
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
-    const float unit = fmaxf(over_columns(fmaxf(largest[2 * r], largest[2 * r + 1])), FLT_MIN);
-    to_half[r] = fast_divide(1, unit);
-    PartNote* notes = p.schedule.piece_notes + (piece_row + 8 * r) * kParts + first_column / kPartColumns;
-    if (lane % 4 < 2 * kValues / kPartColumns) notes[lane % 4].scale = unit * (r ? factors.y : factors.x);
+    const float magnitude = fmaxf(over_columns(fmaxf(largest[2 * r], largest[2 * r + 1])), FLT_MIN);
+    to_half[r] = fast_divide(1, magnitude);
+    QuarterNote* notes =
+        p.schedule.split_notes + (split_row + 8 * r) * kQuarters + first_column / kQuarterColumns;
+    if (lane % 4 < 2 * kValues / kQuarterColumns)
+      notes[lane % 4].scale = magnitude * (r ? factors.y : factors.x);
   }
   Writer::template write<__half>(out, {to_half[0], to_half[1]}, rows_left, [&](int r) {
-    return p.schedule.piece_values + (piece_row + 8 * r) * kLatentDim + first_column;
+    return p.schedule.split_values + (split_row + 8 * r) * kLatentDim + first_column;
   });
 }
 

@@ -2,7 +2,7 @@
 //
 // A unit is a run of rows that see the same list of entries: a sequence's keys, or a token's indices. A gang
 // of workers runs a unit's row tiles side by side, so that they find each other's keys in L2. The units are
-// laid end to end and cut into one share for each gang, which therefore leaves at most two pieces to merge.
+// laid end to end and cut into one share for each gang, which therefore leaves at most two splits to merge.
 #pragma once
 
 #include <climits>
@@ -13,9 +13,9 @@ namespace fda::mla {
 
 constexpr int kTileRows = 64, kTileKeys = 64;
 constexpr int kMostWorkers = 320, kLargestGang = 4;
-// In the time of a key tile: starting a unit, storing a piece, and merging at all.
-constexpr int kStartCost = 1, kPieceCost = 2, kMergeCost = 3;
-constexpr int kLeastPiece = 2;  // tiles
+// In the time of a key tile: starting a unit, storing a split, and merging at all.
+constexpr int kStartCost = 1, kSplitCost = 2, kMergeCost = 3;
+constexpr int kMinSplitTiles = 2;  // tiles
 
 struct alignas(16) Unit {
   int64_t start;  // the cost of all before it
@@ -25,29 +25,29 @@ struct alignas(16) Unit {
   int shift;  // from a token to its position
 };
 
-struct Cut {
+struct Boundary {
   int unit, tile;
 };
 
 struct alignas(16) Share {
-  Cut begin, end;
+  Boundary begin, end;
   int first_row;   // within each unit
-  int piece_rows;  // where its rows of a first piece go, and kTileRows * gang further on those of a last one
+  int split_rows;  // where its rows of a first split go, and kTileRows * gang further on those of a last one
   int gang;
 };
 
-// Its first piece is the last one of a gang, and the others are the first ones of the gangs after that.
+// Its first split is the last one of a gang, and the others are the first ones of the gangs after that.
 struct alignas(16) Merge {
-  int first_row, rows, first_gang, pieces;
+  int first_row, rows, first_gang, num_splits;
 
-  FDA_INLINE int piece_row(int piece, int gang) const {
-    return (2 * (first_gang + piece) + (piece == 0)) * gang * kTileRows;
+  FDA_INLINE int split_row(int split, int gang) const {
+    return (2 * (first_gang + split) + (split == 0)) * gang * kTileRows;
   }
 };
 
-// A piece's row is finished as if it were whole, and kept in fp16 with a scale for each of its parts.
-constexpr int kPartColumns = 128, kParts = kLatentDim / kPartColumns;
-struct alignas(8) PartNote {
+// A split's row is finished as if it were whole, and kept in fp16 with a scale for each of its parts.
+constexpr int kQuarterColumns = 128, kQuarters = kLatentDim / kQuarterColumns;
+struct alignas(8) QuarterNote {
   float lse, scale;  // in base 2
 };
 
@@ -63,16 +63,16 @@ struct Schedule {
   Share* shares;
   Merge* merges;
   Unit* units;
-  PartNote* piece_notes;
-  uint16_t* piece_values;
+  QuarterNote* split_notes;
+  uint16_t* split_values;
   int64_t bytes = 0;
 
   Schedule(const MlaArgs& args, int most_workers)
       : workers(most(least(most_workers, kMostWorkers), ceil_div(args.shape.q_heads, kTileRows))) {
     const Placer place = {args.scratch, bytes};
-    const int piece_rows = args.shape.invariant ? 0 : 2 * workers * kTileRows;
+    const int split_rows = args.shape.invariant ? 0 : 2 * workers * kTileRows;
     place(totals, 1), place(shares, workers), place(merges, workers), place(units, args.shape.tokens + 1);
-    place(piece_notes, piece_rows * kParts), place(piece_values, piece_rows * kLatentDim);
+    place(split_notes, split_rows * kQuarters), place(split_values, split_rows * kLatentDim);
   }
 };
 
@@ -81,7 +81,7 @@ struct Item {
   int seq, first_token, first_row, rows;
   Range entries;  // begins at a multiple of kTileKeys. It may be empty
   int kv_len, shift;
-  int piece_row;  // -1 unless it is a piece
+  int split_row;  // -1 unless it is a split
 
   FDA_INLINE int tiles() const { return most(ceil_div(entries.size(), kTileKeys), 1); }
 };
@@ -96,8 +96,8 @@ FDA_INLINE Item next_item(const MlaArgs& args, const Schedule& schedule, const S
     if (rows <= 0) continue;
     int end = args.indices ? args.indices.count : (first_row + rows - 1) / args.shape.q_heads + u.shift + 1;
     if (ends_early) end = least(end, share.end.tile * kTileKeys);
-    const int piece_row = begin > 0    ? share.piece_rows
-                          : ends_early ? share.piece_rows + share.gang * kTileRows
+    const int split_row = begin > 0    ? share.split_rows
+                          : ends_early ? share.split_rows + share.gang * kTileRows
                                        : -1;
     return {u.seq,
             first_row / args.shape.q_heads,
@@ -106,7 +106,7 @@ FDA_INLINE Item next_item(const MlaArgs& args, const Schedule& schedule, const S
             {begin * kTileKeys, end},
             u.kv_len,
             u.shift,
-            piece_row};
+            split_row};
   }
   return {};
 }
@@ -118,7 +118,7 @@ class Scheduler {
   // Units stay whole, or the shares are equal, or no gang has two units.
   enum Policy { kWhole, kEqual, kApart, kPolicies };
   struct Memory {
-    Cut cuts[kPolicies][kMostWorkers + 1];
+    Boundary boundaries[kPolicies][kMostWorkers + 1];
     int longest[kPolicies], most_merged_rows;
   };
 
@@ -128,13 +128,13 @@ class Scheduler {
   FDA_INLINE void run() {
     gang_ = choose_gang(), gangs_ = schedule_.workers / gang_;
     list_units();
-    const Cut* cuts = choose_cuts();
+    const Boundary* boundaries = choose_boundaries();
     team_.each(schedule_.workers, [&](int worker) {
       const int index = least(worker / gang_, gangs_), first_row = worker % gang_ * kTileRows;
-      schedule_.shares[worker] = {cuts[index], cuts[least(index + 1, gangs_)], first_row,
+      schedule_.shares[worker] = {boundaries[index], boundaries[least(index + 1, gangs_)], first_row,
                                   2 * index * gang_ * kTileRows + first_row, gang_};
     });
-    list_merges(cuts);
+    list_merges(boundaries);
   }
 
  private:
@@ -221,7 +221,7 @@ class Scheduler {
   }
 
   // Where a gang's share begins.
-  FDA_INLINE Cut cut_of(int policy, int gang) const {
+  FDA_INLINE Boundary boundary_of(int policy, int gang) const {
     const Unit* units = schedule_.units;
     if (gang == gangs_ || total_.units == 0) return {total_.units, 0};
     if (policy == kApart && total_.units <= gangs_) {
@@ -229,54 +229,61 @@ class Scheduler {
         return unit + int((gangs_ - total_.units) * units[unit].start / total_.cost);
       };
       const int unit = last_unit([&](int u) { return first_gang(u) <= gang; }),
-                piece = gang - first_gang(unit);
+                split = gang - first_gang(unit);
       const int tiles = units[unit].tiles;
-      const int pieces = least(first_gang(unit + 1) - first_gang(unit), ceil_div(tiles, kLeastPiece));
-      return piece < pieces ? Cut{unit, int(int64_t(tiles) * piece / pieces)} : Cut{unit + 1, 0};
+      const int num_splits = least(first_gang(unit + 1) - first_gang(unit), ceil_div(tiles, kMinSplitTiles));
+      return split < num_splits ? Boundary{unit, int(int64_t(tiles) * split / num_splits)}
+                                : Boundary{unit + 1, 0};
     }
-    const int64_t share = most<int64_t>((total_.cost + gangs_ - 1) / gangs_, kLeastPiece);
+    const int64_t share = most<int64_t>((total_.cost + gangs_ - 1) / gangs_, kMinSplitTiles);
     const int64_t at = least(gang * share, total_.cost);
     const int unit = last_unit([&](int u) { return units[u].start <= at; }),
               into = int(at - units[unit].start);
     if (policy == kWhole) return {unit + (into > 0), 0};
     const int tile = into - kStartCost;
-    return tile < kLeastPiece                       ? Cut{unit, 0}
-           : units[unit].tiles - tile < kLeastPiece ? Cut{unit + 1, 0}
-                                                    : Cut{unit, tile};
+    return tile < kMinSplitTiles                       ? Boundary{unit, 0}
+           : units[unit].tiles - tile < kMinSplitTiles ? Boundary{unit + 1, 0}
+                                                       : Boundary{unit, tile};
   }
 
-  FDA_INLINE int cost_between(Cut a, Cut b) const {
-    const auto cost_before = [&](Cut cut) { return schedule_.units[cut.unit].start + cut.tile; };
-    const int pieces = a.unit == b.unit ? b.tile > 0 : (a.tile > 0) + (b.tile > 0);
-    const int64_t cost = cost_before(b) - cost_before(a) + (b.tile > 0) * kStartCost + pieces * kPieceCost;
-    return int(least<int64_t>(cost + (pieces > 0) * kMergeCost, INT_MAX));
+  FDA_INLINE int cost_between(Boundary a, Boundary b) const {
+    const auto cost_before = [&](Boundary boundary) {
+      return schedule_.units[boundary.unit].start + boundary.tile;
+    };
+    const int num_splits = a.unit == b.unit ? b.tile > 0 : (a.tile > 0) + (b.tile > 0);
+    const int64_t cost =
+        cost_before(b) - cost_before(a) + (b.tile > 0) * kStartCost + num_splits * kSplitCost;
+    return int(least<int64_t>(cost + (num_splits > 0) * kMergeCost, INT_MAX));
   }
 
-  FDA_INLINE const Cut* choose_cuts() {
+  FDA_INLINE const Boundary* choose_boundaries() {
     const int policies = args_.shape.invariant ? 1 : kPolicies;
-    team_.each(policies * (gangs_ + 1),
-               [&](int i) { memory_.cuts[i % policies][i / policies] = cut_of(i % policies, i / policies); });
+    team_.each(policies * (gangs_ + 1), [&](int i) {
+      memory_.boundaries[i % policies][i / policies] = boundary_of(i % policies, i / policies);
+    });
     team_.each(policies * gangs_, [&](int i) {
-      const Cut* cut = memory_.cuts[i % policies] + i / policies;
-      team_.raise(memory_.longest[i % policies], cost_between(cut[0], cut[1]));
+      const Boundary* boundary = memory_.boundaries[i % policies] + i / policies;
+      team_.raise(memory_.longest[i % policies], cost_between(boundary[0], boundary[1]));
     });
     int best = kWhole;
     for (int policy = 1; policy < policies; ++policy)
       if (memory_.longest[policy] < memory_.longest[best]) best = policy;
-    return memory_.cuts[best];
+    return memory_.boundaries[best];
   }
 
-  FDA_INLINE void list_merges(const Cut* cuts) {
+  FDA_INLINE void list_merges(const Boundary* boundaries) {
     const auto goes_on = [&](int gang) {
-      return cuts[gang].tile > 0 && cuts[gang].unit == cuts[gang + 1].unit;
+      return boundaries[gang].tile > 0 && boundaries[gang].unit == boundaries[gang + 1].unit;
     };
-    const auto has_first_piece = [&](int gang) { return int(cuts[gang + 1].tile > 0 && !goes_on(gang)); };
-    const int merges = team_.scan(gangs_, has_first_piece, [&](int gang, int before, int own) {
+    const auto has_first_split = [&](int gang) {
+      return int(boundaries[gang + 1].tile > 0 && !goes_on(gang));
+    };
+    const int merges = team_.scan(gangs_, has_first_split, [&](int gang, int before, int own) {
       if (!own) return;
-      int pieces = 2;
-      while (goes_on(gang + pieces - 1)) ++pieces;
-      const Unit& unit = schedule_.units[cuts[gang + 1].unit];
-      schedule_.merges[before] = {unit.first_row, unit.rows, gang, pieces};
+      int num_splits = 2;
+      while (goes_on(gang + num_splits - 1)) ++num_splits;
+      const Unit& unit = schedule_.units[boundaries[gang + 1].unit];
+      schedule_.merges[before] = {unit.first_row, unit.rows, gang, num_splits};
       team_.raise(memory_.most_merged_rows, unit.rows);
     });
     team_.each(1, [&](int) {

@@ -13,11 +13,11 @@ constexpr bool kQuantised = kFormat != LatentFormat::kPlain, kTiled = kFormat ==
 constexpr int kTokenBytes = kTiled ? sizeof(TiledLatent) : kQuantised ? kMlaDim : 2 * kMlaDim;
 constexpr int kWarpRows = 16;
 
-// Moved into the low bits of Element's exponent, a code is short of its value by kCodeUnit. So that a scale
-// has room beside that, latents are computed with in units of kLatentUnit, and queries are multiplied by it.
-constexpr float kCodeUnit = kIsHalf<Element> ? 0x1p8f : 0x1p120f;
-constexpr float kLatentUnit = kQuantised && !kIsHalf<Element> ? 0x1p56f : 1;
-constexpr float kCodeFactor = kCodeUnit / kLatentUnit;
+// Moved into the low bits of Element's exponent, a code is short of its value by kCodeDivisor. So that a scale
+// has room beside that, latents are computed with in units of kLatentDivisor, and queries are multiplied by it.
+constexpr float kCodeDivisor = kIsHalf<Element> ? 0x1p8f : 0x1p120f;
+constexpr float kLatentDivisor = kQuantised && !kIsHalf<Element> ? 0x1p56f : 1;
+constexpr float kCodeFactor = kCodeDivisor / kLatentDivisor;
 
 struct Params : MlaArgs {
   Schedule schedule;
@@ -36,11 +36,11 @@ FDA_DEVICE uint32_t fma_elements(uint32_t a, uint32_t b, uint32_t c = 0x80008000
 }
 
 // For a pair of a query's latent channels.
-FDA_DEVICE uint32_t times_latent_unit(uint32_t pair) {
-  return kLatentUnit == 1 ? pair : fma_elements(pair, pack<Element>(kLatentUnit, kLatentUnit));
+FDA_DEVICE uint32_t times_latent_divisor(uint32_t pair) {
+  return kLatentDivisor == 1 ? pair : fma_elements(pair, pack<Element>(kLatentDivisor, kLatentDivisor));
 }
 
-// Two of a word's codes, divided by kCodeUnit.
+// Two of a word's codes, divided by kCodeDivisor.
 template <int kLow, int kHigh>
 FDA_DEVICE uint32_t shift_codes(uint32_t codes) {
   const uint32_t extended = permute(codes, 0, 0x8080 + 0x11 * kLow + 0x1100 * kHigh);

@@ -13,21 +13,21 @@ namespace {
 template <int kBlocks>
 FDA_DEVICE void run_narrow(const Params& p, Shared& shared) {
   const Item& item = shared.item;
-  const uint32_t ring = shared_address(shared.tiles), q_tile = ring + (kNarrowSlots - 1) * kSlotBytes;
+  const uint32_t ring = shared_address(shared.tiles), q_tile = ring + (kNarrowStages - 1) * kStageBytes;
   if (warp_id() == 0) copy_q<kNarrowRows>(p, item, q_tile, {0, kNarrowRows});
   commit_copies();
-  TileStream<kNarrowSlots> stream(p, shared, ring);
-  wait_for_copies<kNarrowSlots - 1>();
+  TileStream<kNarrowStages> stream(p, shared, ring);
+  wait_for_copies<kNarrowStages - 1>();
   __syncthreads();
   NarrowWarp<kBlocks, kTileKeys, kWarps> warp;
   warp.template start<kNarrowRows>(p, item, q_tile, warp_id());
   do {
     warp.start_run(p, item);
-    const Range tiles = tiles_of(uniform(item.keys), kTileKeysLog2), seen_by_all = uniform(item.shared);
+    const Range tiles = tiles_of(uniform(item.keys), kTileKeysLog2), unmasked = uniform(item.unmasked);
 #pragma unroll 1
     for (int tile = tiles.begin; tile < tiles.end; ++tile) {
       warp.score(stream.template next<true>());
-      warp.weigh(p, item, seen_by_all, stream.scales(), tile * kTileKeys + warp.first_key());
+      warp.weigh(p, item, unmasked, stream.scales(), tile * kTileKeys + warp.first_key());
       warp.accumulate(stream.template next<false>(), {0, INT_MAX}, 0);
     }
   } while (stream.next_run());
@@ -39,12 +39,12 @@ FDA_DEVICE void run_wide(const Params& p, Shared& shared) {
   const int first_row = warp_id() * kRowBlocks * kWarpRows;
   const uint32_t q_tile = shared_address(shared.tiles);
   copy_q<kTileRows>(p, item, q_tile, {first_row, first_row + kRowBlocks * kWarpRows});
-  TileStream<kWideSlots> stream(p, shared, q_tile + kQBytes);
+  TileStream<kWideStages> stream(p, shared, q_tile + kQBytes);
   float out[kRowBlocks][kVDim / 2] = {};
-  WideSoftmax softmax[kRowBlocks];
+  OnlineSoftmax softmax[kRowBlocks];
   ScoreFactors factors[kRowBlocks];
   if constexpr (kQuantised) {
-    wait_for_copies<kWideSlots - 2>();  // Q came with the first tile
+    wait_for_copies<kWideStages - 2>();  // Q came with the first tile
     __syncwarp();
 #pragma unroll
     for (int b = 0; b < kRowBlocks; ++b)
@@ -52,7 +52,7 @@ FDA_DEVICE void run_wide(const Params& p, Shared& shared) {
   }
 
   do {
-    const Range keys = uniform(item.keys), seen_by_all = uniform(item.shared);
+    const Range keys = uniform(item.keys), unmasked = uniform(item.unmasked);
 #pragma unroll 1
     for (int key = keys.begin & -kTileKeys; key < keys.end; key += kTileKeys) {
       // The lanes' addresses are worked out for each tile: there are no registers to keep them in.
@@ -80,7 +80,7 @@ FDA_DEVICE void run_wide(const Params& p, Shared& shared) {
       for (int b = 0; b < kRowBlocks; ++b) {
         adjust_scores(p, item, factors[b].or_plain(p), stream.scales(), first_row + b * kWarpRows, key,
                       scores[b]);
-        mask_scores(p, item, seen_by_all, first_row + b * kWarpRows, key, scores[b]);
+        mask_scores(p, item, unmasked, first_row + b * kWarpRows, key, scores[b]);
         if (softmax[b].follow(scores[b], factors[b].or_plain(p))) softmax[b].rescale(out[b]);
       }
 #pragma unroll

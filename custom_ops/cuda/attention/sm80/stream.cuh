@@ -12,9 +12,9 @@ constexpr int kWarps = 4, kThreads = 32 * kWarps, kTileKeys = 16 * kWarps, kTile
 constexpr int kRowBlocks =
     kVDim <= 128 && kQkDim <= 128 && (kVDim == 64 || !(kQuantised || kAdjusts || kInvariant)) ? 2 : 1;
 constexpr int kTileRows = kWarps * kRowBlocks * kWarpRows;
-constexpr int kQBytes = kTileRows * kQkDim * 2, kSlotBytes = kTileKeys * std::max(kQkDim, kVDim) * 2;
-constexpr int kWideSlots = std::clamp((80 * 1024 - kQBytes) / kSlotBytes, 2, 6);
-constexpr int kTileBytes = kQBytes + kWideSlots * kSlotBytes, kNarrowSlots = kTileBytes / kSlotBytes;
+constexpr int kQBytes = kTileRows * kQkDim * 2, kStageBytes = kTileKeys * std::max(kQkDim, kVDim) * 2;
+constexpr int kWideStages = std::clamp((80 * 1024 - kQBytes) / kStageBytes, 2, 6);
+constexpr int kTileBytes = kQBytes + kWideStages * kStageBytes, kNarrowStages = kTileBytes / kStageBytes;
 using Sums = NarrowSums<kWarps, 8>;
 
 struct Shared {
@@ -22,7 +22,7 @@ struct Shared {
     char tiles[kTileBytes];
     Sums sums;
   };
-  TokenScales<kTileKeys> scales[kByToken ? kNarrowSlots : 1];  // by the slot of their K tile
+  TokenScales<kTileKeys> scales[kByToken ? kNarrowStages : 1];  // by the stage of their K tile
   Item item;
   Tickets tickets;
   Item whole;   // with kSparse, the item that `item` is a run of
@@ -39,8 +39,8 @@ static_assert(sizeof(Shared) <= 99 * 1024);
 
 FDA_DEVICE int warp_id() { return uniform(threadIdx.x / 32); }
 
-// Streams an item's K and V tiles, alternately, through kSlots slots.
-template <int kSlots>
+// Streams an item's K and V tiles, alternately, through kStages stages.
+template <int kStages>
 class TileStream {
  public:
   FDA_DEVICE TileStream(const Params& p, Shared& shared, uint32_t ring)
@@ -61,24 +61,24 @@ class TileStream {
   // Waits for the next tile, which is K and V in turn, and returns its address.
   template <bool kIsK>
   FDA_DEVICE uint32_t next() {
-    wait_for_copies<kSlots - 2>();
-    if constexpr (kQuantised) widen<kIsK>(slot_ + 1 == kSlots ? 0 : slot_ + 1);
+    wait_for_copies<kStages - 2>();
+    if constexpr (kQuantised) widen<kIsK>(stage_ + 1 == kStages ? 0 : stage_ + 1);
     __syncthreads();
-    copy<kIsK == (kSlots % 2 == 1)>(slot_);
-    slot_ = slot_ + 1 == kSlots ? 0 : slot_ + 1;
-    return ring_ + slot_ * kSlotBytes;
+    copy<kIsK == (kStages % 2 == 1)>(stage_);
+    stage_ = stage_ + 1 == kStages ? 0 : stage_ + 1;
+    return ring_ + stage_ * kStageBytes;
   }
 
   // Those of the K tile that next() last returned.
-  FDA_DEVICE const TokenScales<kTileKeys>& scales() const { return shared_.scales[kByToken ? slot_ : 0]; }
+  FDA_DEVICE const TokenScales<kTileKeys>& scales() const { return shared_.scales[kByToken ? stage_ : 0]; }
 
  private:
   FDA_DEVICE void start() {
     keys_ = uniform(shared_.item.keys);
-    key_ = (keys_.begin & -kTileKeys) + 16 * warp_id(), slot_ = kSlots - 1;
+    key_ = (keys_.begin & -kTileKeys) + 16 * warp_id(), stage_ = kStages - 1;
     read_page();
 #pragma unroll
-    for (int slot = 0; slot < kSlots - 1; ++slot) slot % 2 ? copy<false>(slot) : copy<true>(slot);
+    for (int stage = 0; stage < kStages - 1; ++stage) stage % 2 ? copy<false>(stage) : copy<true>(stage);
   }
 
   FDA_DEVICE int offset_of(int key) const { return p_.shape.offset_of(sequence_key(p_, shared_.item, key)); }
@@ -91,7 +91,7 @@ class TileStream {
   }
 
   template <bool kIsK>
-  FDA_DEVICE void copy(int slot) {
+  FDA_DEVICE void copy(int stage) {
     const Pages& cache = kIsK ? p_.key_cache : p_.value_cache;
     if ((key_ & -kTileKeys) < keys_.end) {
       const int lane = lane_id(), key = key_ + lane / 8,
@@ -103,7 +103,7 @@ class TileStream {
           cache.at<Stored>(page_, shared_.item.kv_head, offset_of(key)) + lane % 8 * 8 / kPerElement;
 #pragma unroll
       for (int row = 0; row < 16; row += 4, from += 4 * cache.token_stride) {
-        const uint32_t to = ring_ + slot * kSlotBytes + (offset ^ (row % 8 * 16)) + row * 128;
+        const uint32_t to = ring_ + stage * kStageBytes + (offset ^ (row % 8 * 16)) + row * 128;
 #pragma unroll
         for (int column = 0; column < (kIsK ? kQkDim : kVDim); column += 64) {
           const bool live = keys_.contains(key + row) && column < columns_left;
@@ -113,7 +113,7 @@ class TileStream {
             copy_async(to + column * 2 * kTileKeys, from + column, live);
         }
       }
-      if constexpr (kIsK && kByToken) copy_scale(slot);
+      if constexpr (kIsK && kByToken) copy_scale(stage);
     }
     commit_copies();
     if (!kIsK) {
@@ -126,30 +126,30 @@ class TileStream {
   FDA_DEVICE const Scales& own_scales() const {
     return (lane_id() < 16 ? p_.key_cache : p_.value_cache).scales;
   }
-  FDA_DEVICE float& own_scale(int slot) const {
+  FDA_DEVICE float& own_scale(int stage) const {
     return (
         lane_id() < 16
-            ? shared_.scales[slot].k
-            : shared_.scales[slot].v_log2)[TokenScales<kTileKeys>::place(16 * warp_id() + lane_id() % 16)];
+            ? shared_.scales[stage].k
+            : shared_.scales[stage].v_log2)[TokenScales<kTileKeys>::place(16 * warp_id() + lane_id() % 16)];
   }
-  FDA_DEVICE void copy_scale(int slot) {
+  FDA_DEVICE void copy_scale(int stage) {
     const Scales& scales = own_scales();
     const int key = key_ + lane_id() % 16;
     const int64_t index = scale_index(kFormat, scales, page_, shared_.item.kv_head, offset_of(key), 0);
     const float* from = static_cast<const float*>(scales.read.data) +
                         (scales.read.dtype == Dtype::kFloat32 ? index : index / 2);
-    copy_few_async<4>(shared_address(&own_scale(slot)), from, keys_.contains(key));
+    copy_few_async<4>(shared_address(&own_scale(stage)), from, keys_.contains(key));
   }
 
   template <bool kIsK>
-  FDA_DEVICE void widen(int slot) {
+  FDA_DEVICE void widen(int stage) {
     const int lane = lane_id();
     const uint32_t offset = tile_offset<kTileKeys>(16 * warp_id() + lane / 8, lane % 8);
 #pragma unroll(kHasZeros ? 1 : 2)
     for (int column = 0; column < (kIsK ? kQkDim : kVDim); column += 64) {
       const ChunkWidener<kIsK> widener(p_, shared_.item.kv_head, column + lane % 8 * 8);
       const auto at = [&](int i) {
-        return ring_ + slot * kSlotBytes + (offset ^ (i % 2 * 64)) + i * 512 + column * 2 * kTileKeys;
+        return ring_ + stage * kStageBytes + (offset ^ (i % 2 * 64)) + i * 512 + column * 2 * kTileKeys;
       };
       const Codes codes[4] = {widener.load(at(0)), widener.load(at(1)), widener.load(at(2)),
                               widener.load(at(3))};
@@ -157,11 +157,11 @@ class TileStream {
       for (int i = 0; i < 4; ++i) store_shared(at(i), widener.widen(codes[i]));
     }
     if constexpr (kIsK && kByToken) {
-      float& own = own_scale(slot);
+      float& own = own_scale(stage);
       const float2 pair = unpack<Element>(__float_as_uint(own));
       if (own_scales().read.dtype != Dtype::kFloat32) own = lane % 2 ? pair.y : pair.x;
       const int key = 16 * warp_id() + lane % 16;  // by the whole warp
-      if (lane >= 16) shared_.scales[slot].set_v(key, own);
+      if (lane >= 16) shared_.scales[stage].set_v(key, own);
     }
   }
 
@@ -169,7 +169,7 @@ class TileStream {
   Range keys_;
   Shared& shared_;
   const uint32_t ring_;
-  int key_, page_, slot_;
+  int key_, page_, stage_;
 };
 
 }  // namespace fda

@@ -37,7 +37,7 @@ class Consumer {
     float out[kVDim / 2];
     bool accumulate;  // false until the item's first P V has replaced `out`
     ScoreFactors factors;
-    WideSoftmax softmax;
+    OnlineSoftmax softmax;
   };
 
   FDA_DEVICE int warpgroup() const { return warp_ / 4; }
@@ -46,8 +46,8 @@ class Consumer {
   FDA_DEVICE static void sync_consumers() { barrier_sync(kConsumersBarrier, kConsumerThreads); }
 
   // The warpgroups take turns to issue their products, so that one's softmax runs under the other's wgmma.
-  FDA_DEVICE void take_turn() const { barrier_sync(kTurnBarriers + warpgroup(), kConsumerThreads); }
-  FDA_DEVICE void pass_turn() const { barrier_arrive(kTurnBarriers + 1 - warpgroup(), kConsumerThreads); }
+  FDA_DEVICE void take_turn() const { barrier_sync(kPingPongBarriers + warpgroup(), kConsumerThreads); }
+  FDA_DEVICE void pass_turn() const { barrier_arrive(kPingPongBarriers + 1 - warpgroup(), kConsumerThreads); }
 
   template <int kBlocks>
   FDA_DEVICE void run_narrow() {
@@ -57,7 +57,7 @@ class Consumer {
     for (bool first = true;; first = false) {
       const Item& it = item();
       const Range keys = uniform(it.keys), tiles = tiles_of(keys, kTileKeysLog2);
-      const Range seen_by_all = uniform(it.shared);
+      const Range unmasked = uniform(it.unmasked);
       const int early = align_up_to_box(p_, keys.end) - keys.end,
                 last_box = kMovesLastBox ? keys.end & -(1 << box_keys_log2(p_)) : INT_MAX;
       warp.start_run(p_, it);
@@ -74,7 +74,7 @@ class Consumer {
         warp.score(shared_address(shared_.k[k_at_.stage]));
         const auto& scales = shared_.scales_at(k_at_);
         shared_.k_ring.release(k_at_);
-        warp.weigh(p_, it, seen_by_all, scales, first_key, slot < last_box ? 0 : last_box);
+        warp.weigh(p_, it, unmasked, scales, first_key, slot < last_box ? 0 : last_box);
         shared_.v_ring.wait_full(v_at_);
         warp.accumulate(shared_address(shared_.v[v_at_.stage]), keys, first_key);
         shared_.v_ring.release(v_at_);
@@ -108,10 +108,10 @@ class Consumer {
     shared_.item_ring.release(item_at_);
   }
 
-  FDA_DEVICE Walk walk_at(Cursor<kItemStages> at) const {
-    const Walk w = shared_.walks[at.stage][warpgroup()];
-    return {uniform(w.key),       uniform(w.end),    uniform(w.full_end),
-            uniform(w.inner_end), uniform(w.shared), uniform(w.clean)};
+  FDA_DEVICE TileLoop loop_at(Cursor<kItemStages> at) const {
+    const TileLoop w = shared_.loops[at.stage][warpgroup()];
+    return {uniform(w.key),       uniform(w.end),      uniform(w.full_end),
+            uniform(w.inner_end), uniform(w.unmasked), uniform(w.clean)};
   }
 
   // Fetches an item's Q and waits for its first K.
@@ -183,12 +183,12 @@ class Consumer {
 
   // A box brings whatever its page holds before a window and past the sequence's end, and 0 * NaN is NaN.
   // So each warpgroup zeroes those rows of the pending V tile; the two write the same zeros.
-  FDA_DEVICE void clean_values(const Walk& walk) {
-    const int key = walk.key - kTileKeys, lane = lane_id();
+  FDA_DEVICE void clean_values(const TileLoop& loop) {
+    const int key = loop.key - kTileKeys, lane = lane_id();
     shared_.v_ring.wait_full(v_at_);
 #pragma unroll 1
     for (int row = warp_ % 4 * 4 + lane / 8; row < kTileKeys; row += 16) {
-      if (walk.clean.contains(key + row)) continue;
+      if (loop.clean.contains(key + row)) continue;
 #pragma unroll
       for (int chunk = 0; chunk < kVDim / 8; chunk += 8) {
         store_shared(shared_address(shared_.v[v_at_.stage]) + tile_offset<kTileKeys>(row, chunk + lane % 8),
@@ -202,42 +202,42 @@ class Consumer {
   // Lets go of what a retired Q K has read, adjusts and masks its scores and moves on a tile.
   // Returns what weigh() needs of the tile's scales.
   template <bool kInner, int kScores>
-  FDA_DEVICE const float* take_scores(Walk& walk, const WideRegisters& r, float (&scores)[kScores]) {
+  FDA_DEVICE const float* take_scores(TileLoop& loop, const WideRegisters& r, float (&scores)[kScores]) {
     const auto& scales = shared_.scales_at(k_at_);
     pin(scores);
     shared_.k_ring.release(k_at_);
-    adjust_scores(p_, item(), r.factors.or_plain(p_), scales, warp_ * kWarpRows, walk.key, scores);
+    adjust_scores(p_, item(), r.factors.or_plain(p_), scales, warp_ * kWarpRows, loop.key, scores);
     if constexpr (!kInner) {
-      if (!kQInRegisters && walk.key + kTileKeys >= walk.end && !continues(item()))
+      if (!kQInRegisters && loop.key + kTileKeys >= loop.end && !continues(item()))
         shared_.q_ring.release(q_at_);
-      mask_scores(p_, item(), walk.shared, warp_ * kWarpRows, walk.key, scores);
+      mask_scores(p_, item(), loop.unmasked, warp_ * kWarpRows, loop.key, scores);
     }
-    walk.key += kTileKeys;
+    loop.key += kTileKeys;
     return scales.v_inverse;
   }
 
   // An item's first tile, during this warpgroup's turn. `meanwhile` runs while the tensor cores score it.
   template <class Meanwhile>
-  FDA_DEVICE void first_step(const Item& item, Walk& walk, WideRegisters& r, Meanwhile meanwhile) {
+  FDA_DEVICE void first_step(const Item& item, TileLoop& loop, WideRegisters& r, Meanwhile meanwhile) {
     float scores[kTileKeys / 2] = {};
     if (!kQInRegisters) take_queries(item, r);
     issue_scores(r, scores);
     pass_turn();
     meanwhile();
     wgmma_wait<0>();
-    const float* v_inverse = take_scores<false>(walk, r, scores);
+    const float* v_inverse = take_scores<false>(loop, r, scores);
     r.softmax.start(scores, r.factors.or_plain(p_));
     r.softmax.weigh<0, kTileKeys / 2>(scores, r.factors.or_plain(p_), v_inverse);
     pack_weights(scores, r.weights);
     pin(r.weights);
     r.accumulate = false;
-    if (walk.key - kTileKeys < walk.clean.begin) clean_values(walk);
+    if (loop.key - kTileKeys < loop.clean.begin) clean_values(loop);
   }
 
   // Scores the first kKeys keys of the next tile and weighs them, while the tensor cores multiply the pending
   // weights by V. A kInner tile needs no mask, its K has been waited for, and it waits for the next one's.
   template <int kKeys, bool kInner = false>
-  FDA_DEVICE void step(Walk& walk, WideRegisters& r) {
+  FDA_DEVICE void step(TileLoop& loop, WideRegisters& r) {
     constexpr int kScores = kKeys / 2, kEarly = std::min(kScores, kEarlyScores);
     float scores[kScores] = {};
     if (!kInner) shared_.k_ring.wait_full(k_at_);
@@ -246,7 +246,7 @@ class Consumer {
     issue_values<kTileKeys>(r);
     pass_turn();
     wgmma_wait<1>();
-    const float* v_inverse = take_scores<kInner>(walk, r, scores);
+    const float* v_inverse = take_scores<kInner>(loop, r, scores);
     const bool moved = r.softmax.follow(scores, r.factors.or_plain(p_));
     // P V still reads the registers that the weights go to. These exponentials fill the time until it
     // retires, and the others hide the packing. The barrier wait ends the basic block, or ptxas would hoist
@@ -266,7 +266,7 @@ class Consumer {
 
   // An inner step with no search for the maxima, whose instructions the wideners need. Its K is waited for as
   // late as may be, since they can start on it only two tiles before.
-  FDA_DEVICE void trying_step(Walk& walk, WideRegisters& r) {
+  FDA_DEVICE void trying_step(TileLoop& loop, WideRegisters& r) {
     constexpr int kScores = kTileKeys / 2;
     float scores[kScores] = {}, sums[2];
     uint32_t early[kEarlyScores / 2];
@@ -276,7 +276,7 @@ class Consumer {
     issue_values<kTileKeys>(r);
     pass_turn();
     wgmma_wait<1>();
-    take_scores<true>(walk, r, scores);
+    take_scores<true>(loop, r, scores);
     r.softmax.try_weights<0, kEarlyScores>(scores, r.factors, sums, early);
     pin(early), pin(sums);
     shared_.v_ring.wait_full(v_at_);
@@ -284,7 +284,7 @@ class Consumer {
     pin(scores), pin(early);
     // This adds 0. A plain copy would be merged into registers that P V was reading, and serialise wgmma.
 #pragma unroll
-    for (int i = 0; i < kEarlyScores / 2; ++i) r.weights[i] = early[i] + (walk.key & 1);
+    for (int i = 0; i < kEarlyScores / 2; ++i) r.weights[i] = early[i] + (loop.key & 1);
     r.softmax.try_weights<kEarlyScores, kScores>(scores, r.factors, sums, r.weights + kEarlyScores / 2);
     pin(r.weights);
     r.softmax.accept(scores, r.factors, sums, r.weights, r.out);
@@ -296,41 +296,41 @@ class Consumer {
   // first Q K hides a part of the output's way to memory.
   FDA_DEVICE void run_wide() {
     WideRegisters r = {};  // left undefined, the accumulators would stay allocated during narrow items too
-    Walk walk = walk_at(item_at_);
+    TileLoop loop = loop_at(item_at_);
     if (kQInRegisters) take_queries(item(), r);
     take_turn();
-    first_step(item(), walk, r, [] {});
+    first_step(item(), loop, r, [] {});
     while (true) {
 #pragma unroll 1
-      while (walk.key < walk.full_end) {
-        if (walk.key < walk.inner_end && walk.key >= walk.shared.begin) {
+      while (loop.key < loop.full_end) {
+        if (loop.key < loop.inner_end && loop.key >= loop.unmasked.begin) {
           if (!kTriesWeights) shared_.k_ring.wait_full(k_at_);
 #pragma unroll 1
           do {
             if constexpr (kTriesWeights)
-              trying_step(walk, r);
+              trying_step(loop, r);
             else
-              step<kTileKeys, true>(walk, r);
-          } while (walk.key < walk.inner_end);
+              step<kTileKeys, true>(loop, r);
+          } while (loop.key < loop.inner_end);
         } else {
-          step<kTileKeys>(walk, r);
-          if (kSparse && walk.key - kTileKeys < walk.clean.begin) clean_values(walk);
+          step<kTileKeys>(loop, r);
+          if (kSparse && loop.key - kTileKeys < loop.clean.begin) clean_values(loop);
         }
       }
       if (shared_.next_run(item_at_)) {
-        walk = walk_at(item_at_);
+        loop = loop_at(item_at_);
         continue;
       }
-      if (kShortKeys < kTileKeys && walk.key < walk.end) step<kShortKeys>(walk, r);
-      if (walk.key > walk.clean.end) clean_values(walk);
-      const bool ends_short = kShortKeys < kTileKeys && walk.full_end < walk.end;
+      if (kShortKeys < kTileKeys && loop.key < loop.end) step<kShortKeys>(loop, r);
+      if (loop.key > loop.clean.end) clean_values(loop);
+      const bool ends_short = kShortKeys < kTileKeys && loop.full_end < loop.end;
 
       Cursor<kItemStages> next_at = item_at_;
       next_at.advance();
       shared_.item_ring.wait_full(next_at);
-      const bool is_piece = uniform(item().pieces) > 1;
-      walk = walk_at(next_at);
-      if (is_piece || walk.end == 0) {
+      const bool is_split = uniform(item().num_splits) > 1;
+      loop = loop_at(next_at);
+      if (is_split || loop.end == 0) {
         issue_last_values(r, ends_short);
         retire_values<0>(r);
         break;
@@ -338,7 +338,7 @@ class Consumer {
       if (kQInRegisters) take_queries(shared_.items[next_at.stage], r);
       take_turn();
       issue_last_values(r, ends_short);
-      first_step(shared_.items[next_at.stage], walk, r, [&] {
+      first_step(shared_.items[next_at.stage], loop, r, [&] {
         sum_over_columns(r.softmax.rows);
         retire_values<1>(r);
         finish_unsplit<kTileRows, kStagedColumns>(p_, item(), warp_ * kWarpRows, r.out, r.softmax.rows,

@@ -19,7 +19,7 @@ FDA_DEVICE int page_of_box(const Params& p, int seq, Range keys, Run run, int ke
                                 : p.table.row(seq)[p.shape.entry_of(sequence_key(p.blocks, run, key))];
 }
 
-FDA_DEVICE Walk walk_of(const Params& p, const Item& item, int warpgroup) {
+FDA_DEVICE TileLoop loop_of(const Params& p, const Item& item, int warpgroup) {
   if (runs_narrow(item) || item.rows <= 64 * warpgroup) return {};
   const int last_tile = (item.keys.end - 1) & -kTileKeys;
   const bool ends_short = kShortKeys < kTileKeys && !(kAdjusts && p.mask.reach) &&
@@ -30,8 +30,8 @@ FDA_DEVICE Walk walk_of(const Params& p, const Item& item, int warpgroup) {
   return {item.keys.begin & -kTileKeys,
           item.keys.end,
           ends_short ? last_tile : item.keys.end,
-          min(last_tile, item.shared.end & -kTileKeys),
-          item.shared,
+          min(last_tile, item.unmasked.end & -kTileKeys),
+          item.unmasked,
           {starts_with_box ? 0 : item.keys.begin, loads_past_end ? kv_len : INT_MAX}};
 }
 
@@ -73,7 +73,7 @@ FDA_DEVICE void draw_items(const Params& p, Shared& shared) {
       __syncwarp();
       continue;
     }
-    if (lane < 2) shared.walks[at.stage][lane] = walk_of(p, item, own);
+    if (lane < 2) shared.loops[at.stage][lane] = loop_of(p, item, own);
     shared.first_pages[at.stage][lane] = page;
     shared.item_ring.full[at.stage].warp_arrive();
     if (item.rows == 0) return;

@@ -60,7 +60,11 @@ constexpr int kCodeStages =
 constexpr int kShortKeys = kSparse ? kTileKeys : 64;
 constexpr int kItemStages = 4;  // a consumer holds two items while it passes from one to the next
 
-enum NamedBarrier : int { kConsumersBarrier = 1, kTurnBarriers, kWarpgroupBarriers = kTurnBarriers + 2 };
+enum NamedBarrier : int {
+  kConsumersBarrier = 1,
+  kPingPongBarriers,
+  kWarpgroupBarriers = kPingPongBarriers + 2
+};
 
 // A position in a ring of kStages buffers.
 template <int kStages>
@@ -118,13 +122,13 @@ struct CodeBuffers {
 };
 
 // What a warpgroup's loop over a wide item needs, worked out by the warp that draws the item.
-struct alignas(16) Walk {
-  int key;        // the tile whose scores come next
-  int end;        // of the keys; 0 if the warpgroup has no wide rows
-  int full_end;   // of the tiles that this warpgroup computes at full width
-  int inner_end;  // of the tiles that need no mask at their right and have another after them
-  Range shared;   // as in Item
-  Range clean;    // V rows outside it may hold NaN
+struct alignas(16) TileLoop {
+  int key;         // the tile whose scores come next
+  int end;         // of the keys; 0 if the warpgroup has no wide rows
+  int full_end;    // of the tiles that this warpgroup computes at full width
+  int inner_end;   // of the tiles that need no mask at their right and have another after them
+  Range unmasked;  // as in Item
+  Range clean;     // V rows outside it may hold NaN
 };
 
 struct Shared {
@@ -134,7 +138,7 @@ struct Shared {
     Sums sums;
   };
   Item items[kItemStages];
-  Walk walks[kItemStages][2];
+  TileLoop loops[kItemStages][2];
   int first_pages[kItemStages]
                  [32];  // of the item's first boxes, so that its loads start with no further miss
   Ring<kItemStages> item_ring;

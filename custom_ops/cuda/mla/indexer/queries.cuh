@@ -15,9 +15,9 @@ template <class T, int kHeads, class Store>
 FDA_DEVICE void quantise_queries(const MlaArgs& args, const Group& group, int columns, float* weights,
                                  Store store) {
   const Prologue& rope = args.prologue;
-  const int lane = lane_id(), part = lane % 4;
+  const int lane = lane_id(), in_column = lane % 4;
   const bool neox = uniform(rope.neox);  // or what derives from it would hold registers throughout the kernel
-  const auto chunk_of = [&](int i) { return i < 2 && !neox ? 2 * part + i : part + 4 * i; };
+  const auto chunk_of = [&](int i) { return i < 2 && !neox ? 2 * in_column + i : in_column + 4 * i; };
 #pragma unroll 1
   for (int first = uniform(thread_id() / 32) * 16; first < columns; first += kScoreThreads / 2) {
     const int token = group.token + first / kHeads;
@@ -34,7 +34,8 @@ FDA_DEVICE void quantise_queries(const MlaArgs& args, const Group& group, int co
     }
     Chunk cos = {}, sin = {};
     if (rope.rotary_dim) {
-      const int64_t column = plan_slots(args.plan, args.shape)[token].position * rope.rope_stride + part * 8;
+      const int64_t column =
+          plan_slots(args.plan, args.shape)[token].position * rope.rope_stride + in_column * 8;
       cos = Chunk::load<T>(rope.cos, column), sin = Chunk::load<T>(rope.sin, column);
     }
 #pragma unroll
@@ -56,7 +57,7 @@ FDA_DEVICE void quantise_queries(const MlaArgs& args, const Group& group, int co
       const int column = first + half * 8 + lane / 4;
 #pragma unroll
       for (int i = 0; i < 4; ++i) store(column, chunk_of(i), x[i].index_codes(scale));
-      if (part == 0) weights[column] = weight[half] * scale;
+      if (in_column == 0) weights[column] = weight[half] * scale;
     }
   }
 }

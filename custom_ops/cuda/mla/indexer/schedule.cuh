@@ -1,7 +1,7 @@
 // The indexer's scratch, and the kernel that lays a step out in it once for all its layers.
 // Group:  a few consecutive tokens of a sequence, each with more than top_k keys, which are scored together.
-// Wave:   consecutive groups whose scores fit one of kBuffers buffers. A step that fits all is one wave.
-// Cost:   counts tiles of keys, and kStartCost more for each group. CTAs take equal shares of a wave's.
+// Round:  consecutive groups whose scores fit one of kBuffers buffers. A step that fits all is one round.
+// Cost:   counts tiles of keys, and kStartCost more for each group. CTAs take equal shares of a round's.
 #pragma once
 
 #include "cuda/common/launch.cuh"
@@ -12,7 +12,7 @@
 namespace fda::indexer {
 
 constexpr int kTileKeys = 64, kStartCost = 4;
-constexpr int kLag = 2, kBuffers = 2 * kLag;  // a wave's keys are chosen while the kLag-th next is scored
+constexpr int kLag = 2, kBuffers = 2 * kLag;  // a round's keys are chosen while the kLag-th next is scored
 constexpr int64_t kBufferScores = 12 << 20;
 
 struct Group {
@@ -25,9 +25,9 @@ struct Group {
   FDA_DEVICE int tiles() const { return last_key() / kTileKeys + 1; }
 };
 
-struct Wave {
+struct Round {
   int group, token;  // its first
-  int64_t cost;      // of all earlier waves
+  int64_t cost;      // of all earlier rounds
   unsigned finished_shares;
 };
 
@@ -39,28 +39,28 @@ struct Row {
 };
 
 struct Totals {
-  int waves;
+  int rounds;
   unsigned shares_drawn;
 };
 
 struct Schedule {
   Totals* totals;
-  Wave* waves;  // and one more, where they end
+  Round* rounds;  // and one more, where they end
   Group* groups;
   Row* rows;
   uint32_t* scores;
   int group_tokens;
-  int64_t capacity, buffer, wave_space;  // in scores. A wave's last group starts within wave_space
+  int64_t capacity, buffer, round_space;  // in scores. A round's last group starts within round_space
   int64_t bytes = 0;
 
   Schedule(const MlaArgs& args, int most_group_tokens) {
     const int64_t span = least<int64_t>(int64_t(args.table.width) * args.shape.page_size(), kMaxKvLen);
     const int64_t tokens = args.shape.tokens, longest = align_up(most<int64_t>(span, 1), kTileKeys);
     group_tokens = least<int64_t>(most<int64_t>(kBufferScores / 2 / longest, 1), most_group_tokens);
-    buffer = most(kBufferScores, 2 * longest), wave_space = buffer - group_tokens * longest;
+    buffer = most(kBufferScores, 2 * longest), round_space = buffer - group_tokens * longest;
     capacity = span > args.chosen.count ? least(tokens * longest, kBuffers * buffer) : 0;
     const Placer place = {args.scratch, bytes};
-    place(totals, 1), place(waves, tokens * longest / wave_space + 2), place(groups, tokens);
+    place(totals, 1), place(rounds, tokens * longest / round_space + 2), place(groups, tokens);
     place(rows, tokens), place(scores, capacity);
   }
 };
@@ -104,16 +104,16 @@ static __global__ void __launch_bounds__(kScheduleThreads)
   });
 
   const bool fits = all.space <= s.capacity;
-  const auto wave_of = [&](int i) { return fits ? 0 : int(s.groups[i].space / s.wave_space); };
-  const int waves = all.groups ? wave_of(all.groups - 1) + 1 : 0;
-  if (threadIdx.x == 0) *s.totals = {waves, 0}, s.waves[waves] = {all.groups, tokens, all.cost, 0};
+  const auto round_of = [&](int i) { return fits ? 0 : int(s.groups[i].space / s.round_space); };
+  const int rounds = all.groups ? round_of(all.groups - 1) + 1 : 0;
+  if (threadIdx.x == 0) *s.totals = {rounds, 0}, s.rounds[rounds] = {all.groups, tokens, all.cost, 0};
   team.each(all.groups, [&](int i) {
     const Group g = s.groups[i];
-    const int wave = wave_of(i);
-    if (i == 0 || wave_of(i - 1) != wave) s.waves[wave] = {i, g.token, g.cost, 0};
-    const int64_t first = wave % kBuffers * s.buffer + g.space - wave * s.wave_space;
+    const int round = round_of(i);
+    if (i == 0 || round_of(i - 1) != round) s.rounds[round] = {i, g.token, g.cost, 0};
+    const int64_t first = round % kBuffers * s.buffer + g.space - round * s.round_space;
     for (int j = 0; j < g.count; ++j)
-      s.rows[g.token + j] = {first + int64_t(j) * g.tiles() * kTileKeys, g.keys + j, wave + kLag < waves};
+      s.rows[g.token + j] = {first + int64_t(j) * g.tiles() * kTileKeys, g.keys + j, round + kLag < rounds};
   });
 }
 

@@ -1,7 +1,7 @@
 // The lightning indexer's two kernels, for either family's Cores (scores.cuh). See
 // docs/contributing/indexer.md. Scores: persistent CTAs of one warpgroup, a few to an SM, so that one's sums
-// overlap another's products. Choice: a CTA for each token. With more than kLag waves, the scoring kernel
-// chooses for the earlier ones. Sync:   a share of wave w waits for all shares of wave w - kLag, which have
+// overlap another's products. Choice: a CTA for each token. With more than kLag rounds, the scoring kernel
+// chooses for the earlier ones. Sync:   a share of round w waits for all shares of round w - kLag, which have
 // scored the rows that it chooses
 //         from, and have chosen from the buffer that it fills. Shares are then drawn in order, so each waits
 //         only for CTAs that are running. The second kernel zeroes the counters for the next call.
@@ -30,13 +30,14 @@ FDA_DEVICE int find_group(const Schedule& s, Range groups, int64_t cost) {
 }
 
 template <class Cores, int kHeads>
-FDA_DEVICE void score_share(const MlaArgs& args, const Schedule& s, ScoreMemory<Cores>& memory, int wave,
+FDA_DEVICE void score_share(const MlaArgs& args, const Schedule& s, ScoreMemory<Cores>& memory, int round,
                             int share) {
-  const Wave first = s.waves[wave], next = s.waves[wave + 1];
+  const Round first = s.rounds[round], next = s.rounds[round + 1];
   const uint32_t cost = next.cost - first.cost;
-  const auto cut = [&](uint32_t i) { return cost / gridDim.x * i + cost % gridDim.x * i / gridDim.x; };
-  const int64_t begin = first.cost + cut(share);
-  int left = uniform(cut(share + 1) - cut(share)), i = find_group(s, {first.group, next.group}, begin);
+  const auto boundary = [&](uint32_t i) { return cost / gridDim.x * i + cost % gridDim.x * i / gridDim.x; };
+  const int64_t begin = first.cost + boundary(share);
+  int left = uniform(boundary(share + 1) - boundary(share)),
+      i = find_group(s, {first.group, next.group}, begin);
   int tile = begin - s.groups[i].cost - kStartCost;
   wait_for_earlier();
   allow_later();
@@ -50,15 +51,15 @@ FDA_DEVICE void score_share(const MlaArgs& args, const Schedule& s, ScoreMemory<
 }
 
 FDA_DEVICE void choose_share(const MlaArgs& args, const Schedule& s, TopK<kScoreThreads>::Memory& memory,
-                             int wave, int share) {
+                             int round, int share) {
   for (unsigned finished = 0; uniform(finished) < gridDim.x;) {
     asm volatile("ld.acquire.gpu.global.u32 %0, [%1];"
                  : "=r"(finished)
-                 : "l"(&s.waves[wave].finished_shares)
+                 : "l"(&s.rounds[round].finished_shares)
                  : "memory");
   }
   TopK<kScoreThreads> top_k(memory, args.chosen.count);
-  for (int token = s.waves[wave].token + share; token < s.waves[wave + 1].token; token += gridDim.x) {
+  for (int token = s.rounds[round].token + share; token < s.rounds[round + 1].token; token += gridDim.x) {
     const Row row = s.rows[token];
     if (row.chosen_early) top_k.choose(s.scores + row.first_score, row.keys, held(args.chosen.row(token)));
   }
@@ -69,12 +70,12 @@ __global__ void __launch_bounds__(kScoreThreads, Cores::kCtasPerSm)
     score_kernel(const __grid_constant__ MlaArgs args, const __grid_constant__ Schedule s) {
   extern __shared__ __align__(1024) char shared_bytes[];
   auto& shared = *reinterpret_cast<Shared<Cores>*>(shared_bytes);
-  if (!args.prepared) wait_for_earlier();                       // or else the schedule is complete
-  const auto waves = [&] { return uniform(s.totals->waves); };  // read each time, to spare registers
-  if (waves() != 1) wait_for_earlier(), allow_later();
-  const auto draw = [&](int finished_wave) -> unsigned {
+  if (!args.prepared) wait_for_earlier();                         // or else the schedule is complete
+  const auto rounds = [&] { return uniform(s.totals->rounds); };  // read each time, to spare registers
+  if (rounds() != 1) wait_for_earlier(), allow_later();
+  const auto draw = [&](int finished_round) -> unsigned {
     if (threadIdx.x == 0) {
-      if (finished_wave >= 0) arrive_last(&s.waves[finished_wave].finished_shares, gridDim.x + 1);
+      if (finished_round >= 0) arrive_last(&s.rounds[finished_round].finished_shares, gridDim.x + 1);
       shared.drawn = atomicAdd(&s.totals->shares_drawn, 1);
     }
     __syncthreads();
@@ -82,12 +83,12 @@ __global__ void __launch_bounds__(kScoreThreads, Cores::kCtasPerSm)
     __syncthreads();
     return uniform(drawn);
   };
-  for (unsigned drawn = waves() > 1 ? draw(-1) : blockIdx.x; drawn < waves() * gridDim.x;) {
-    const int wave = drawn / gridDim.x, share = drawn % gridDim.x;
-    if (wave >= kLag) choose_share(args, s, shared.choosing, wave - kLag, share);
-    score_share<Cores, kHeads>(args, s, shared.scoring, wave, share);
-    if (waves() == 1) return;
-    drawn = draw(wave);
+  for (unsigned drawn = rounds() > 1 ? draw(-1) : blockIdx.x; drawn < rounds() * gridDim.x;) {
+    const int round = drawn / gridDim.x, share = drawn % gridDim.x;
+    if (round >= kLag) choose_share(args, s, shared.choosing, round - kLag, share);
+    score_share<Cores, kHeads>(args, s, shared.scoring, round, share);
+    if (rounds() == 1) return;
+    drawn = draw(round);
   }
 }
 
@@ -95,13 +96,13 @@ template <int kThreads>
 __global__ void __launch_bounds__(kThreads, 1024 / kThreads)
     choose_kernel(const __grid_constant__ MlaArgs args, const __grid_constant__ Schedule s) {
   extern __shared__ __align__(1024) char shared_bytes[];
-  const int token = blockIdx.x, waves = s.totals->waves;  // the scoring kernel has waited for the schedule
+  const int token = blockIdx.x, rounds = s.totals->rounds;  // the scoring kernel has waited for the schedule
   const Row row = s.rows[token];
   int* chosen = held(args.chosen.row(token));
   TopK<kThreads> top_k(*reinterpret_cast<typename TopK<kThreads>::Memory*>(shared_bytes), args.chosen.count);
   wait_for_earlier();
   allow_later();
-  if (threadIdx.x == 0 && token < waves) s.totals->shares_drawn = s.waves[token].finished_shares = 0;
+  if (threadIdx.x == 0 && token < rounds) s.totals->shares_drawn = s.rounds[token].finished_shares = 0;
   if (row.keys <= args.chosen.count) {
     for (int i = threadIdx.x; i < args.chosen.count; i += kThreads) chosen[i] = i < row.keys ? i : -1;
   } else if (!row.chosen_early) {

@@ -1,5 +1,5 @@
 // A CTA's exact choice of a row's highest ranks (rules/mla.h), in the order of their positions.
-// A histogram of the ranks' next 12 bits narrows the range that holds the cut. Once what lies in and above
+// A histogram of the ranks' next 12 bits narrows the range that holds the threshold. Once what lies in and above
 // that range fits shared memory, it is listed there, so most rows are read twice.
 #pragma once
 
@@ -13,7 +13,7 @@ class TopK {
   static constexpr int kDigitBits = 12, kBins = 1 << kDigitBits, kListed = 4096, kWarps = kThreads / 32;
 
   // `kept` ranks are at least `floor`, and `above` of them are at least floor + 2^bits.
-  struct Cut {
+  struct Threshold {
     uint64_t floor;
     int bits, above, kept;
   };
@@ -22,7 +22,7 @@ class TopK {
   struct Memory {  // shared
     alignas(16) uint32_t bins[kBins], scores[kListed], positions[kListed];
     int by_warp[2][kWarps];
-    Cut cut;
+    Threshold threshold;
   };
 
   FDA_DEVICE TopK(Memory& memory, int top_k) : m_(memory), top_k_(top_k) {
@@ -35,17 +35,17 @@ class TopK {
   FDA_DEVICE void choose(const uint32_t* scores, int count, int* chosen) {
     const auto output = [&](uint32_t i, uint32_t, uint32_t position) { chosen[i] = position; };
     const Source<false> row = {scores, nullptr, ceil_div(count, 4)};
-    Cut cut = narrow(row, {0, 64, 0, count});
-    while (cut.kept > most(top_k_, +kListed)) cut = narrow(row, cut);
-    if (cut.kept == top_k_) return each_kept(row, cut.floor, output);
+    Threshold threshold = narrow(row, {0, 64, 0, count});
+    while (threshold.kept > most(top_k_, +kListed)) threshold = narrow(row, threshold);
+    if (threshold.kept == top_k_) return each_kept(row, threshold.floor, output);
 
-    if (const int i = cut.kept + threadIdx.x; i < align_up(cut.kept, 4)) m_.scores[i] = 0;
-    each_kept(row, cut.floor, [&](uint32_t i, uint32_t score, uint32_t position) {
+    if (const int i = threshold.kept + threadIdx.x; i < align_up(threshold.kept, 4)) m_.scores[i] = 0;
+    each_kept(row, threshold.floor, [&](uint32_t i, uint32_t score, uint32_t position) {
       m_.scores[i] = score, m_.positions[i] = position;
     });
-    const Source<true> list = {m_.scores, m_.positions, ceil_div(cut.kept, 4)};
-    while (cut.kept > top_k_) cut = narrow(list, cut);
-    each_kept(list, cut.floor, output);
+    const Source<true> list = {m_.scores, m_.positions, ceil_div(threshold.kept, 4)};
+    while (threshold.kept > top_k_) threshold = narrow(list, threshold);
+    each_kept(list, threshold.floor, output);
   }
 
  private:
@@ -62,7 +62,7 @@ class TopK {
     const uint32_t *scores, *positions;
     int quads;
 
-    // Past the end the scores are 0, which is below every cut.
+    // Past the end the scores are 0, which is below every threshold.
     FDA_DEVICE uint4 load(int i) const {
       return i < quads ? reinterpret_cast<const uint4*>(scores)[i] : uint4{};
     }
@@ -96,10 +96,10 @@ class TopK {
   }
 
   template <bool kIsList>
-  FDA_DEVICE Cut narrow(const Source<kIsList>& source, const Cut& cut) {
+  FDA_DEVICE Threshold narrow(const Source<kIsList>& source, const Threshold& threshold) {
     constexpr int kLoads = Source<kIsList>::kQuadsAtOnce * (kIsList || kWarps > 4 ? 1 : 2);
     constexpr int kOwnBins = kBins / kThreads;
-    const int thread = thread_id(), bits = most(cut.bits - kDigitBits, 0);
+    const int thread = thread_id(), bits = most(threshold.bits - kDigitBits, 0);
 #pragma unroll 1
     for (int start = 0; start < source.quads; start += kLoads * kThreads) {
       const int first = start + thread;
@@ -112,8 +112,8 @@ class TopK {
         const Quad quad = source.quad(first + j * kThreads, scores[j]);
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-          const uint64_t digit = (quad.rank(i) ^ cut.floor) >> bits;
-          if (digit < 1u << (cut.bits - bits)) atomicAdd(&m_.bins[digit], 1);
+          const uint64_t digit = (quad.rank(i) ^ threshold.floor) >> bits;
+          if (digit < 1u << (threshold.bits - bits)) atomicAdd(&m_.bins[digit], 1);
         }
       }
     }
@@ -132,16 +132,16 @@ class TopK {
       own += counts.x + counts.y + counts.z + counts.w;
     }
     const int through_own = sum_through_lane(own);
-    int above = cut.above + sum_over_warps(through_own, 0).earlier + through_own - own;
+    int above = threshold.above + sum_over_warps(through_own, 0).earlier + through_own - own;
     if (above < top_k_ && top_k_ <= above + own) {
       int bin = lowest + kOwnBins - 1;
       while (above + m_.bins[bin] < top_k_) above += m_.bins[bin--];
-      m_.cut = {cut.floor | uint64_t(bin) << bits, bits, above, above + int(m_.bins[bin])};
+      m_.threshold = {threshold.floor | uint64_t(bin) << bits, bits, above, above + int(m_.bins[bin])};
     }
 #pragma unroll
     for (int j = 0; j < kOwnBins / 4; ++j) own_quad(j) = {};
     __syncthreads();
-    const Cut& next = m_.cut;
+    const Threshold& next = m_.threshold;
     return {next.floor, bits, next.above, uniform(next.kept)};
   }
 
@@ -164,7 +164,7 @@ class TopK {
       uint32_t kept = 0, counts = 0;  // a bit for each rank, and a byte for each quad
 #pragma unroll
       for (int i = 0; i < 4 * kQuads; ++i) kept |= (quads[i / 4].scores[i % 4] >= uint32_t(floor >> 32)) << i;
-      if (uint32_t(floor)) {  // seldom: the cut lies among equal scores
+      if (uint32_t(floor)) {  // seldom: the threshold lies among equal scores
 #pragma unroll
         for (int i = 0; i < 4 * kQuads; ++i) kept &= ~((quads[i / 4].rank(i % 4) < floor) << i);
       }

@@ -52,9 +52,9 @@ class Loader {
     if (!has_keys_ && tiles_left_) finder_.start(p_, item(), group_);
   }
 
-  // Between two refills: finishes the first, which came at the end of `turn`.
-  FDA_DEVICE void widen(Turn turn) {
-    if (kQuantised) publish<0>(turn, has_keys_);
+  // Between two refills: finishes the first, which came at the end of `cursor`.
+  FDA_DEVICE void widen(Cursor cursor) {
+    if (kQuantised) publish<0>(cursor, has_keys_);
   }
 
   // Codes are wanted soon after they are asked for, so L2 gets them a turn earlier.
@@ -102,14 +102,14 @@ class Loader {
     __syncwarp();
   }
 
-  // What was copied when `turn` was over.
+  // What was copied when `cursor` was over.
   template <int kLaterCopies>
-  FDA_DEVICE void publish(Turn turn, bool has_keys) {
-    Note& note = shared_.notes[turn.stage];
-    note.landed.wait(turn.parity ^ 1);
+  FDA_DEVICE void publish(Cursor cursor, bool has_keys) {
+    Note& note = shared_.notes[cursor.stage];
+    note.landed.wait(cursor.parity ^ 1);
     wait_for_copies<kLaterCopies>();
     __syncwarp();
-    if (has_keys) widen_keys(shared_address(shared_.tiles[turn.stage][group_]));
+    if (has_keys) widen_keys(shared_address(shared_.tiles[cursor.stage][group_]));
     fence_async();
     note.loaded.warp_arrive();
   }

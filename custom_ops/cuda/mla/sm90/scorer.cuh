@@ -13,14 +13,14 @@ class Scorer {
   FDA_DEVICE void run() {
     float2 factors = {};
     for (unsigned count = 0;; ++count) {
-      Note& note = shared_.notes[turn_.stage];
-      note.loaded.wait(turn_.parity);
+      Note& note = shared_.notes[cursor_.stage];
+      note.loaded.wait(cursor_.parity);
       const Item& item = shared_.items[count % kItems];
       note.factors[warp_ * 8 + lane_id() / 4] = factors;
       if (!uniform(item.rows)) return note.weighed.warp_arrive();
       take_queries();
       note.weighed.warp_arrive();
-      turn_ = turn_.next();
+      cursor_ = cursor_.next();
       factors = run_item(item);
     }
   }
@@ -34,7 +34,7 @@ class Scorer {
 
   FDA_DEVICE void take_queries() {
     const int lane = lane_id();
-    const uint32_t tile = shared_address(shared_.tiles[turn_.stage]);
+    const uint32_t tile = shared_address(shared_.tiles[cursor_.stage]);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int group = 2 * warp_ + i / 2, at = (i % 2 * 32 + lane) * 16;
@@ -44,14 +44,14 @@ class Scorer {
     const int row = warp_ * kWarpRows + lane % 16;
     const uint4 rest = load_shared(tile + offset_of(row, kHeldChannels / 8 + lane / 16));
     store_shared(shared_address(shared_.q_rest[row / 8][lane / 16]) + row % 8 * 16,
-                 {times_latent_unit(rest.x), times_latent_unit(rest.y), times_latent_unit(rest.z),
-                  times_latent_unit(rest.w)});
+                 {times_latent_divisor(rest.x), times_latent_divisor(rest.y), times_latent_divisor(rest.z),
+                  times_latent_divisor(rest.w)});
     const uint32_t at = offset_of(row, lane / 16);
 #pragma unroll
     for (int chunk = 0; chunk < kHeldChannels / 8; chunk += 2)
       load_matrices(q_ + 2 * chunk, tile + tile_advance<kGroupRows>(at, chunk));
 #pragma unroll
-    for (uint32_t& pair : q_) pair = times_latent_unit(pair);
+    for (uint32_t& pair : q_) pair = times_latent_divisor(pair);
     fence_async();
     barrier_sync(kScorersBarrier, 128);
   }
@@ -65,9 +65,9 @@ class Scorer {
     Softmax<kTileKeys / 2> softmax;
     bool holding = false;
     for (int entry = uniform(item.entries.begin); entry < end;) {
-      Note& note = shared_.notes[turn_.stage];
-      const uint32_t tile = shared_address(shared_.tiles[turn_.stage]);
-      if (!holding) note.loaded.wait(turn_.parity);
+      Note& note = shared_.notes[cursor_.stage];
+      const uint32_t tile = shared_address(shared_.tiles[cursor_.stage]);
+      if (!holding) note.loaded.wait(cursor_.parity);
       Scores scores;
       start_scores(tile, scores, holding);
       const uint64_t live = reinterpret_cast<const uint64_t&>(note.live);
@@ -80,13 +80,13 @@ class Scorer {
       pin(scores);
       if (__builtin_expect(~live || entry + kTileKeys > unmasked_end, 0))
         mask_scores(p_, item, warp_ * kWarpRows, entry, live, scores);
-      entry += kTileKeys, turn_ = turn_.next();
+      entry += kTileKeys, cursor_ = cursor_.next();
       bool landed;
       note.factors[warp_ * 8 + lane / 4] = softmax.weigh(scores, scale, [&](int block, const float (&w)[8]) {
         store_block(own_rows, lane, 2 * block,
                     {pack<Element>(w[0], w[1]), pack<Element>(w[2], w[3]), pack<Element>(w[4], w[5]),
                      pack<Element>(w[6], w[7])});
-        if (block == 2) landed = kHolds && shared_.notes[turn_.stage].loaded.has_ended(turn_.parity);
+        if (block == 2) landed = kHolds && shared_.notes[cursor_.stage].loaded.has_ended(cursor_.parity);
       });
       holding = __all_sync(~0u, landed) && entry < end;
       if (!holding) fence_async(), note.weighed.warp_arrive();
@@ -108,7 +108,7 @@ class Scorer {
 #pragma unroll
     for (int c = 0; c < kHeldChannels; c += 16) {
       if (kHolds && c == kHeldChannels - 16)
-        fence_async(), shared_.notes[turn_.previous().stage].weighed.warp_arrive_if(holding);
+        fence_async(), shared_.notes[cursor_.previous().stage].weighed.warp_arrive_if(holding);
       wgmma<Element, kTileKeys, false>(scores, q_ + c / 4, keys.at(0, c), true);
     }
     wgmma_commit();
@@ -117,7 +117,7 @@ class Scorer {
   const Params& p_;
   Shared& shared_;
   const int warp_;
-  Turn turn_;
+  Cursor cursor_;
   uint32_t q_[kHeldChannels / 4];
 };
 

@@ -30,14 +30,16 @@ struct Shared {
 using TileOperand = Operand<kGroupRows, kGroupBytes>;
 
 // A place in the ring.
-struct Turn {
+struct Cursor {
   int stage = 0;
   uint32_t parity = 0;
 
-  FDA_DEVICE Turn next() const {
-    return stage == kStages - 1 ? Turn{0, parity ^ 1} : Turn{stage + 1, parity};
+  FDA_DEVICE Cursor next() const {
+    return stage == kStages - 1 ? Cursor{0, parity ^ 1} : Cursor{stage + 1, parity};
   }
-  FDA_DEVICE Turn previous() const { return stage ? Turn{stage - 1, parity} : Turn{kStages - 1, parity ^ 1}; }
+  FDA_DEVICE Cursor previous() const {
+    return stage ? Cursor{stage - 1, parity} : Cursor{kStages - 1, parity ^ 1};
+  }
 };
 
 }  // namespace fda::mla

@@ -59,23 +59,23 @@ class Summer {
     loader_.start();
     float out[kColumns / 2] = {};
     for (unsigned count = 0;; ++count) {
-      loader_.widen(turn_.previous());
+      loader_.widen(cursor_.previous());
       const float2 factors = wait_for_scorer();
-      loader_.refill(turn_.stage);
+      loader_.refill(cursor_.stage);
       if (count)
         store_rows<WideWriter>(p_, shared_.items[(count - 1) % kItems], warp_ * kWarpRows, half_ * kColumns,
                                out, factors);
       const Item& item = shared_.items[count % kItems];
       if (!uniform(item.rows)) return;
-      turn_ = turn_.next();
+      cursor_ = cursor_.next();
       loader_.find_item(count + 2);
 #pragma unroll
       for (float& value : out) value = 0;
       for (int left = uniform(item.tiles()); left > 0; --left) {
         add_tile(out);
         barrier_sync(kSummersBarrier, 256);
-        loader_.refill(turn_.stage);
-        turn_ = turn_.next();
+        loader_.refill(cursor_.stage);
+        cursor_ = cursor_.next();
       }
     }
   }
@@ -84,14 +84,14 @@ class Summer {
   static constexpr int kColumns = kLatentDim / 2;
 
   FDA_DEVICE float2 wait_for_scorer() {
-    Note& note = shared_.notes[turn_.stage];
-    note.weighed.wait(turn_.parity);
+    Note& note = shared_.notes[cursor_.stage];
+    note.weighed.wait(cursor_.parity);
     return note.factors[warp_ * 8 + lane_id() / 4];
   }
 
   FDA_DEVICE void add_tile(float (&out)[kColumns / 2]) {
     rescale(out, wait_for_scorer());
-    const uint32_t tile = shared_address(shared_.tiles[turn_.stage]);
+    const uint32_t tile = shared_address(shared_.tiles[cursor_.stage]);
     const TileOperand weights(tile + kRopeBlock * kBlockBytes),
         values(tile + half_ * (kColumns / 64 * kBlockBytes));
     pin(out);
@@ -101,7 +101,7 @@ class Summer {
       wgmma_256<Element>(out, weights.at(0, key), values.at(key, 0));
     wgmma_commit();
     loader_.prefetch();
-    loader_.widen(turn_.previous());
+    loader_.widen(cursor_.previous());
     wgmma_wait<0>();
     pin(out);
   }
@@ -110,7 +110,7 @@ class Summer {
   Shared& shared_;
   Loader loader_;
   const int half_, warp_;
-  Turn turn_;
+  Cursor cursor_;
 };
 
 }  // namespace fda::mla

@@ -75,7 +75,7 @@ FDA_DEVICE uint4 widen(const PairFactor& factor, uint32_t a, uint32_t b) {
 // In place, once the warp's copies have landed. Any codes give finite values, so a key that is not live needs
 // only scales of 0.
 FDA_DEVICE void widen_keys(uint32_t group) {
-  struct Run {  // a lane's 16 of the 128 codes that share scale i / 2, of a key of round i % 2
+  struct ScaledCodes {  // a lane's 16 of the 128 codes that share scale i / 2, of a key of round i % 2
     uint4 codes;
     float scale;
   };
@@ -85,26 +85,26 @@ FDA_DEVICE void widen_keys(uint32_t group) {
   };
   const auto read = [&](int i) {
     const int key = i % 2 * 4 + lane / 8;
-    Run run = {load_shared(codes_of(group, key) + i / 2 * 128 + lane % 8 * 16), 1};
+    ScaledCodes own = {load_shared(codes_of(group, key) + i / 2 * 128 + lane % 8 * 16), 1};
     if (kTiled)
       asm volatile("ld.shared.f32 %0, [%1];"
-                   : "=f"(run.scale)
+                   : "=f"(own.scale)
                    : "r"(codes_of(group, key) + kLatentDim + i / 2 * 4)
                    : "memory");
-    return run;
+    return own;
   };
   // Runs 4 and 6 are stored over the codes of keys 0 to 3 and 4 to 7. Read ahead in this order, none is lost.
   constexpr int kOrder[] = {0, 1, 2, 3, 4, 6, 5, 7}, kAhead = kIsHalf<Element> ? 1 : 2;  // as registers allow
-  Run runs[8];
+  ScaledCodes loaded[8];
 #pragma unroll
   for (int i = -kAhead; i < 8; ++i) {
-    if (i + kAhead < 8) runs[kOrder[i + kAhead]] = read(kOrder[i + kAhead]);
+    if (i + kAhead < 8) loaded[kOrder[i + kAhead]] = read(kOrder[i + kAhead]);
     if (i < 0) continue;
-    const Run& run = runs[i];
+    const ScaledCodes& own = loaded[i];
     __syncwarp();
-    const PairFactor factor(run.scale * kCodeFactor);
-    store_shared(place(i % 2) + i / 2 * 2 * kBlockBytes, widen(factor, run.codes.x, run.codes.y));
-    store_shared(place(i % 2) + (i / 2 * 2 + 1) * kBlockBytes, widen(factor, run.codes.z, run.codes.w));
+    const PairFactor factor(own.scale * kCodeFactor);
+    store_shared(place(i % 2) + i / 2 * 2 * kBlockBytes, widen(factor, own.codes.x, own.codes.y));
+    store_shared(place(i % 2) + (i / 2 * 2 + 1) * kBlockBytes, widen(factor, own.codes.z, own.codes.w));
   }
 #pragma unroll
   for (int round = 0; round < 2 * (!kTiled || kIsHalf<Element>); ++round) {
@@ -112,7 +112,7 @@ FDA_DEVICE void widen_keys(uint32_t group) {
     const uint4 rope = load_shared(at);
     store_shared(at, kTiled ? uint4{from_bfloat16(rope.x), from_bfloat16(rope.y), from_bfloat16(rope.z),
                                     from_bfloat16(rope.w)}
-                            : widen(PairFactor(kCodeUnit), rope.x, rope.y));
+                            : widen(PairFactor(kCodeDivisor), rope.x, rope.y));
   }
 }
 

@@ -7,6 +7,7 @@
 #include <stdexcept>
 #include <string>
 
+#include "cuda/common/limits.h"
 #include "rules/abi.h"
 
 namespace fda {

@@ -14,6 +14,7 @@ constexpr int kSlotsInFlight = 4;
 constexpr int kScheduleTeams = 32;  // half for each queue; each repeats its decisions and writes a part of it
 // Longer lists live in the plan, which leaves room for one team only.
 constexpr int kMostSharedSeqs = 1279;
+constexpr int kStaticSharedBytes = kKiB;  // room for check_sequence()'s own array
 
 // One of the teams that scheduler.h asks for.
 struct Team : CtaTeam<kThreads> {
@@ -172,7 +173,8 @@ FDA_EXPORT const char* fda_plan(const PlanArgs* args) {
                           : teams == 1 ? plan_kernel<true, false>
                                        : plan_kernel<false, false>;
       const size_t bytes = shared_bytes(teams > 1 ? num_seqs : 0);
-      if (bytes > 47 * 1024) allow_shared_bytes(kernel, shared_bytes(kMostSharedSeqs));
+      if (bytes > kDefaultSharedBytes - kStaticSharedBytes)
+        allow_shared_bytes(kernel, shared_bytes(kMostSharedSeqs));
       launch("planning", kernel, teams + checkers, kThreads, bytes, args->launch.stream, *args, tiling,
              schedule, teams);
     };

@@ -246,13 +246,12 @@ __global__ void __launch_bounds__(kWarps * 32, 2) attend_kernel(const __grid_con
 }
 
 inline int workers_per_sm(const Launch& launch) {
-  constexpr int kReservedBytes = 1024;
   const int bytes = device_attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor, launch.device);
-  return least<int>(bytes / (sizeof(Shared) + kReservedBytes), 2);
+  return least<int>(bytes / (sizeof(Shared) + kReservedSharedBytes), 2);
 }
 
 inline void launch_attention(const Params& p) {
-  static_assert(sizeof(Shared) <= 99 * 1024);
+  static_assert(sizeof(Shared) <= kSm86SharedBytes);
   allow_shared_bytes(attend_kernel, sizeof(Shared));
   launch("attending", attend_kernel, p.schedule.workers, kWarps * 32, sizeof(Shared), p.launch.stream, p);
 }

@@ -13,7 +13,9 @@ constexpr int kRowBlocks =
     kVDim <= 128 && kQkDim <= 128 && (kVDim == 64 || !(kQuantised || kAdjusts || kInvariant)) ? 2 : 1;
 constexpr int kTileRows = kWarps * kRowBlocks * kWarpRows;
 constexpr int kQBytes = kTileRows * kQkDim * 2, kStageBytes = kTileKeys * std::max(kQkDim, kVDim) * 2;
-constexpr int kWideStages = std::clamp((80 * 1024 - kQBytes) / kStageBytes, 2, 6);
+// For Q and the ring: two CTAs of this size fit an A100's 164 KB, with their items and scales.
+constexpr int kTileBudgetBytes = 80 * kKiB;
+constexpr int kWideStages = std::clamp((kTileBudgetBytes - kQBytes) / kStageBytes, 2, 6);
 constexpr int kTileBytes = kQBytes + kWideStages * kStageBytes, kNarrowStages = kTileBytes / kStageBytes;
 using Sums = NarrowSums<kWarps, 8>;
 
@@ -35,7 +37,7 @@ struct Shared {
     if (item.rows) run_end = keep_run<kTileKeys>(p, item, from);
   }
 };
-static_assert(sizeof(Shared) <= 99 * 1024);
+static_assert(sizeof(Shared) <= kSm86SharedBytes);
 
 FDA_DEVICE int warp_id() { return uniform(threadIdx.x / 32); }
 

@@ -9,10 +9,11 @@ namespace fda {
 constexpr int kConsumerWarps = 8, kConsumerThreads = 32 * kConsumerWarps;
 constexpr int kWidenerWarps = 2;  // for each of K and V
 constexpr int kThreads = kConsumerThreads + (kQuantised ? 256 : 128);
-// A thread of each warpgroup; together they have 512.
+// Registers for one thread of each warpgroup. Together they have an SM's 64K over a warpgroup's 128 threads.
+constexpr int kAllRegisters = 512;
 constexpr int kProducerRegisters = kQuantised ? 32 : 40;
 constexpr int kWidenerRegisters = kQuantised ? 32 : 0;
-constexpr int kConsumerRegisters = (512 - kProducerRegisters - kWidenerRegisters) / 16 * 8;
+constexpr int kConsumerRegisters = (kAllRegisters - kProducerRegisters - kWidenerRegisters) / 16 * 8;
 constexpr int kTileRows = kConsumerWarps * kWarpRows;
 // S, P and O must fit the registers, with room to adjust scores, and the codes must find room beside the
 // tiles.
@@ -35,17 +36,30 @@ constexpr int kQBytes = kTileRows * kQkDim * 2, kKBytes = kTileKeys * kQkDim * 2
 constexpr int kKCodeBytes = kLoadKeys * kQkDim * kCacheBits / 8,
               kVCodeBytes = kLoadKeys * kVDim * kCacheBits / 8;
 constexpr int kNarrowWarps = kTileKeys / 16;
-// What is left beside the barriers, the items and the scales.
-constexpr int kSharedLimit = 227 * 1024 - 1280 - 512 * kQuantised - 10 * 1024 * kByToken;
+
+// Shared memory is dealt out in this order: the small arrays, Q, the sums or the staging buffers, and then as
+// many stages of K, V and codes as fit. The assertion on kSharedBytes holds these allowances to the structs.
+struct Budget {
+  static constexpr int kItems = kKiB;                           // Shared's items, loops and first_pages
+  static constexpr int kBarriers = 256;                         // of Shared's rings
+  static constexpr int kCodeRings = kQuantised ? 512 : 0;       // CodeBuffers' barriers, counts and padding
+  static constexpr int kRawScales = kByToken ? 4 * kKiB : 0;    // as TMA brings them
+  static constexpr int kTokenScales = kByToken ? 6 * kKiB : 0;  // as the consumers read them
+  static constexpr int kForTiles =
+      kSm90SharedBytes - kItems - kBarriers - kCodeRings - kRawScales - kTokenScales;
+};
+
 constexpr int kSumRows =
-    !kQuantised && kQBytes + 2 * (kKBytes + kVBytes) + sizeof(NarrowSums<kNarrowWarps, 8>) <= kSharedLimit
+    !kQuantised &&
+            kQBytes + 2 * (kKBytes + kVBytes) + sizeof(NarrowSums<kNarrowWarps, 8>) <= Budget::kForTiles
         ? 8
         : 4;
 constexpr int kStagedColumns = kSumRows == 8 && kVDim % 128 == 0 ? 128 : 64,
               kStagingBytes = kWarpRows * kStagedColumns * 2;
 using Sums = NarrowSums<kNarrowWarps, kSumRows>;
-constexpr int kRingBytes =
-    kSharedLimit - kQBytes - std::max(int(sizeof(Sums)), kConsumerWarps* kStagingBytes);
+constexpr int kAllStagingBytes = kConsumerWarps * kStagingBytes;
+constexpr int kOutputBytes = std::max(int(sizeof(Sums)), kAllStagingBytes);  // they share a union
+constexpr int kRingBytes = Budget::kForTiles - kQBytes - kOutputBytes;
 constexpr int kVStages = !kQuantised
                              ? (kRingBytes >= 4 * (kKBytes + kVBytes) ? 4 : 2)
                              : (kRingBytes >= 2 * (kKBytes + kVBytes) + kKCodeBytes + kVCodeBytes ? 2 : 1);
@@ -163,7 +177,7 @@ struct Shared {
   }
 };
 constexpr int kSharedBytes = align_up(sizeof(Shared), 128) + (kQuantised ? sizeof(CodeBuffers) : 0);
-static_assert(kSharedBytes <= 227 * 1024);
+static_assert(kSharedBytes <= kSm90SharedBytes);
 
 // TMA copies a *box* of keys at a time: the most that divides a page, kLoadKeys and a pattern's block.
 FDA_INLINE int box_keys_log2(const Params& p) {

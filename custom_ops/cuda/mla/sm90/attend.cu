@@ -14,6 +14,7 @@
 namespace fda::mla {
 
 constexpr int kThreads = 384;
+constexpr int kScorerRegisters = 184, kSummerRegisters = 160;  // for a thread
 
 __global__ void __launch_bounds__(kThreads, 1)
     wide_attend_kernel(const __grid_constant__ Params p, const __grid_constant__ CUtensorMap map) {
@@ -28,10 +29,10 @@ __global__ void __launch_bounds__(kThreads, 1)
   }
   __syncthreads();
   if (warp < kRoleWarps) {
-    grow_registers<184>();
+    grow_registers<kScorerRegisters>();
     Scorer(p, shared, warp).run();
   } else {
-    shrink_registers<160>();
+    shrink_registers<kSummerRegisters>();
     Summer(p, map, shared, warp - kRoleWarps).run();
   }
 }
@@ -58,7 +59,7 @@ int workers_per_sm(const MlaArgs& args) { return is_narrow(args) ? narrow::worke
 
 void launch_attention(const Params& p) {
   if (is_narrow(p)) return narrow::launch_attention(p);
-  static_assert(sizeof(Shared) <= 227 * 1024);
+  static_assert(sizeof(Shared) <= kSm90SharedBytes);
   allow_shared_bytes(wide_attend_kernel, sizeof(Shared));
   launch("attending", wide_attend_kernel, p.schedule.workers, kThreads, sizeof(Shared), p.launch.stream, p,
          map_cache(p));

@@ -1,4 +1,4 @@
-// The one unit that knows tvm-ffi: it turns tensors into the descriptors of rules/ and calls a kernel library
+// The one file that knows tvm-ffi: it turns tensors into the descriptors of rules/ and calls a kernel library
 // through a function's address. The first argument of a call is always a tensor on the call's device, because
 // tvm-ffi takes the framework's current stream from it.
 #include "binding/attention.h"

@@ -78,8 +78,8 @@ struct Layer {
 };
 
 // A layer's work, in one call to spare the host's time: the write if asked for, attention if there is an
-// `out`, and then the quantised copy of that if there is one. The write leaves q in `spare`, or else in
-// `out`.
+// `out`, and then the quantised copy of that if there is one.
+// The write leaves q in `spare`, or else in `out`.
 inline void attention(ffi::PackedArgs arguments, ffi::Any*) {
   Reader r(arguments);
   const Planned p = {r};

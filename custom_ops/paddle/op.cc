@@ -78,8 +78,8 @@ ffi::Tensor empty(ffi::TensorView like, ffi::Shape shape, ffi::String dtype) {
   return made.emplace_back(view_of(tensor), tensor).first;
 }
 
-// The results are out [tokens, out_sizes...] and a log-sum-exp [tokens, lse_heads]. The first of `read` has
-// a row for each token.
+// The results are out [tokens, out_sizes...] and a log-sum-exp [tokens, lse_heads].
+// The first of `read` has a row for each token.
 std::vector<paddle::Tensor> run(const std::vector<paddle::Tensor>& read, Written& first, Written& second,
                                 Written& third, Written& fourth, const std::string& description, const Sizes&,
                                 const std::string&, int64_t) {

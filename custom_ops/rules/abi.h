@@ -26,8 +26,8 @@ struct Launch {
   int threads, max_sms;
 };
 
-// Contiguous K and V are addressed as pages too: a sequence has one page of this size, whose id is its first
-// row.
+// Contiguous K and V are addressed as pages too:
+// a sequence has one page of this size, whose id is its first row.
 constexpr int kContiguousPage = 1 << 30;
 
 // Divides numbers from 0 to 2^31 - 1 by multiplying. That of 0 gives a quotient of 0.
@@ -322,8 +322,7 @@ struct AttendArgs {
   }
 };
 
-// Turns attention's dense [tokens, q_heads * v_dim] into int8 or fp8, as rules/format.h says. Padding gives
-// 0.
+// Turns attention's dense [tokens, q_heads * v_dim] into int8 or fp8 (rules/format.h). Padding gives 0.
 struct QuantiseArgs {
   Launch launch;
   Shape shape;

@@ -25,8 +25,8 @@ class HeadBlocks {
     return block + pattern_.stride - 1 - pattern_.remainder(block + phase_ - 1);
   }
 
-  // The first unbroken run of `keys` that a row sees, or an empty one at their end. It covers what later rows
-  // see of them too.
+  // The first unbroken run of `keys` that a row sees, or an empty one at their end.
+  // It covers what later rows see of them too.
   FDA_INLINE Range first_run(int position, Range keys) const {
     const int log2 = pattern_.size_log2, local = first_local_key(position);
     const int vertical = first_vertical(keys.begin >> log2);

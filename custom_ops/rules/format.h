@@ -4,8 +4,8 @@
 //   kInt4                   code = clamp(rne(x * write + zero), -8, 7) + 8      x = (code - 8 - zero) * read
 //   kFp8, kFp8ByToken       code = e4m3(x * write), or e4m3(x / read)           x = e4m3's value * read
 //
-// Without `write`, x * write is x / read. kInt4 has scales by channel, and keeps channel 2i in the low half
-// of byte i.
+// Without `write`, x * write is x / read.
+// kInt4 has scales by channel, and keeps channel 2i in the low half of byte i.
 #pragma once
 
 #include <cmath>

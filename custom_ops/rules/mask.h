@@ -27,8 +27,8 @@ FDA_INLINE int first_key_of(const Mask& mask, int position) {
   return most(mask.chunk.round_down(position), mask.window > 0 ? position + 1 - mask.window : 0);
 }
 
-// The whole rule of a plain mask: a causal one with any window and chunk, or none. Neither end decreases with
-// the row's position.
+// The whole rule of a plain mask: a causal one with any window and chunk, or none.
+// Neither end decreases with the row's position.
 FDA_INLINE Range visible_keys(const Mask& mask, int position, int kv_len) {
   return {first_key_of(mask, position), mask.causal ? position + 1 : kv_len};
 }
@@ -97,7 +97,7 @@ FDA_INLINE Range keys_of_all_in_group(const Mask& mask, int seq, const Sequence&
           mask.causal ? keys.end : least(keys.end, s.first_position() + first + window)};
 }
 
-// The two runs of rows that FlashMask's bounds hide a key from.
+// The two ranges of rows that FlashMask's bounds hide a key from.
 struct HiddenRows {
   Range a, b;
 };
@@ -152,7 +152,7 @@ class RowMask {
     if (!tree_row_ || positions_.end <= first_new_) keys.end = least(keys.end, most(positions_.end, 0));
   }
 
-  // The keys that it sees in one run, unless a tree hides some.
+  // The keys that it sees with no gap among them, unless a tree hides some.
   FDA_INLINE Range after_gap() const { return {most(keys.begin, gap_.end), keys.end}; }
 
   // False if hides() is false for every key below `end`.

@@ -1,5 +1,4 @@
-// Merges attention's results over disjoint sets of keys, each weighted by its share of the sum of
-// exponentials.
+// Merges attention's results over disjoint sets of keys, each weighted by its sum of exponentials.
 #pragma once
 
 #include <cmath>

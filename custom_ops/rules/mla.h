@@ -1,6 +1,6 @@
 // Multi-head latent attention and its indexer: the descriptors, the byte layouts and the order of a top-k.
-// A token's key is its latent and then its rotary channels. Its value is the latent, and all heads share
-// both.
+// A token's key is its latent and then its rotary channels.
+// Its value is the latent, and all heads share both.
 #pragma once
 
 #include <cfloat>
@@ -94,8 +94,8 @@ struct Indices {
 //   fda_mla_gather     latent_cache -> out [key rows, 1, kMlaDim], each sequence from its first_key_row on
 //   fda_mla_attend     q, latent_cache, indices -> out, lse
 //   fda_mla_select     q [tokens, heads, kIndexDim], weights, index_cache -> chosen
-//   fda_mla_positions  indices -> chosen: rows of the step for a sequence with a prompt, else slots, to
-//   positions
+//   fda_mla_positions  indices -> chosen, as positions. The indices are rows of the step
+//                      for a sequence with a prompt, and otherwise slots
 struct MlaArgs {
   Launch launch;
   Shape shape;
@@ -119,8 +119,8 @@ struct MlaArgs {
 };
 
 using MlaFunction = const char*(const MlaArgs* args);
-// fda_mla_scratch_bytes, of a GPU's attend and select libraries. It reads shapes, and no memory of the
-// device.
+// fda_mla_scratch_bytes, of a GPU's attend and select libraries.
+// It reads shapes, and no memory of the device.
 using MlaBytesFunction = const char*(const MlaArgs* args, int64_t* bytes);
 
 // Whether the latent cache's scale is bad, which one `reporter` among the callers makes known.

@@ -98,9 +98,8 @@ FDA_INLINE void report(FaultFlag flag, Fault fault, int seq) {
   *flag.word = uint64_t(flag.tag) << 40 | uint64_t(fault) << 32 | uint32_t(seq);
 }
 
-// A sequence's rows start where all earlier ones end: a fold of row_term() over 0 <= i <= seq with
-// fold_rows(), from 0. Folding running sums by their maximum gives every row one owner even when they are
-// garbage.
+// A sequence's rows start where all earlier ones end: fold_rows() of row_term() over 0 <= i <= seq, from 0.
+// Folding running sums by their maximum gives every row one owner even when they are garbage.
 FDA_INLINE int64_t row_term(const PlanArgs& args, int i) {
   const Lengths& lengths = args.lengths;
   if (lengths.form == LengthsForm::kSingleton) return i * args.shape.tokens;
@@ -145,8 +144,7 @@ FDA_INLINE Fault fault_of(const PlanArgs& args, int seq, const Claim& claim, int
   return rows_end > args.described_tokens ? Fault::kUndescribed : Fault::kNone;
 }
 
-// The sequence that a sound claim makes. Rows with no key at or before them are left out, unless they see
-// others.
+// The sequence that a sound claim makes. Rows that can see no key are left out.
 FDA_INLINE Sequence sequence_of(const PlanArgs& args, const Claim& claim, int rows_end) {
   const bool trims = (args.mask.causal && !args.allows_fewer_keys) || claim.kv_len == 0;
   const int q_len = int(trims ? least(claim.q_len, claim.kv_len) : claim.q_len);

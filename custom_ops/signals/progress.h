@@ -1,6 +1,6 @@
 // How far a step has come. The device that runs the step writes this into host memory, in stream order, and
-// signals/outbox.cc passes it on. A step has one record however many layers it has, so the device never
-// waits.
+// signals/outbox.cc passes it on.
+// A step has one record however many layers it has, so the device never waits.
 //
 // These run the functions below. The host library has the first two, since the CPU raises for a refusal:
 //   const char* fda_begin_step(device, stream, step, first, end, prompt, cached, slots)

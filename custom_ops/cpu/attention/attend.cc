@@ -1,6 +1,6 @@
 // Runs a step's tasks on the kernels, merges split tiles and stores the results.
-// q and out may be the same memory: a row belongs to one tile, and is stored once all the tile's tasks have
-// read it.
+// q and out may be the same memory:
+// a row belongs to one tile, and is stored once all the tile's tasks have read it.
 #include <atomic>
 #include <memory>
 #include <new>

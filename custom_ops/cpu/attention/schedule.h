@@ -14,7 +14,7 @@
 
 namespace fda::cpu {
 
-// A tile and a share of its keys. The tasks of a tile with several splits each leave a partial result.
+// A tile and a split of its keys. The tasks of a tile with several splits each leave a partial result.
 struct Task {
   Tile tile;
   Range keys;
@@ -28,8 +28,8 @@ struct Task {
 };
 
 constexpr int kEnoughTasks = 256;  // to keep a large host's threads level
-constexpr int kMinSplitKeys = 512,
-              kMinSplitKeysPerRow = 16;  // keep partial results small beside the keys read
+// These keep partial results small beside the keys that are read.
+constexpr int kMinSplitKeys = 512, kMinSplitKeysPerRow = 16;
 
 // In invariant mode a row's result is a left fold of states, each begun afresh at a multiple of this many
 // keys. A task folds all of a tile's segments as it goes, or else has just one.
@@ -40,7 +40,7 @@ inline int count_segments(Range keys) {
   return (keys.end - 1) / kSegmentKeys - keys.begin / kSegmentKeys + 1;
 }
 
-// `fraction` is the tile's part of the step's cost, so all tiles together want kEnoughTasks at most.
+// `fraction` is the tile's cost over the step's, so all tiles together want kEnoughTasks at most.
 inline int count_splits(const Task& task, double fraction) {
   const int wanted = fraction * kEnoughTasks, rows = task.tile.rows;
   if (!task.tile.args->shape.invariant)
@@ -65,7 +65,7 @@ inline int tile_rows(const AttendArgs& args) {
 // rest follow in their own order, each made from its number.
 class Schedule {
  public:
-  // Also, no tile that is left out has more than one part in this many of the step's cost.
+  // A step with more tiles lists only those that have over 1 / kMaxListedTiles of its cost.
   static constexpr int kMaxListedTiles = 8192;
   static_assert(kMaxListedTiles >= kEnoughTasks, "a tile that may be split must be listed");
 
@@ -158,7 +158,7 @@ class Schedule {
     const int num_splits = whole.num_splits;
     if (num_splits == 1) return listed_.push_back(whole);
     const Range keys = whole.keys;
-    // Inner cuts fall between the kernels' blocks.
+    // Inner boundaries fall between the kernels' blocks.
     const auto boundary = [&](int i) {
       return args_.shape.invariant ? (keys.begin / kSegmentKeys + i) * kSegmentKeys
                                    : int(keys.begin + int64_t(keys.size()) * i / num_splits) / 64 * 64;

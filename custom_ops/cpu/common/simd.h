@@ -10,7 +10,7 @@
 #include <immintrin.h>
 #endif
 
-// For the pieces of an inner loop, whose accumulators must stay in registers.
+// For the functions of an inner loop, whose accumulators must stay in registers.
 #define FDA_HOT inline __attribute__((always_inline))
 #define FDA_UNROLL _Pragma("GCC unroll 16")
 
@@ -89,8 +89,8 @@ FDA_HOT float sum_of_lanes(Vec v) {
   return v[0];
 }
 
-// Lane i gets the sum of the lanes of v[i]. Each level halves the vectors with one blend and one shuffle a
-// pair.
+// Lane i gets the sum of the lanes of v[i].
+// Each level halves the vectors with one blend and one shuffle a pair.
 template <int kCount = kLanes>
 FDA_HOT Vec sum_of_each(const Vec* v) {
   if constexpr (kCount == 1) {

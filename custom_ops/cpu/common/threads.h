@@ -21,8 +21,8 @@ inline void end_pool() {
 inline const int kForkHandler = pthread_atfork(end_pool, nullptr, nullptr);
 
 // Calls task(index, worker) for each index below `count`, lowest first, where worker < threads names the
-// thread. A task must not throw. Callers pass 1 or the call's full count, as OpenMP rebuilds its pool for any
-// other.
+// thread. A task must not throw.
+// Callers pass 1 or the call's full count, as OpenMP rebuilds its pool for any other.
 template <class Task>
 void run_tasks(int64_t count, int threads, Task task) {
   if (threads == 1 || count <= 1) {

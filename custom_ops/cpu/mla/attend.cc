@@ -1,8 +1,9 @@
 // Absorbed attention, dense or over chosen keys. A sequence's rows are numbered token * heads + head, and go
-// in the panels of cpu/common/panel.h: with every head reading the same key, even a decode is bound by arithmetic.
+// in the panels of cpu/common/panel.h:
+// with every head reading the same key, even a decode is bound by arithmetic.
 //
-// A row's result is the left fold of its segments, which are fixed runs of its keys or of its indices. A task
-// is one segment of a tile, so no batch and no number of threads changes a bit of it.
+// A row's result is the left fold of its segments, which are fixed ranges of its keys or of its indices. A
+// task is one segment of a tile, so no batch and no number of threads changes a bit of it.
 #include <memory>
 #include <vector>
 

@@ -145,7 +145,7 @@ void select(const MlaArgs& args) {
   }
   if (scored == 0) return;
 
-  // Few tokens are split. Each part then has a list of its own, which the last to finish takes over.
+  // With few tokens, their keys are split. Each split has its own list, which the last to finish takes over.
   const int num_splits = std::max(2 * threads / scored, 1);
   const std::unique_ptr<Scorer[]> scorers(new Scorer[threads]);
   std::vector<Candidates> lists(num_splits > 1 ? num_splits * scored : threads, Candidates(top_k));

@@ -116,7 +116,8 @@ FDA_DEVICE RowMask mask_of(const Params& p, const Item& item, int row) {
           p.mask.head_windows ? row_of(p, item, min(row, item.rows - 1)).head : -1};
 }
 
-// Under a pattern, an item's keys are those of a run (cuda/attention/runs.h). Without one these change nothing.
+// Under a pattern, an item's keys are those of a run (cuda/attention/runs.h).
+// Without one these change nothing.
 FDA_DEVICE bool is_empty_run(Range keys) { return kSparse && keys.size() == 0; }
 FDA_DEVICE bool continues(const Item& item) { return !kInvariant && run_of(item).continues(); }
 FDA_DEVICE int sequence_key(const Params& p, const Item& item, int key) {
@@ -139,7 +140,7 @@ FDA_DEVICE int keep_run(const Params& p, Item& item, int from) {
                      kInvariant ? kSegmentKeys : kTileKeys);
   };
   const int end = layout().select_run(item, p.group_size, from);
-  asm volatile("" ::: "memory");  // a producer has too few registers to keep the line
+  asm volatile("" ::: "memory");  // a producer has too few registers to keep the layout
   layout().trim_run(item);
   return end;
 }
@@ -189,8 +190,8 @@ FDA_DEVICE void copy_q(const Params& p, const Item& item, uint32_t tile, Range r
   }
 }
 
-// Zeroes this CTA's part of the rows that no item covers: padding, refused sequences and those with no key.
-// Called by one warp.
+// Zeroes the rows that no item covers: padding, refused sequences and those with no key.
+// One warp of each CTA calls it, and takes a stride of the tokens.
 FDA_DEVICE void clear_dead_rows(const Params& p) {
   const TokenSlot* slots = plan_slots(p.plan, p.shape);
   const int lane = lane_id();
@@ -210,7 +211,7 @@ FDA_DEVICE void clear_dead_rows(const Params& p) {
   }
 }
 
-// Checks this CTA's part of the cache's scales. Called by one warp.
+// Checks the cache's scales. One warp of each CTA calls it, and takes a stride of them.
 FDA_DEVICE void check_scales(const Params& p) {
   if (kQuantised && !kByToken &&
       has_bad_scale(p.shape, p.key_cache, p.value_cache, blockIdx.x * 32 + lane_id(), gridDim.x * 32))

@@ -1,6 +1,5 @@
-// The scheduler's decisions: how many workers start on each queue, and how each queue is cut into shares.
-// They change only the time that a step takes and the order of its sums. Constants were chosen on an H100
-// SXM.
+// The scheduler's decisions: how many workers start on each queue, and how each queue's units are split.
+// They change only a step's time and the order of its sums. The constants were chosen on an H100 SXM.
 #pragma once
 
 #include "cuda/attention/units.h"
@@ -15,20 +14,19 @@ struct Load {
 };
 
 constexpr float kNarrowMergeNs = 2000;  // one level of merging: a store, an atomic and a load, all through L2
-// In tiles: starting and ending a wide item; the same for a split, which drains the pipeline; merging one
-// split.
-constexpr float kWideItemTiles = 1.2f, kWideSplitTiles = 3, kWideMergeTiles = 0.5f;
-constexpr float kMinShareTiles = 8;  // on average, in a mixed step
-// In a mixed step, wide units are split until they end within this share of its least time, if that helps.
+// Overheads, in the time of a key tile.
+constexpr float kWideItemTiles = 1.2f;   // starting and ending an item
+constexpr float kWideSplitTiles = 3;     // the same for a split, which drains the pipeline
+constexpr float kWideMergeTiles = 0.5f;  // merging one split
+constexpr float kMinShareTiles = 8;      // on average, in a mixed step
+// A mixed step's wide units are split until they end within this fraction of its least time, if that helps.
 constexpr float kWideFinishFraction = 0.6f;
 
-// Nor does splitting pay in such a step if no wide unit is longer than this share of it: narrow work fills
-// in.
+// They are not split if none is longer than this fraction of the step, since narrow work fills the gaps.
 constexpr float kShortWideFraction = 0.25f;
-// Beside wide work the clock drops and L2 is busier, so it takes this many times the workers to saturate
-// memory.
+// Beside wide work the clock drops and L2 is busier, so saturating memory takes this many times the workers.
 constexpr float kBesideWide = 1.3f;
-// In invariant mode, narrow units longer than this share of a step are split into their segments.
+// In invariant mode, narrow units longer than this fraction of a step are split into their segments.
 constexpr float kLongNarrowFraction = 0.1f;
 
 // Workers that it takes to saturate memory, with a margin.
@@ -46,8 +44,7 @@ FDA_INLINE float step_ns(const Tiling& t, Load wide, Load narrow) {
               narrow.tiles * t.memory_tile_ns);
 }
 
-// Workers that start on the wide queue. Its items are coarse and the narrow shares fine, so it should end
-// first.
+// Workers that start on the wide queue, which should end first: its items are coarser than narrow shares.
 FDA_INLINE int wide_workers(const Tiling& t, Load wide, Load narrow) {
   if (wide.units == 0 || narrow.units == 0) return wide.units ? t.workers : 0;
   const float in_time = fast_divide(wide.tiles * t.wide_tile_ns, 0.95f * step_ns(t, wide, narrow));
@@ -78,7 +75,7 @@ FDA_INLINE Sharing share_beside_wide(const Tiling& t, Load load) {
           true};
 }
 
-// The first `units` of the wide queue are each split into `num_splits` of equal length, and the others stay
+// The first `units` of the wide queue each get `num_splits` splits of equal length, and the others stay
 // whole. Equal shares would balance better, but the row tiles of a head would then read their keys out of
 // step, and each from memory rather than L2.
 struct Splitting {
@@ -89,7 +86,7 @@ struct Splitting {
   FDA_INLINE Splitting operator+(const Splitting& b) const { return b.speed > speed ? b : *this; }
 };
 
-// The first units of the wide queue together.
+// Totals over a prefix of the wide queue. Lengths are in key tiles.
 struct UnitPrefix {
   int units, shortest, longest, segments;
   float tiles;
@@ -100,8 +97,8 @@ struct UnitPrefix {
   }
 };
 
-// The best number of splits for the units of `prefix`. Finishing in under `soon_enough` tiles gains nothing.
-// Of the first m * workers + 1 whole units some worker takes m + 1, which is what splitting can avoid.
+// The best num_splits for the units of `prefix`. Finishing in under `soon_enough` tiles gains nothing.
+// Among m * workers + 1 whole units some worker takes m + 1: splitting can avoid that last, partial wave.
 template <class Shortest>
 FDA_INLINE Splitting best_splitting(const Tiling& t, Load load, int workers, UnitPrefix prefix,
                                     float soon_enough, bool invariant, Shortest shortest_up_to) {

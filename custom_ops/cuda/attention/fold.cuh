@@ -1,6 +1,7 @@
-// Invariant mode's way to join a row's segments (cuda/attention/schedule.h): a left fold, with the same arithmetic
-// whether one worker ran them in turn or each had its own. It works on a warp's 16 rows, in the layout of
-// cuda/attention/wide.cuh, 8 rows at a time. A stored part is [half][value][lane] float4, then [half][lane] RowState.
+// Invariant mode's way to join a row's segments (cuda/attention/schedule.h): a left fold, with the same
+// arithmetic whether one worker ran them in turn or each had its own. It works on a warp's 16 rows, in the
+// layout of cuda/attention/wide.cuh, 8 rows at a time.
+// A stored strip is [half][value][lane] float4, then [half][lane] RowState.
 #pragma once
 
 #include "cuda/attention/merge.cuh"
@@ -43,8 +44,8 @@ class StoredRows {
   const int lane_ = lane_id();
 };
 
-// The weights of two states in their sum. It is the same sum whichever of them is `own`, and an empty state
-// changes nothing.
+// The weights of two softmax states in their sum. The sum is the same whichever of them is `own`,
+// and an empty state changes nothing.
 struct Join {
   float own, other;
 

@@ -1,4 +1,4 @@
-// Merges the splits of a split unit inside the attention kernel, one part (schedule.h) per warp.
+// Merges a unit's splits inside the attention kernel, one strip (schedule.h) to a warp.
 // Each warp stores its result and counts itself in, and the last to arrive merges; nobody waits. Splits are
 // folded by index, kMergeFanIn at a time, so the bits do not depend on who came last.
 #pragma once
@@ -39,7 +39,7 @@ FDA_DEVICE bool merge_splits(const Params& p, const Item& item, int strip, float
 #pragma unroll
     for (int s = 0; s < kStates; ++s) __stcg(mine + (kPairs + s) * 32, {states[s].max, states[s].sum});
 
-    // A group counts at its second member, which is no other group's second at any level.
+    // A group uses its second member's counter. Its first member's would clash with the next level's group.
     const int members = (end - first + stride - 1) >> (__ffs(stride) - 1);
     if (!warp_arrives_last(p.schedule.counters[kKind] + index_of(first + stride), members)) return false;
 

@@ -1,9 +1,9 @@
-// The decode loop's arithmetic. Each warp takes its own 16 keys of every tile and keeps its own softmax, and
-// the warps are summed once, at the item's end. The products are transposed (S' = K Q', O' = V' P'), so that
-// keys fill the 16-row side of mma and the few query rows take the side of 8.
+// The decode loop's arithmetic. Each warp takes its own 16 keys of every tile and keeps its own online
+// softmax, and the warps are summed once, at the item's end. The products are transposed (S' = K Q', O' = V'
+// P'), so that keys fill the 16-row side of mma and the few query rows take the side of 8.
 //
-// In block b of 8 rows, a lane holds rows 8b + 2 * (lane % 4) and the next, at keys or channels lane / 4 and
-// + 8.
+// In block b of 8 rows, a lane holds rows 8b + 2 * (lane % 4) and the next,
+// at the keys or channels lane / 4 and lane / 4 + 8.
 #pragma once
 
 #include "cuda/attention/wide.cuh"
@@ -17,7 +17,7 @@ struct alignas(16) NarrowSums {
   RowState states[kWarps][kRows];
 };
 
-// With more warps than a tile has runs of 16 keys, those that share a run each take a part of V's channels.
+// A *slice* is 16 keys of a tile. With more warps than slices, the warps of one slice divide V's channels.
 template <int kBlocks, int kTileKeys, int kAllWarps>
 class NarrowWarp {
   static constexpr int kSlices = kTileKeys / 16, kChannels = kVDim * kSlices / kAllWarps;
@@ -166,7 +166,7 @@ class NarrowWarp {
       multiply(keep(first_key + lane % 4 * 2), keep(first_key + lane % 4 * 2 + 8));
   }
 
-  // Sums the warps, merges splits and stores. All the team's warps call it.
+  // Sums the warps, merges splits and stores. All kAllWarps warps call it.
   template <int kRows, class Sync>
   FDA_DEVICE void finish(const Params& p, const Item& item, int warp, NarrowSums<kSlices, kRows>& sums,
                          Sync sync) {

@@ -5,7 +5,7 @@
 // existed, and a row sees those of them that lie before its own local blocks. A unit has a vertical run for
 // each phase among its heads, so they read the local keys once, or else it is `by_head` and has one.
 //
-// The scheduler lays the runs end to end, from 0, and cuts that *line* as it would a dense unit's keys. A
+// The scheduler lays the runs end to end, from 0, and splits that *layout* like a dense unit's keys. A
 // kernel then takes an item run by run. Where a key lies in its tile depends on its head's phase alone, which
 // is what invariant mode needs.
 #pragma once
@@ -21,8 +21,7 @@ FDA_INLINE int sequence_key(const BlockPattern& pattern, Run run, int key) {
   return run.vertical() ? (key + (skipped << pattern.size_log2)) & INT32_MAX : key;
 }
 
-// The part of a sequence's `keys` that the pattern leaves a row in this run. Its end may lie before its
-// begin.
+// Those of a sequence's `keys` that the pattern leaves a row in this run. The end may lie before the begin.
 FDA_INLINE Range keys_in_run(const BlockPattern& pattern, Run run, int position, Range keys) {
   const int local = first_local_key(pattern, position), log2 = pattern.size_log2;
   if (!run.vertical()) return {most(keys.begin, local), keys.end};
@@ -34,7 +33,7 @@ FDA_INLINE Range keys_in_run(const BlockPattern& pattern, Run run, int position,
   return {count_below(keys.begin), count_below(least(keys.end, local))};
 }
 
-// The line of a sequence's new tokens from `first` to `last`. It is as long for every head.
+// The runs of a sequence's new tokens from `first` to `last`, end to end. It is as long for every head.
 class RunLayout {
  public:
   // Each run starts on a multiple of `align`: of a tile's keys, or in invariant mode a segment's.
@@ -58,7 +57,7 @@ class RunLayout {
            (local_begin() < keys_.end ? keys_.end - (local_begin() & -align_) : 0);
   }
 
-  // Narrows an item of this line to the tiles of the run that it has at `from`, and returns where those end.
+  // Narrows an item to its tiles in the run that holds `from`, and returns where those end in the layout.
   FDA_INLINE int select_run(Item& item, int group_size, int from) const {
     const bool vertical = from < verticals_ * vertical_span_;
     const int index = vertical ? unsigned(from) / unsigned(vertical_span_) : verticals_;
@@ -71,7 +70,7 @@ class RunLayout {
     return end;
   }
 
-  // Then leaves it the keys that its rows see. If those are none, it keeps one tile.
+  // After select_run(): narrows the item to the keys that its rows see. If there are none, it keeps one tile.
   FDA_INLINE void trim_run(Item& item) const {
     const Run run = item.run;
     const Range any = keys_in_run(pattern_, run, run.vertical() ? last_position_ : first_position_, keys_);

@@ -59,8 +59,7 @@ struct ByChannel {
   }
 };
 
-// For each of a lane's two rows, the factor from a product of its query and a widened key to an exponent
-// of 2.
+// For each of a lane's two rows: the factor that turns query . widened key into an exponent of 2.
 struct ScoreFactors {
   float of[2];
   float offsets[2];  // added to the products first, with zero points
@@ -169,8 +168,8 @@ class OutputScales {
 };
 
 // The scales of a tile's keys, with kByToken. V's is added to a key's exponent, so that a row's maximum keeps
-// the scaled weights within fp16's range however far apart the scales are. The row's sum then divides it out
-// again.
+// the scaled weights within fp16's range however far apart the scales are.
+// The row's sum then divides it out again.
 template <int kKeys>
 struct alignas(16) TokenScales {
   float k[kByToken ? kKeys : 1], v_log2[kByToken ? kKeys : 1], v_inverse[kByToken ? kKeys : 1];

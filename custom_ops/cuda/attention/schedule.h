@@ -1,10 +1,14 @@
-// The GPU's part of a plan: what the scheduler writes and the attention kernels read.
+// What a GPU adds to a plan: the scheduler writes it, and the attention kernels read it.
 //
-// A *unit* is one KV head of one sequence and up to tile_rows of its rows, where row = token * group_size +
-// head_in_group. Sequences of at most narrow_rows rows are *narrow*: bound by memory, and given to the decode
-// loop. The others are *wide*. Each kind has a queue of tickets. An Item is a whole unit, or a *split* of its
-// keys. A wide ticket is one item. A narrow ticket is a *share*: a run of key tiles that may cross units.
-// cuda/attention/runs.h says what a block-sparse pattern changes.
+//   unit     one KV head of one sequence, and up to tile_rows of its rows. The query heads of a group are
+//            packed into rows (PackGQA): row = token * group_size + head_in_group
+//   narrow   a sequence of at most narrow_rows rows: bound by memory, and given to the decode loop
+//   wide     any other sequence: bound by the tensor cores
+//   Item     a work item: a whole unit, or one split of its keys (split-KV)
+//   ticket   what a worker draws from its kind's queue: one wide item, or one share
+//   share    consecutive narrow key tiles, which may cross units (stream-K), as a chain of items
+//
+// runs.h says what a block-sparse pattern changes.
 //
 //   plan = rules/plan.h | Queue[2] | counters | Item[] | scheduler's workspace | partial results
 #pragma once
@@ -20,8 +24,8 @@ constexpr int kMergeFanIn = 16;  // splits that one warp merges at a time
 constexpr int kMaxShares = 511;  // and the most workers that a kernel may have
 
 // In invariant mode a result is defined as the left fold of its *segments*: the keys between two multiples of
-// this, each begun afresh (cuda/attention/fold.cuh). A split is then exactly one segment. Shorter ones would give a
-// lone decode more SMs, and cost prefill more folds.
+// this, each begun afresh (cuda/attention/fold.cuh). A split is then exactly one segment. Shorter ones would
+// give a lone decode more SMs, and cost prefill more folds.
 constexpr int kSegmentKeys = 2048;
 
 FDA_INLINE int count_segments(Range keys) {
@@ -74,16 +78,17 @@ struct alignas(16) Item {
   int first_slot;  // with slot_of(), where the splits keep their partial results
   int next;        // the share's next item, or -1
 
-  // In invariant mode there are no shares, and one worker runs the segments of an unsplit unit in turn.
-  // `next` is then the end of the unit's keys, or -1 in its last segment, and `split` is 0 in its first
-  // alone.
+  // Invariant mode has no shares, and one worker takes the segments of an unsplit unit in turn. There
+  //   split   is 0 in the first segment, and 1 in the others
+  //   next    is the end of the unit's keys, or -1 in the last segment
   FDA_INLINE void keep_segment(int begin, int unit_end) {
     split = begin > keys.begin;
     keys = {begin, least(unit_end, (begin & -kSegmentKeys) + kSegmentKeys)};
     next = keys.end < unit_end ? unit_end : -1;
   }
 
-  // A share has two slots: one for the split that it starts with, and one for a later split 0.
+  // Where a split keeps its partial result. Only a share's first and last items can be splits, so each share
+  // has two slots: the even one for a later split of a unit, and the odd one for a unit's split 0.
   FDA_INLINE int slot_of(int split_index) const {
     return first_slot + (kind == kWide ? split_index : 2 * split_index + (split_index == 0));
   }
@@ -99,8 +104,8 @@ struct alignas(16) Queue {
   unsigned drawn;
 };
 
-// Partial results are kept, counted and merged by *part*: a warp's rows of a wide item, one row of a narrow
-// one. A part is stored as [value][lane] float pairs: each lane's accumulators, then its RowStates.
+// Partial results are kept, counted and merged by *strip*: a warp's rows of a wide item, or one row of a
+// narrow one. A strip is stored as [value][lane] float pairs: each lane's accumulators, then its RowStates.
 FDA_INLINE constexpr int strip_pairs(Kind kind, int v_dim) {
   return kind == kWide ? v_dim / 4 + 2 : v_dim / 64 + 1;
 }
@@ -109,19 +114,19 @@ FDA_INLINE constexpr int strip_pairs(Kind kind, int v_dim) {
 struct alignas(8) ListEntry {
   int64_t narrow_start;  // cost of the narrow sequences before it
   int narrow_seq;
-  int narrow_slot,
-      narrow_ticket;  // its first of each for one head, in invariant mode; the slot is -1 if unsplit
+  // In invariant mode: its first slot (-1 if unsplit) and its first ticket, counted for one KV head.
+  int narrow_slot, narrow_ticket;
   int wide_seq, wide_length, wide_units;  // in the batch's order
   int sorted_seq, first_unit;             // longest first
 };
 
 struct Schedule {
   Queue* queues;
-  unsigned* counters[2];  // [slot][part]: splits that have arrived; they wrap to 0 like `drawn`
+  unsigned* counters[2];  // [slot][strip]: splits that have arrived; they wrap to 0 like `drawn`
   Item* items;
   ListEntry* lists;
-  float* partials[2];  // [slot][part]
-  float* totals;       // [worker][part], in invariant mode: the fold of an unsplit unit so far
+  float* partials[2];  // [slot][strip]
+  float* totals;       // [worker][strip], in invariant mode: the fold of an unsplit unit so far
   int num_counters;
   int64_t plan_bytes;
 
@@ -141,14 +146,14 @@ struct Schedule {
     plan_bytes = plan_common_bytes(shape);
     const Placer place = {plan, plan_bytes};
     const int wide_strips = max_wide_splits(tiling) * (tiling.tile_rows / kWarpRows);
-    // In invariant mode a narrow item runs as a wide one, and is one part of that kind.
+    // In invariant mode a narrow item runs as a wide one, and is one strip of that kind.
     const int narrow_strips =
         max_extra_tickets(shape, tiling) * (shape.invariant ? 1 : 2 * tiling.narrow_rows);
     const auto floats = [&](int64_t strips, Kind kind) {
       return strips * strip_pairs(kind, tiling.v_dim) * 64;
     };
-    // Each KV head of a sequence may end in a unit that is not full, and so may each head of one that goes by
-    // head.
+    // Each KV head of a sequence may end in a unit that is not full.
+    // So may each query head, where a pattern gives heads their own units.
     const int64_t full_units = int64_t(shape.tokens) * shape.q_heads / tiling.tile_rows,
                   seqs = least(shape.num_seqs, shape.tokens);
     const int64_t by_head = blocks.phases > 1 ? least(seqs, full_units / shape.kv_heads) : 0;

@@ -10,9 +10,9 @@
 namespace fda {
 
 constexpr int kMaxSplitUnits = 511;      // wide units that may be split
-constexpr int kSectionBytes = 16 << 20;  // an H100 keeps shared lines in both halves of its 50 MB
+constexpr int kSectionBytes = 16 << 20;  // an H100 keeps what all SMs read in both halves of its 50 MB
 
-// A place in the narrow queue, ordered as a number: the unit, and the tile within it.
+// A boundary between two shares, packed so that it orders as a number: a narrow unit, and a tile within it.
 using PackedBoundary = int64_t;
 FDA_INLINE PackedBoundary boundary_at(int unit, int tile) { return int64_t(unit) << 32 | tile; }
 FDA_INLINE int boundary_unit(PackedBoundary boundary) { return int(boundary >> 32); }
@@ -176,7 +176,7 @@ class Scheduler {
     });
   }
 
-  // Tries every number of split units.
+  // Tries splitting each prefix of the wide queue, and returns the choice that would finish first.
   FDA_INLINE Splitting choose_splitting(float soon_enough) {
     const int known = least(wide_.units, kMaxSplitUnits);
     const auto measure = [&](int i) -> UnitPrefix {
@@ -198,7 +198,8 @@ class Scheduler {
         [](int, Splitting, Splitting) {});
   }
 
-  // The split units' first splits come first, so that those who read the same keys run together.
+  // The first `split_tickets` tickets are splits. Every unit's split 0 comes first, then every split 1 and so
+  // on, so that items that read the same keys run together.
   FDA_INLINE void publish_wide(Places places, int split_tickets) {
     const UnitPrefix* prefixes = memory_.prefixes;
     team_.publish(places.tickets, [&](int ticket) {
@@ -270,7 +271,7 @@ class Scheduler {
     return boundary_at(unit + (2 * tile >= tiles), 0);
   }
 
-  // Fills memory_.cuts, and returns the number of shares that are not empty.
+  // Fills memory_.boundaries, and returns the number of shares that are not empty.
   FDA_INLINE int cut_into_shares(Sharing sharing, int units, int64_t total_cost) {
     const int shares = sharing.shares;
     if (shares == 0) return 0;
@@ -291,7 +292,7 @@ class Scheduler {
     return team_.scan(shares + 1, is_new, keep) - 1;
   }
 
-  // After the shares' first items come those that continue a share, one place for each unit.
+  // After the shares' first items come those that continue a share, with one place for each unit.
   FDA_INLINE void publish_narrow(Places places, int units, int shares) {
     const PackedBoundary* boundaries = memory_.boundaries;
     team_.publish(shares + units, [&](int i) {

@@ -35,7 +35,7 @@ struct Units {
     return (rows + tile_rows - 1) >> (tile_rows == 128 ? 7 : 6);
   }
 
-  // Whether a sequence's heads each have their own units, because shared ones would have more vertical runs.
+  // Whether a sequence's heads each have their own units, because packed ones would have more vertical runs.
   FDA_INLINE bool by_head(const Sequence& s) const {
     return blocks.phases > 1 && count_row_tiles(s.q_len * group_size) * int64_t(blocks.phases) >
                                     count_row_tiles(s.q_len) * group_size;
@@ -45,7 +45,7 @@ struct Units {
     return by_head(s) ? count_row_tiles(s.q_len) * group_size : count_row_tiles(s.q_len * group_size);
   }
 
-  // The keys that the tokens from `first` to `last` of a sequence visit, or under a pattern their line.
+  // The keys that the tokens from `first` to `last` of a sequence visit, or under a pattern their layout.
   FDA_INLINE Range keys_seen(const Sequence& s, int first, int last) const {
     if (!blocks) return keys_of_any(mask, s, first, last);
     return {0, RunLayout(blocks, mask, s, first, last, by_head(s), run_align).size()};
@@ -54,7 +54,7 @@ struct Units {
     return count_tiles(keys_seen(s, first, last));
   }
 
-  // Whether units differ in length by KV head. A pattern's lines cannot, nor can a sequence's segments.
+  // Whether units differ in length by KV head. They cannot under a pattern, nor if narrow and invariant.
   FDA_INLINE bool differ_by_head(Kind kind) const {
     return has_head_windows && !blocks && !(invariant && kind == kNarrow);
   }

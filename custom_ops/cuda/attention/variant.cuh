@@ -1,4 +1,4 @@
-// What a library's one attention kernel was compiled for: Variant in fd_attention/runtime/libraries.py.
+// What a library's one attention kernel was compiled for: Variant in fd_attention/operators/attention/.
 // The two head sizes are multiples of 64; smaller heads are padded with zeros as they are loaded.
 #pragma once
 
@@ -11,7 +11,7 @@ constexpr int kQkDim = FDA_QK_DIM, kVDim = FDA_V_DIM;
 constexpr Format kFormat = Format(FDA_FORMAT);
 constexpr bool kInvariant = FDA_INVARIANT;
 constexpr bool kAdjusts = FDA_ADJUSTS;  // a soft cap, ALiBi, or a mask that is not plain
-constexpr bool kSparse = FDA_BLOCKS;    // a block-sparse pattern
+constexpr bool kSparse = FDA_BLOCKS;    // a block-sparse pattern, which sink tokens use too
 
 constexpr bool kQuantised = kFormat != Format::kPlain, kByChannel = by_channel(kFormat),
                kByToken = by_token(kFormat);
@@ -22,7 +22,7 @@ constexpr int kCacheBits = kQuantised ? code_bits(kFormat) : 16;
 // cuda/attention/scales.cuh keeps queries and weights within its range.
 using Half = std::conditional_t<kQuantised, __half, Element>;
 
-constexpr int kNarrowRows =
-    kQkDim + kVDim <= 256 || kInvariant ? 16 : 8;  // their Q and O must fit the registers
+// A narrow item's Q and O must fit the registers.
+constexpr int kNarrowRows = kQkDim + kVDim <= 256 || kInvariant ? 16 : 8;
 
 }  // namespace fda

@@ -13,7 +13,7 @@ FDA_DEVICE float after_adjusting(const ScoreFactors& factors, int row) {
   return kAdjusts || kByToken ? 1.f : factors.of[row];
 }
 
-// Scales scores to exponents and caps them. A lane's two rows alternate in runs of kAlternation.
+// Scales scores to exponents and caps them. A lane's two rows alternate every kAlternation scores.
 template <int kAlternation, int kScores>
 FDA_DEVICE void scale_and_cap(const Params& p, const ScoreFactors& factors, float (&scores)[kScores]) {
   const float cap = p.soft_cap * kLog2E;
@@ -73,8 +73,7 @@ FDA_DEVICE void mask_scores(const Params& p, const Item& item, Range unmasked, i
                             float (&scores)[kScores]) {
   if (first_key >= unmasked.begin && first_key + 2 * kScores <= unmasked.end) return;
   const int lane = lane_id();
-  // One bit for each of the lane's columns in a row, set below `key`. Testing bits takes half the
-  // instructions.
+  // A bit for each of the lane's columns in a row, set below `key`. Testing bits halves the instructions.
   const auto columns_below = [&](int key) {
     const unsigned ahead = max(key - first_key - lane % 4 * 2, 0);
     return __funnelshift_lc(~0u, 0, ahead / 8 * 2 + min(ahead % 8, 2u));
@@ -116,6 +115,7 @@ FDA_DEVICE void pack_weights(const float (&weights)[kScores], uint32_t (&packed)
   for (int i = 0; i < kScores / 2; ++i) packed[i] = pack<Half>(weights[2 * i], weights[2 * i + 1]);
 }
 
+// The online softmax of a lane's two rows, with the lazy maximum of cuda/common/lazy_max.cuh.
 struct OnlineSoftmax {
   RowState rows[2] = {{-INFINITY, 0}, {-INFINITY, 0}};  // each lane sums its own columns until the end
   float carry[2];
@@ -174,8 +174,7 @@ struct OnlineSoftmax {
   FDA_DEVICE void weigh(float (&scores)[kScores], const ScoreFactors& factors, const float* v_inverse) {
     const int lane = kByToken ? lane_id() : 0;
     float base[2] = {exponent_base(rows[0].max), exponent_base(rows[1].max)};
-    // The neighbour has the same bases. Taking them from it keeps ptxas from moving a later run up to the
-    // first.
+    // The next lane has the same bases. Reading them from it stops ptxas from hoisting these exponentials.
     if (kBegin > 0) base[0] = __shfl_xor_sync(~0u, base[0], 1), base[1] = __shfl_xor_sync(~0u, base[1], 1);
 #pragma unroll
     for (int i = kBegin; i < kEnd; ++i) {
@@ -185,8 +184,8 @@ struct OnlineSoftmax {
     }
   }
 
-  // weigh() and pack_weights() without follow(), which leave the scores as they are for accept(). A row that
-  // has no maximum yet overflows.
+  // Speculates: weighs and packs under the old maxima, with no follow(), and leaves the scores for accept().
+  // A row that has no maximum yet overflows, which accept() sees in its sum.
   template <int kBegin, int kEnd, int kScores>
   FDA_DEVICE void try_weights(const float (&scores)[kScores], const ScoreFactors& factors, float (&sums)[2],
                               uint32_t* packed) const {
@@ -202,8 +201,8 @@ struct OnlineSoftmax {
     }
   }
 
-  // Keeps the tried weights if their sums show that fp16 holds them. Otherwise it moves the maxima and weighs
-  // anew.
+  // Keeps the tried weights if their sums show that fp16 holds them,
+  // or else moves the maxima and weighs anew.
   template <int kScores>
   FDA_DEVICE void accept(float (&scores)[kScores], const ScoreFactors& factors, const float (&sums)[2],
                          uint32_t (&packed)[kScores / 2], float (&out)[kVDim / 2]) {
@@ -236,7 +235,7 @@ FDA_DEVICE void sum_over_columns(RowState (&rows)[2]) {
   }
 }
 
-// Stores finished rows through the warp's own staging tile of kColumns, so that lanes write whole lines.
+// Stores finished rows through the warp's staging tile of kColumns, so that lanes write whole cache lines.
 template <int kColumns>
 FDA_DEVICE void store_rows(const Params& p, const Item& item, int first_row, const float (&out)[kVDim / 2],
                            const RowState (&rows)[2], uint32_t staging) {
@@ -287,7 +286,7 @@ FDA_DEVICE void store_rows(const Params& p, const Item& item, int first_row, con
   }
 }
 
-// Ends a warp's rows of an item that is no split, once their sums are whole.
+// Ends a warp's rows of an unsplit item, once their sums are whole.
 template <int kTileRows, int kStagedColumns>
 FDA_DEVICE void finish_unsplit(const Params& p, const Item& item, int first_row, float (&out)[kVDim / 2],
                                RowState (&rows)[2], uint32_t staging) {

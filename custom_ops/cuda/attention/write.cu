@@ -153,8 +153,8 @@ FDA_DEVICE void store_codes(Format format, const Pages& cache, const TokenSlot& 
     reinterpret_cast<uint64_t*>(row)[threadIdx.x] = codes;
 }
 
-// Without kFused there is no Q and no prologue. kGeneral adds all that needs_general() names, which costs
-// registers.
+// Without kFused there is no Q and no prologue.
+// kGeneral adds all that needs_general() names, which costs registers.
 template <class T, bool kFused, bool kGeneral>
 __global__ void __launch_bounds__(kThreads, kGeneral ? 2 : 3)
     write_kernel(const __grid_constant__ WriteArgs args) {

@@ -124,8 +124,8 @@ FDA_DEVICE void load_bytes(uint32_t to, const void* from, int bytes, Barrier& la
       : "memory");
 }
 
-// A wgmma operand in a swizzled tile (cuda/common/ptx.cuh) of kRows rows, or in tiles of 8 rows that lie
-// kEightRowsBytes apart.
+// A wgmma operand in a swizzled tile (cuda/common/ptx.cuh) of kRows rows,
+// or in tiles of 8 rows that lie kEightRowsBytes apart.
 template <int kRows, int kEightRowsBytes = 1024>
 class Operand {
  public:

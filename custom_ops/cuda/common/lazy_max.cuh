@@ -7,8 +7,8 @@
 namespace fda {
 
 // A row's `max` is set kHeadroom below its largest exponent, which keeps small fp16 weights from underflow.
-// It stays until an exponent exceeds it by kMaxLag, so after the first tiles the output is almost never
-// rescaled.
+// It stays until an exponent exceeds it by kMaxLag,
+// so after the first tiles the output is almost never rescaled.
 template <class T>
 constexpr float kHeadroom = kIsHalf<T> ? 6 : 0;
 template <class T>

@@ -11,7 +11,7 @@ namespace {
 
 constexpr int kThreads = 512;
 constexpr int kSlotsInFlight = 4;
-constexpr int kScheduleTeams = 32;  // half for each queue; each repeats its decisions and writes a part of it
+constexpr int kScheduleTeams = 32;  // half for each queue; all decide alike, and each writes some items
 // Longer lists live in the plan, which leaves room for one team only.
 constexpr int kMostSharedSeqs = 1279;
 constexpr int kStaticSharedBytes = kKiB;  // room for check_sequence()'s own array

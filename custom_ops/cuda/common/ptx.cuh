@@ -14,8 +14,8 @@ namespace fda {
 template <class T>
 constexpr bool kIsHalf = std::is_same_v<T, __half>;
 
-// Opaque, or every address that derives from it would be computed once for the whole kernel and hold a
-// register.
+// Opaque, or the compiler would compute every address that derives from it once,
+// and hold each in a register for the whole kernel.
 FDA_DEVICE uint32_t thread_id() {
   uint32_t thread = threadIdx.x;
   asm volatile("" : "+r"(thread));
@@ -112,8 +112,7 @@ FDA_DEVICE uint4 load_shared(uint32_t from) {
   return v;
 }
 
-// Stores a 16 x 16 block in the layout of an mma A operand to chunks `chunk` and `chunk` + 1 of a 16-row
-// tile.
+// Stores a 16 x 16 block, laid out as an mma A operand, to chunks `chunk` and `chunk` + 1 of a 16-row tile.
 FDA_DEVICE void store_block(uint32_t tile, int lane, int chunk, const uint32_t (&r)[4]) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(

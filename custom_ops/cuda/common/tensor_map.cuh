@@ -7,8 +7,8 @@
 
 namespace fda {
 
-// A tensor of 16-bit values, which land as the tiles of cuda/common/ptx.cuh, or else of bytes, which land as they
-// are. The strides are those of the outer axes, in bytes.
+// A tensor of 16-bit values, which land as the tiles of cuda/common/ptx.cuh, or else of bytes, which land as
+// they are. The strides are those of the outer axes, in bytes.
 inline CUtensorMap tensor_map(void* data, bool halves, const cuuint64_t (&sizes)[4],
                               const cuuint64_t (&strides)[3], const cuuint32_t (&box)[4]) {
   static const auto encode = [] {

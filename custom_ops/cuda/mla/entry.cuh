@@ -1,5 +1,4 @@
-// An MLA attention library's entry points. The file that includes this defines the two functions that they
-// call.
+// An MLA attention library's entry points. The including file defines the two functions that they call.
 #pragma once
 
 #include "cuda/common/team.cuh"

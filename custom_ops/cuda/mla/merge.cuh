@@ -1,4 +1,4 @@
-// Follows the attention kernel: merges the splits of split units, and answers padding with zeros. One worker
+// Follows the attention kernel: merges each unit's splits, and answers padding with zeros. One worker
 // would take longer to read all splits of a row tile than the step takes, so this is a launch of its own.
 #pragma once
 
@@ -42,8 +42,7 @@ struct MergedChunk {
   }
 };
 
-// A warp takes `chunks` chunks of a row, and where those are fewer than its lanes, these share out the
-// splits.
+// A warp takes `chunks` chunks of a row. With fewer chunks than lanes, the lanes also divide the splits.
 FDA_DEVICE void merge_chunks(const Params& p, int gang, const Merge& merge, int row, int first_chunk,
                              int chunks_log2) {
   const int lane = lane_id(), chunks = 1 << chunks_log2, chunk = first_chunk + (lane & (chunks - 1));

@@ -1,5 +1,5 @@
-// Mask, softmax and output for 16 rows of an item, in the accumulator layout that mma and wgmma share: value
-// i of a lane is row lane / 4 + 8 * (i / 2 % 2), column 8 * (i / 4) + 2 * (lane % 4) + i % 2.
+// Mask, online softmax and output for 16 rows of an item, in the accumulator layout that mma and wgmma share:
+// value i of a lane is row lane / 4 + 8 * (i / 2 % 2), column 8 * (i / 4) + 2 * (lane % 4) + i % 2.
 #pragma once
 
 #include "cuda/common/lazy_max.cuh"
@@ -114,7 +114,7 @@ FDA_DEVICE uint32_t finish_pair(float low, float high, float factor) {
   return pack<T>(fmaf(low, factor, 0.f), fmaf(high, factor, 0.f));
 }
 
-// Stores a warp's columns from `first_column`, which begins a part, to the output or to a split.
+// Stores a warp's columns from `first_column`, which begins a quarter, to the output or to a split.
 // Writer::write<T>(out, factors, rows_left, address) rounds them, and stores a lane's row r at address(r) if
 // 8 * r is below rows_left.
 template <class Writer, int kValues>

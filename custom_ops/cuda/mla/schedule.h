@@ -1,8 +1,14 @@
-// Shares out MLA attention. A row is token * heads + head, and a worker takes kTileRows of them at a time.
+// Schedules MLA attention. A row is token * heads + head, and a worker takes kTileRows of them at a time.
 //
-// A unit is a run of rows that see the same list of entries: a sequence's keys, or a token's indices. A gang
-// of workers runs a unit's row tiles side by side, so that they find each other's keys in L2. The units are
-// laid end to end and cut into one share for each gang, which therefore leaves at most two splits to merge.
+//   unit    consecutive rows that see the same list of entries: a sequence's keys, or a token's indices
+//   gang    workers that run a unit's row tiles side by side, so that they find each other's keys in L2
+//   share   a gang's work. The units' key tiles are laid end to end and cut into one for each gang (stream-K)
+//
+// Only a share's two ends can fall inside a unit, so each gang has two slots for partial results:
+//
+//   units    |   A   |          B          |  C  |
+//   shares   |  gang 0   | gang 1 |    gang 2    |
+//   B's splits       | 0 |   1    |   2    |        0 is in gang 0's second slot, 1 and 2 in first slots
 #pragma once
 
 #include <climits>
@@ -32,11 +38,11 @@ struct Boundary {
 struct alignas(16) Share {
   Boundary begin, end;
   int first_row;   // within each unit
-  int split_rows;  // where its rows of a first split go, and kTileRows * gang further on those of a last one
-  int gang;
+  int split_rows;  // its rows in the gang's first slot; the second is kTileRows * gang rows further on
+  int gang;        // its size, in workers
 };
 
-// Its first split is the last one of a gang, and the others are the first ones of the gangs after that.
+// A unit that is split between num_splits consecutive gangs, from first_gang on. The diagram has the slots.
 struct alignas(16) Merge {
   int first_row, rows, first_gang, num_splits;
 
@@ -45,7 +51,7 @@ struct alignas(16) Merge {
   }
 };
 
-// A split's row is finished as if it were whole, and kept in fp16 with a scale for each of its parts.
+// A split's row is finished as if it were whole, and kept in fp16 with a scale for each quarter of it.
 constexpr int kQuarterColumns = 128, kQuarters = kLatentDim / kQuarterColumns;
 struct alignas(8) QuarterNote {
   float lse, scale;  // in base 2
@@ -115,7 +121,7 @@ FDA_INLINE Item next_item(const MlaArgs& args, const Schedule& schedule, const S
 template <class Team>
 class Scheduler {
  public:
-  // Units stay whole, or the shares are equal, or no gang has two units.
+  // kWhole splits no unit, kEqual makes the shares equal, and kApart gives no gang two units.
   enum Policy { kWhole, kEqual, kApart, kPolicies };
   struct Memory {
     Boundary boundaries[kPolicies][kMostWorkers + 1];

@@ -13,8 +13,8 @@ constexpr bool kQuantised = kFormat != LatentFormat::kPlain, kTiled = kFormat ==
 constexpr int kTokenBytes = kTiled ? sizeof(TiledLatent) : kQuantised ? kMlaDim : 2 * kMlaDim;
 constexpr int kWarpRows = 16;
 
-// Moved into the low bits of Element's exponent, a code is short of its value by kCodeDivisor. So that a scale
-// has room beside that, latents are computed with in units of kLatentDivisor, and queries are multiplied by it.
+// A code shifted into the low bits of Element's exponent is its value over kCodeDivisor. A scale times that
+// factor could overflow, so the kernels work on latents over kLatentDivisor, and multiply the queries by it.
 constexpr float kCodeDivisor = kIsHalf<Element> ? 0x1p8f : 0x1p120f;
 constexpr float kLatentDivisor = kQuantised && !kIsHalf<Element> ? 0x1p56f : 1;
 constexpr float kCodeFactor = kCodeDivisor / kLatentDivisor;
@@ -47,8 +47,7 @@ FDA_DEVICE uint32_t shift_codes(uint32_t codes) {
   return kIsHalf<Element> ? extended << 7 & 0xbf80bf80 : extended << 4 & 0x87f087f0;
 }
 
-// Multiplies a pair by two floats. Each is taken as a sum of two Elements, so that the result is rounded
-// once.
+// Multiplies a pair by two floats. Each is taken as a sum of two Elements, so the result is rounded once.
 class PairFactor {
  public:
   FDA_DEVICE PairFactor(float first, float second) : high_(pack<Element>(first, second)) {

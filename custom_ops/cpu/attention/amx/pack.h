@@ -39,8 +39,8 @@ FDA_HOT void pack_columns(const BFloat16* const* rows, int c, int dim, Square& t
 }
 
 // Row `pair` of right-hand sides whose columns are channels, two for each span of them. The cheap way to
-// interleave two keys deals their channels to the two four at a time, which unpack_channels() undoes once, in
-// the result.
+// interleave two keys deals their channels to the two four at a time,
+// which unpack_channels() undoes once, in the result.
 FDA_HOT void pack_pair(const BFloat16* const* rows, int pair, int dim, Square (*to)[2]) {
   const BFloat16 *even = rows[2 * pair], *odd = rows[2 * pair + 1];
   for (int c = 0; c < dim; c += kSpan, ++to) {

@@ -99,7 +99,7 @@ class Prefill {
 
   Range rows_of(int panel) const { return {panel * 2 * height_, std::min((panel + 1) * 2 * height_, rows_)}; }
 
-  // The block's runs of kSpan keys that some row of the panel sees. None for a panel that does not exist.
+  // The block's spans of kSpan keys that some row of the panel sees. None for a panel that does not exist.
   Range spans(int panel) const {
     if (panel < 0 || panel >= panels_) return {};
     const Range rows = rows_of(panel);

@@ -1,7 +1,8 @@
 // Paged attention for sm_90a: prefill and decode in one persistent launch, one CTA on each SM.
-// Items:  from the plan (cuda/attention/schedule.h). Wide ones run on wgmma, 64 rows to a warpgroup; narrow ones on
-//         mma.sync, 16 keys to a warp. Both read the same rings, which never drain between items.
-// Roles:  warpgroup 0 produces (producer.cuh); 1 and 2 consume (consumer.cuh); 3 widens codes (widener.cuh).
+// Items:  from the plan (cuda/attention/schedule.h). Wide ones run on wgmma, 64 rows to a warpgroup; narrow
+//         ones on mma.sync, 16 keys to a warp. Both read the same rings, which never drain between items.
+// Roles:  warpgroup 0 produces (producer.cuh), 1 and 2 consume in ping-pong (consumer.cuh),
+//         and 3 widens a quantised cache's codes (widener.cuh).
 // Budget: at head size 128, Q 32 + K 3 x 32 + V 2 x 32 + sums 34 KB; Q 32 + S 64 + P 32 + O 64 registers.
 // Sync:   each ring in shared.cuh has a `full` barrier from its producer warp and an `empty` one from every
 //         warp that reads it. ticket_wanted goes from the K loader to the warp that draws.

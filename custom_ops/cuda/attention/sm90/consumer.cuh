@@ -45,7 +45,7 @@ class Consumer {
   FDA_DEVICE uint32_t staging() const { return shared_address(shared_.staging[warp_]); }
   FDA_DEVICE static void sync_consumers() { barrier_sync(kConsumersBarrier, kConsumerThreads); }
 
-  // The warpgroups take turns to issue their products, so that one's softmax runs under the other's wgmma.
+  // Ping-pong: the warpgroups take turns to issue products, so one's softmax runs under the other's wgmma.
   FDA_DEVICE void take_turn() const { barrier_sync(kPingPongBarriers + warpgroup(), kConsumerThreads); }
   FDA_DEVICE void pass_turn() const { barrier_arrive(kPingPongBarriers + 1 - warpgroup(), kConsumerThreads); }
 
@@ -249,8 +249,8 @@ class Consumer {
     const float* v_inverse = take_scores<kInner>(loop, r, scores);
     const bool moved = r.softmax.follow(scores, r.factors.or_plain(p_));
     // P V still reads the registers that the weights go to. These exponentials fill the time until it
-    // retires, and the others hide the packing. The barrier wait ends the basic block, or ptxas would hoist
-    // the wgmma one.
+    // retires, and the others hide the packing. The wait on a barrier ends the basic block, without which
+    // ptxas would hoist the wait for wgmma above the exponentials.
     r.softmax.weigh<0, kEarly>(scores, r.factors.or_plain(p_), v_inverse);
     pin(scores);
     kInner ? shared_.k_ring.wait_full(k_at_) : shared_.v_ring.wait_full(v_at_);
@@ -264,8 +264,8 @@ class Consumer {
     r.accumulate = true;
   }
 
-  // An inner step with no search for the maxima, whose instructions the wideners need. Its K is waited for as
-  // late as may be, since they can start on it only two tiles before.
+  // An inner step that speculates on the old maxima, and so leaves issue slots to the wideners. It waits for
+  // K as late as it can, since they can start on a tile only two tiles ahead.
   FDA_DEVICE void trying_step(TileLoop& loop, WideRegisters& r) {
     constexpr int kScores = kTileKeys / 2;
     float scores[kScores] = {}, sums[2];
@@ -293,7 +293,7 @@ class Consumer {
   }
 
   // Runs wide items back to back. An item's last P V hides the fetching of the next one's Q, and that one's
-  // first Q K hides a part of the output's way to memory.
+  // first Q K hides some of the output's stores.
   FDA_DEVICE void run_wide() {
     WideRegisters r = {};  // left undefined, the accumulators would stay allocated during narrow items too
     TileLoop loop = loop_at(item_at_);

@@ -49,7 +49,7 @@ FDA_DEVICE void draw_items(const Params& p, Shared& shared) {
     wait_for_earlier();
     word = draw();
   }
-  int segment = 0;  // the first key of one, or of a run, that continues the item in `word`
+  int segment = 0;  // where the item in `word` goes on: the first key of its next segment or run
   for (uint32_t draws = 0;;) {
     shared.item_ring.wait_empty(at);
     Item& item = shared.items[at.stage];
@@ -62,7 +62,7 @@ FDA_DEVICE void draw_items(const Params& p, Shared& shared) {
       segment = uniform(takes ? keep_run<kTileKeys>(p, item, max(segment, item.keys.begin)) : 0);
       __syncwarp();
     }
-    // Or ptxas would keep its multiples in registers that keep_run() needs.
+    // The shuffle hides `lane` from ptxas, which would keep its multiples in registers that keep_run() needs.
     const int own = kSparse ? __shfl_sync(~0u, lane, lane) : lane;
     const int key = (item.keys.begin & -kTileKeys) + (own << box_keys_log2(p));
     const int page =
@@ -81,8 +81,8 @@ FDA_DEVICE void draw_items(const Params& p, Shared& shared) {
       at.advance();
       continue;
     }
-    if (item.next < 0)
-      shared.ticket_wanted.wait(draws++ % 2);  // by then the K loader has waited for the earlier kernel
+    // The K loader asks for a ticket only after it has waited for the earlier kernel.
+    if (item.next < 0) shared.ticket_wanted.wait(draws++ % 2);
     segment = item.next < 0 ? 0 : !kSparse ? item.keys.end : kInvariant ? segment : 0;
     word = item.next < 0 ? draw() : kInvariant ? word : item_word(item.next);
     at.advance();
@@ -119,7 +119,7 @@ FDA_DEVICE void load_tiles(const Params& p, const CUtensorMap& map, Shared& shar
     const bool narrow = uniform(item.kind) == kNarrow;
     const uint64_t policy = l2_policy(narrow);  // a narrow item's keys are read once
     int key = uniform(item.keys.begin) & -kTileKeys;
-    // Were every SM to ask for a whole ring at once, its first tile would land as late as its last.
+    // The first tiles are asked for one by one: in a burst from every SM, the first would land with the last.
     const int paced_end = first && !narrow ? key + To::kCount * kLoadKeys : 0;
     int page = shared.first_pages[item_at.stage][lane_id()];
     const int draw_key =

@@ -15,8 +15,7 @@ constexpr int kProducerRegisters = kQuantised ? 32 : 40;
 constexpr int kWidenerRegisters = kQuantised ? 32 : 0;
 constexpr int kConsumerRegisters = (kAllRegisters - kProducerRegisters - kWidenerRegisters) / 16 * 8;
 constexpr int kTileRows = kConsumerWarps * kWarpRows;
-// S, P and O must fit the registers, with room to adjust scores, and the codes must find room beside the
-// tiles.
+// S, P and O must fit the registers with room to adjust scores, and the codes must fit beside the tiles.
 constexpr int kTileKeysLog2 = kVDim <= 128 && kQkDim <= (kQuantised ? 128 : 192) && !kAdjusts ? 7 : 6,
               kTileKeys = 1 << kTileKeysLog2;
 // The keys that TMA brings under one barrier. Codes of 8 bits come by half tiles, as there is room for three.
@@ -121,7 +120,7 @@ FDA_DEVICE Buffers<kStages, kBytes> buffers(Ring<kStages>& ring, char (&data)[kS
   return {ring, data};
 }
 
-// As they are stored, which may take half the room.
+// A load's scales by token, in the cache's own dtype: 16-bit ones fill half of each array.
 struct alignas(16) RawScales {
   float k[kByToken ? kLoadKeys : 1], v[kByToken ? kLoadKeys : 1];
 };
@@ -153,8 +152,8 @@ struct Shared {
   };
   Item items[kItemStages];
   TileLoop loops[kItemStages][2];
-  int first_pages[kItemStages]
-                 [32];  // of the item's first boxes, so that its loads start with no further miss
+  // Of the item's first boxes, so that its loads start with no further miss.
+  int first_pages[kItemStages][32];
   Ring<kItemStages> item_ring;
   Ring<1> q_ring;
   Ring<kKStages> k_ring;
@@ -179,7 +178,8 @@ struct Shared {
 constexpr int kSharedBytes = align_up(sizeof(Shared), 128) + (kQuantised ? sizeof(CodeBuffers) : 0);
 static_assert(kSharedBytes <= kSm90SharedBytes);
 
-// TMA copies a *box* of keys at a time: the most that divides a page, kLoadKeys and a pattern's block.
+// TMA copies a *box* of keys at a time: the largest power of two that divides a page and kLoadKeys,
+// and under a pattern its block.
 FDA_INLINE int box_keys_log2(const Params& p) {
   return least(p.shape.page_step_log2, kSparse ? least(p.blocks.size_log2, +kLoadKeysLog2) : kLoadKeysLog2);
 }
@@ -187,8 +187,8 @@ FDA_DEVICE int align_up_to_box(const Params& p, int key) { return -(-key & -(1 <
 
 // In invariant mode every item takes the wide loop, so that decode and prefill do the same arithmetic.
 FDA_DEVICE bool runs_narrow(const Item& item) { return !kInvariant && item.kind == kNarrow; }
-// A narrow item's last box is loaded so much earlier that it ends with the keys, which saves reading the rest
-// of its page. It then starts with zeros, or with keys that an earlier box had, which a pattern may hide.
+// A narrow item's last box is moved back to end at its last key, which saves reading the rest of the page.
+// The box then starts with zeros, or with keys that an earlier box had, which a pattern may hide.
 constexpr bool kMovesLastBox = !kQuantised && !kSparse;
 
 }  // namespace fda

@@ -14,8 +14,7 @@ FDA_DEVICE void pass_scales(const Params& p, RawScales& raw, int first_key, Toke
   to.set_v(first_key + row, load_float<Element>({raw.v, p.value_cache.scales.read.dtype}, row));
 }
 
-// A warp widens its share of a load. A lane keeps one chunk of channels, and a *pass* is the rows of one
-// store.
+// A warp widens its keys of a load. A lane keeps one chunk of channels; a *pass* is the rows of one store.
 template <bool kIsK>
 class LoadWidener {
   static constexpr int kDim = kIsK ? kQkDim : kVDim, kRowBytes = kDim * kCacheBits / 8;

@@ -1,6 +1,6 @@
 // The indexer's scratch, and the kernel that lays a step out in it once for all its layers.
 // Group:  a few consecutive tokens of a sequence, each with more than top_k keys, which are scored together.
-// Round:  consecutive groups whose scores fit one of kBuffers buffers. A step that fits all is one round.
+// Round:  consecutive groups whose scores fit one of kBuffers buffers, or a whole step that fits them all.
 // Cost:   counts tiles of keys, and kStartCost more for each group. CTAs take equal shares of a round's.
 #pragma once
 
@@ -12,7 +12,7 @@
 namespace fda::indexer {
 
 constexpr int kTileKeys = 64, kStartCost = 4;
-constexpr int kLag = 2, kBuffers = 2 * kLag;  // a round's keys are chosen while the kLag-th next is scored
+constexpr int kLag = 2, kBuffers = 2 * kLag;  // round r's keys are chosen while round r + kLag is scored
 constexpr int64_t kBufferScores = 12 << 20;
 
 struct Group {

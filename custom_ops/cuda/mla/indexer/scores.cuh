@@ -93,9 +93,9 @@ class KeyStream {
     const IndexPages& cache = args_.index_cache;
     const uint32_t offset = args_.shape.offset_of(key_), to = held(codes_in_ + stage_row() * kIndexDim);
     const uint8_t* from = cache_ + __shfl_sync(~0u, page_, turn) * uint64_t(cache.page_bytes);
-    // Four rows further on, the swizzle differs by 64 bytes. codes_in_ is one chunk off, so that every
-    // address ends in an XOR: CUDA 13's ptxas misencodes a copy with a cache hint and a uniform term in its
-    // address.
+    // Four rows further on, the swizzle differs by 64 bytes.
+    // codes_in_ is one chunk off, so that every address ends in an XOR:
+    // CUDA 13's ptxas misencodes a copy with a cache hint and a uniform term in its address.
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       copy_if(key_ < end_, (to ^ (i % 2 ? 80 : 16)) + i * 512, from + offset * kIndexDim + i * 512, policy_);

@@ -1,10 +1,10 @@
-// The lightning indexer's two kernels, for either family's Cores (scores.cuh). See
-// docs/contributing/indexer.md. Scores: persistent CTAs of one warpgroup, a few to an SM, so that one's sums
-// overlap another's products. Choice: a CTA for each token. With more than kLag rounds, the scoring kernel
-// chooses for the earlier ones. Sync:   a share of round w waits for all shares of round w - kLag, which have
-// scored the rows that it chooses
-//         from, and have chosen from the buffer that it fills. Shares are then drawn in order, so each waits
-//         only for CTAs that are running. The second kernel zeroes the counters for the next call.
+// The lightning indexer's two kernels, for either family's Cores (scores.cuh).
+// Scores: persistent CTAs of one warpgroup, a few to an SM, so that one's sums overlap another's products.
+// Choice: a CTA for each token. With more than kLag rounds, the scoring kernel chooses for the earlier ones.
+// Sync:   a share of round r waits for all shares of round r - kLag, which have scored the rows that it
+//         chooses from, and have chosen from the buffer that it fills. Shares are drawn in order, so each
+//         waits only for CTAs that are running. The second kernel zeroes the counters for the next call.
+// docs/contributing/indexer.md has the design.
 #pragma once
 
 #include "cuda/mla/indexer/scores.cuh"

@@ -1,6 +1,6 @@
 // A CTA's exact choice of a row's highest ranks (rules/mla.h), in the order of their positions.
-// A histogram of the ranks' next 12 bits narrows the range that holds the threshold. Once what lies in and above
-// that range fits shared memory, it is listed there, so most rows are read twice.
+// A histogram of the ranks' next 12 bits narrows the range that holds the threshold. Once what lies in and
+// above that range fits shared memory, it is listed there, so most rows are read twice.
 #pragma once
 
 #include "cuda/common/ptx.cuh"

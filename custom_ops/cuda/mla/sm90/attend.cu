@@ -1,9 +1,8 @@
 // MLA attention for sm_90a, dense or over indices: one persistent CTA on each SM, with 64 rows at a time.
 // Roles:  warpgroup 0 scores and weighs (scorer.cuh). 1 and 2 each sum half of the values (summer.cuh), and
 //         between their products they load and widen (loader.cuh): no registers are left for a fourth.
-// Budget: Q takes 128 of the scorer's registers and the output 128 of each summer's. That leaves shared
-// memory
-//         to three tiles of 72 KB, and its bandwidth to reading them.
+// Budget: Q takes 128 of the scorer's registers, and the output 128 of each summer's.
+//         That leaves shared memory to three tiles of 72 KB, and its bandwidth to reading them.
 // Sync:   a stage goes from the summers to the scorer by `loaded`, and back by `weighed`.
 #include "cuda/common/tensor_map.cuh"
 #include "cuda/mla/entry.cuh"
@@ -47,8 +46,8 @@ CUtensorMap map_cache(const Params& p) {
                     {cuuint64_t(cache.token_bytes), 128, page_bytes}, {64, kGroupRows, kRopeBlock + 1, 1});
 }
 
-// Where a unit is unlikely to have more rows than the narrow kernel takes at once. An invariant row keeps its
-// kernel.
+// The narrow kernel serves a quantised cache whose units are unlikely to have more than its 16 rows.
+// In invariant mode the choice may not depend on the batch.
 bool is_narrow(const MlaArgs& args) {
   const Shape& shape = args.shape;
   if (!kQuantised || args.indices) return kQuantised && shape.q_heads <= kWarpRows;

@@ -52,12 +52,12 @@ class Loader {
     if (!has_keys_ && tiles_left_) finder_.start(p_, item(), group_);
   }
 
-  // Between two refills: finishes the first, which came at the end of `cursor`.
+  // Between two refills: finishes the earlier one, which began once the stage at `cursor` had been used.
   FDA_DEVICE void widen(Cursor cursor) {
     if (kQuantised) publish<0>(cursor, has_keys_);
   }
 
-  // Codes are wanted soon after they are asked for, so L2 gets them a turn earlier.
+  // Codes are wanted soon after they are asked for, so L2 gets them a stage earlier.
   FDA_DEVICE void prefetch() {
     if (!kQuantised || !leads_gang_ || tiles_left_ == 0 || finder_.live_bits() != 0xff) return;
 #pragma unroll
@@ -102,7 +102,7 @@ class Loader {
     __syncwarp();
   }
 
-  // What was copied when `cursor` was over.
+  // Widens what refilled the stage at `cursor`, and hands it to the scorer.
   template <int kLaterCopies>
   FDA_DEVICE void publish(Cursor cursor, bool has_keys) {
     Note& note = shared_.notes[cursor.stage];

@@ -1,5 +1,4 @@
-// The shared memory of the MLA attention kernel: one ring, through which an item's Q and then its key tiles
-// pass.
+// The MLA attention kernel's shared memory: one ring, through which pass an item's Q and then its key tiles.
 #pragma once
 
 #include "cuda/common/hopper.cuh"
@@ -29,7 +28,7 @@ struct Shared {
 
 using TileOperand = Operand<kGroupRows, kGroupBytes>;
 
-// A place in the ring.
+// A position in the ring.
 struct Cursor {
   int stage = 0;
   uint32_t parity = 0;

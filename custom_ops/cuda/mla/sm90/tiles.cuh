@@ -6,8 +6,8 @@
 
 namespace fda::mla {
 
-// Each group of 8 keys or queries is a tile of cuda/common/ptx.cuh: 8 blocks of 64 latent columns, then the rotary
-// one.
+// A group of 8 keys or queries is a swizzled tile (cuda/common/ptx.cuh) of nine blocks:
+// 8 of 64 latent columns, and then the rotary one.
 constexpr int kGroupRows = 8, kGroups = kTileKeys / kGroupRows, kRopeBlock = kLatentDim / 64;
 constexpr int kBlockBytes = kGroupRows * 128, kGroupBytes = (kRopeBlock + 1) * kBlockBytes;
 
@@ -72,8 +72,8 @@ FDA_DEVICE uint4 widen(const PairFactor& factor, uint32_t a, uint32_t b) {
           factor(shift_codes<2, 3>(b))};
 }
 
-// In place, once the warp's copies have landed. Any codes give finite values, so a key that is not live needs
-// only scales of 0.
+// In place, once the warp's copies have landed.
+// Any codes give finite values, so a key that is not live needs only scales of 0.
 FDA_DEVICE void widen_keys(uint32_t group) {
   struct ScaledCodes {  // a lane's 16 of the 128 codes that share scale i / 2, of a key of round i % 2
     uint4 codes;
@@ -93,7 +93,7 @@ FDA_DEVICE void widen_keys(uint32_t group) {
                    : "memory");
     return own;
   };
-  // Runs 4 and 6 are stored over the codes of keys 0 to 3 and 4 to 7. Read ahead in this order, none is lost.
+  // Results 4 and 6 overwrite the codes of keys 0 to 3 and 4 to 7. This order reads those codes before that.
   constexpr int kOrder[] = {0, 1, 2, 3, 4, 6, 5, 7}, kAhead = kIsHalf<Element> ? 1 : 2;  // as registers allow
   ScaledCodes loaded[8];
 #pragma unroll

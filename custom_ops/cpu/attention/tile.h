@@ -1,5 +1,5 @@
 // What both attention kernels work on. A sequence's rows for the heads that are packed together, which share
-// a KV head, are numbered token * heads + head_among_them, and a tile is a run of them.
+// a KV head, are numbered token * heads + head_among_them, and a tile is a range of them.
 #pragma once
 
 #include <algorithm>

@@ -21,7 +21,7 @@ constexpr int kTileRows = 64, kTileKeys = 64;
 constexpr int kMostWorkers = 320, kLargestGang = 4;
 // In the time of a key tile: starting a unit, storing a split, and merging at all.
 constexpr int kStartCost = 1, kSplitCost = 2, kMergeCost = 3;
-constexpr int kMinSplitTiles = 2;  // tiles
+constexpr int kMinSplitTiles = 2;
 
 struct alignas(16) Unit {
   int64_t start;  // the cost of all before it

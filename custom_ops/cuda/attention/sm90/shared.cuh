@@ -9,7 +9,7 @@ namespace fda {
 constexpr int kConsumerWarps = 8, kConsumerThreads = 32 * kConsumerWarps;
 constexpr int kWidenerWarps = 2;  // for each of K and V
 constexpr int kThreads = kConsumerThreads + (kQuantised ? 256 : 128);
-// Registers for one thread of each warpgroup. Together they have an SM's 64K over a warpgroup's 128 threads.
+// An SM has 64K registers and a warpgroup 128 threads, so the counts for a thread of each add up to 512.
 constexpr int kAllRegisters = 512;
 constexpr int kProducerRegisters = kQuantised ? 32 : 40;
 constexpr int kWidenerRegisters = kQuantised ? 32 : 0;
@@ -37,7 +37,7 @@ constexpr int kKCodeBytes = kLoadKeys * kQkDim * kCacheBits / 8,
 constexpr int kNarrowWarps = kTileKeys / 16;
 
 // Shared memory is dealt out in this order: the small arrays, Q, the sums or the staging buffers, and then as
-// many stages of K, V and codes as fit. The assertion on kSharedBytes holds these allowances to the structs.
+// many stages of K, V and codes as fit. The assertion on kSharedBytes checks that the whole does.
 struct Budget {
   static constexpr int kItems = kKiB;                           // Shared's items, loops and first_pages
   static constexpr int kBarriers = 256;                         // of Shared's rings

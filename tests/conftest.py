@@ -10,7 +10,9 @@ from devices import available_devices
 from fd_attention.commands.target import find_targets
 from fd_attention.runtime import faults, frameworks
 
-pytest.register_assert_rewrite("cases", "latent_runner", "runner")
+pytest.register_assert_rewrite(
+    "assertions", "cases", "harness", "latent_runner", "latents", "packed", "runner"
+)
 DEVICES = available_devices()
 
 

@@ -8,7 +8,7 @@ import subprocess
 import sys
 
 import pytest
-from cases import SMALL_STEP
+from steps import SMALL_STEP
 
 from fd_attention.__main__ import main
 from fd_attention.runtime import compile_cache

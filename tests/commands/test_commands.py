@@ -6,8 +6,8 @@ import re
 import shlex
 
 import pytest
-from cases import SMALL_STEP
 from deepseek import record_kernels
+from steps import SMALL_STEP
 
 import fd_attention as fda
 from fd_attention.__main__ import main

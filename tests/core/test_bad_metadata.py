@@ -3,9 +3,13 @@
 import numpy as np
 import pytest
 import reference
-from cases import CALLER, Case, Step, assert_output, assert_same_bits, batch_of, random_offsets, random_trees
+from assertions import assert_output, assert_same_bits
+from cases import Case
 from devices import BF16
+from harness import CALLER, batch_of
+from masks import random_offsets, random_trees
 from runner import Runner, rope_table
+from steps import Step
 
 import fd_attention as fda
 from fd_attention.core.batch import Batch
@@ -144,7 +148,7 @@ def assert_refused(device, case, t, seq, phrase, batch=None, launch=None):
         batch.check()
     if not device.is_gpu:
         case.step.refused.update(range(len(case.step.lengths)))
-        case.verify_caches(device, t)
+        case.dense.verify_write(device, t)
 
 
 @pytest.mark.parametrize("format", ["fp8_by_token", "int4"])
@@ -285,7 +289,7 @@ def test_garbage_metadata_is_reported_and_stays_in_bounds(device, seed):
     t = case.upload(device)
     garbage = np.array([-(2**31), -1, 0, 1, 5, 19, 20, 56, 57, 130, 2**30, 2**31 - 1], np.int32)
     for name in ("cu_seqlens_q", "kv_lens", "block_tables"):
-        array = case.arrays()[name]
+        array = case.arrays[name]
         array = np.where(rng.random(array.shape) < 0.4, rng.choice(garbage, array.shape), array)
         if name == "cu_seqlens_q":
             array[-1] = 57  # at least one fault

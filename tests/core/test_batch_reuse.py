@@ -4,8 +4,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from cases import Case, Step, assert_same_bits, batch_of
+from assertions import assert_same_bits
+from cases import Case
+from harness import batch_of
 from latents import LatentCase
+from steps import Step
 
 import fd_attention as fda
 from fd_attention.core.plan import Plan
@@ -31,7 +34,7 @@ def test_mla_follows_them_too(device):
     batch = batch_of(t)
     first.launch(t, batch)
     second.load_into(device, t)
-    second.verify(device, *map(device.numpy, second.launch(t, batch)))
+    second.verify(device, t, second.launch(t, batch))
 
 
 @pytest.mark.parametrize("same_cache", [True, False])

@@ -7,10 +7,11 @@ from types import SimpleNamespace
 import deepseek
 import numpy as np
 import pytest
-from cases import Step, random_sinks
 from devices import FP32
 from latent_runner import DenseRunner
+from masks import random_sinks
 from runner import Runner, random_norm
+from steps import Step
 
 import fd_attention as fda
 from fd_attention.layers.blocksparse import LocalStridedBlockSparseAttnImpl

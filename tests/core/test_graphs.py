@@ -5,17 +5,12 @@ On the CPU a replay is another call with the same Batch or ForwardMeta, which mu
 
 import numpy as np
 import pytest
-from cases import (
-    Case,
-    Step,
-    alibi_slopes,
-    assert_same_bits,
-    batch_of,
-    random_offsets,
-    random_sinks,
-    random_trees,
-)
+from assertions import assert_same_bits
+from cases import Case
+from harness import batch_of
+from masks import alibi_slopes, random_offsets, random_sinks, random_trees
 from runner import Runner, random_cache, random_int32_input, random_norm, random_output, rope_table
+from steps import Step
 
 EMPTY = (0, 0)
 # The first step of each is captured, and the rest are replayed.

@@ -10,9 +10,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from cases import Case, Step
+from cases import Case
 from devices import BF16, FP32, available_devices
 from paths import ROOT, SUPPORT
+from steps import Step
 
 import fd_attention as fda
 

@@ -5,13 +5,16 @@ from types import SimpleNamespace
 import ml_dtypes
 import numpy as np
 import pytest
-from cases import Step, assert_same_bits, rounding
+from assertions import assert_same_bits, rounding
 from deepseek import (
+    CONFIGS,
     DENSE,
     HIDDEN,
     PAGE,
     SPARSE,
     TOP_K,
+    WEIGHTS,
+    build,
     exact_latents,
     exact_output,
     make_layer,
@@ -27,6 +30,7 @@ from deepseek import (
 from devices import BF16, FP16
 from latents import FORMATS, FP8_SCALE, decode_latents
 from quantisation import FP8, to_fp8
+from steps import Step
 
 import fd_attention as fda
 from fd_attention.layers.deepseek import forms, layer, storage
@@ -34,15 +38,7 @@ from fd_attention.operators.attention.kernels import Variant
 from fd_attention.operators.mla.kernels import LatentVariant
 
 TOLERANCE = 2e-5  # of a row's norm, in float32
-CONFIGS = {"dense": DENSE, "sparse": SPARSE}
-WEIGHTS = {name: random_weights(config) for name, config in CONFIGS.items()}
 kinds = pytest.mark.parametrize("kind", CONFIGS)
-
-
-def build(device, kind, weights=None, top_k=TOP_K, **options):
-    buffer = device.tensor(np.full((700, top_k), 7777, np.int32)) if kind == "sparse" else None
-    config = CONFIGS[kind] | ({"index_topk": top_k} if kind == "sparse" else {})
-    return make_layer(device, config, weights or WEIGHTS[kind], buffer=buffer, **options)
 
 
 def errors(result, inputs, weights, latents=None):

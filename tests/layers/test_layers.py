@@ -8,9 +8,11 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from cases import DECODES, MIXED, Step, alibi_slopes, assert_same_bits, random_sinks
+from assertions import assert_same_bits
+from cases import POSITIONS, LayerCase, assert_no_fault, make_layer
 from devices import BF16, FP16
-from layer_cases import POSITIONS, LayerCase, assert_no_fault, make_layer
+from masks import alibi_slopes, random_sinks
+from steps import DECODES, MIXED, Step
 
 import fd_attention as fda
 from fd_attention.core.plan import Plan
@@ -47,13 +49,6 @@ def plans(monkeypatch):
     return made
 
 
-def assert_untouched(device, case, t):
-    for now, before in zip(case.stored(device, t), case.caches, strict=True):
-        assert_same_bits(now.data, before.data)
-        if case.format == "fp8_by_token":
-            assert_same_bits(now.scale, before.scale)
-
-
 @pytest.mark.parametrize("name", OPTIONS)
 def test_prompts_decodes_and_drafts_match_the_reference(device, name):
     LayerCase(Step(MIXED, 16, tokens=125), **OPTIONS[name]).check(device)
@@ -87,7 +82,7 @@ def test_slots_decide_where_tokens_go_and_a_negative_one_stores_nothing(device):
     case.call(case.layer(device, t), t)
     for cache, x in zip(case.caches, (case.k, case.v), strict=True):
         cache.store([spare, spare], [5, 2], x[[0, 2]])
-    assert_untouched(device, case, t)
+    case.assert_untouched(device, t)
 
 
 def test_every_form_of_the_arguments_gives_the_same_bits(device):
@@ -116,7 +111,7 @@ def test_every_form_of_the_arguments_gives_the_same_bits(device):
 
     listed = case.layer(device, t, alibi_slopes=alibi_slopes(8).tolist(), attn_type="decoder")
     assert_same_bits(device.numpy(case.call(listed, t, kv_cache=both)), want)
-    assert_same_bits(device.numpy(both), np.stack([cache.data for cache in case.stored(device, t)]))
+    assert_same_bits(device.numpy(both), np.stack([cache.data for cache in case.dense.stored(device, t)]))
 
 
 @pytest.mark.parametrize("source", ["default", "cache", "layer"])
@@ -158,7 +153,7 @@ def test_a_sharing_layer_attends_to_its_targets_cache_and_writes_nothing(device,
         ]
     first.verify(device, t, out)
     for out in shared:
-        second.verify_output(device, first.stored(device, t), out)
+        second.dense.verify_output(device, first.dense.stored(device, t), out)
 
 
 @pytest.mark.parametrize("given", ["passed", "context"])
@@ -200,7 +195,7 @@ def test_a_dummy_run_gives_zeros_and_needs_no_cache(device, flagged):
         assert_same_bits(device.numpy(layer(None, t.q, t.k, t.v)), zeros)
         assert case.call(layer, t, attn_metadata=None, output=output) is output
     assert_same_bits(device.numpy(output), zeros)
-    assert_untouched(device, case, t)
+    case.assert_untouched(device, t)
 
 
 def test_a_dummy_run_does_not_zero_its_own_query(device):
@@ -347,7 +342,7 @@ def test_a_bad_slot_or_position_is_refused_and_harms_no_neighbour(device, field,
     with pytest.raises(ValueError, match=refusal):
         case.call(layer, t)  # on a GPU, this one reports the step before
     if not device.is_gpu:
-        assert_untouched(device, case, t)
+        case.assert_untouched(device, t)
 
 
 def test_too_few_slots_are_refused(cpu):
@@ -356,7 +351,7 @@ def test_too_few_slots_are_refused(cpu):
     t = case.upload(cpu)
     with pytest.raises(ValueError, match=r"sequence 3 .* rows past the end"):
         case.call(case.layer(cpu, t), t)
-    assert_untouched(cpu, case, t)
+    case.assert_untouched(cpu, t)
 
 
 @pytest.mark.parametrize(
@@ -422,7 +417,7 @@ def test_forward_refuses_and_writes_nothing(cpu, changes, error, message):
     t = case.upload(cpu)
     with pytest.raises(error, match=f"PagedAttention: .*{message}"):
         case.call(case.layer(cpu, t), t, **changes(t))
-    assert_untouched(cpu, case, t)
+    case.assert_untouched(cpu, t)
 
 
 @pytest.mark.parametrize(("format", "claimed"), [("plain", "fp8"), ("fp8", "bf16")])
@@ -440,7 +435,7 @@ def test_scales_by_token_on_one_side_only_are_refused(cpu, side):
     scales = (t.k_scale, 0.5) if side else (0.5, t.v_scale)
     with pytest.raises(ValueError, match="k_scale and v_scale must both be"):
         case.call(case.layer(cpu, t), t, kv_cache=(t.key_cache, t.value_cache, *scales))
-    assert_untouched(cpu, case, t)
+    case.assert_untouched(cpu, t)
 
 
 def test_a_sharing_layer_refuses_scales_of_its_own(cpu):

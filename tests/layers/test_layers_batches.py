@@ -2,9 +2,11 @@
 
 import numpy as np
 import pytest
-from cases import MIXED, Step, assert_same_bits, offsets_of, random_forests, tree_of
+from assertions import assert_same_bits
+from cases import LayerCase, assert_no_fault, make_layer
 from devices import BF16
-from layer_cases import LayerCase, assert_no_fault, make_layer
+from masks import offsets_of, random_forests, tree_of
+from steps import MIXED, Step
 
 import fd_attention as fda
 

@@ -4,14 +4,12 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from cases import DECODES
-from deepseek import random_inputs
-from layer_cases import LayerCase
+from cases import LayerCase
+from deepseek import build, random_inputs
+from steps import DECODES
 
 import fd_attention as fda
 from fd_attention.runtime import frameworks
-
-from .test_deepseek import build
 
 each_dummy_run = pytest.mark.parametrize("metadata", [None, SimpleNamespace(is_dummy_run=True)])
 

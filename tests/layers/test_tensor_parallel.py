@@ -66,10 +66,12 @@ def run_rank():
     import numpy as np
     import paddle
     import paddle.distributed as dist
-    from cases import MIXED, assert_same_bits, random_sinks
+    from assertions import assert_same_bits
     from devices import BF16, FP32, PaddleDevice
+    from masks import random_sinks
     from runner import Runner, random_bias, random_cache
     from signalling import prefills
+    from steps import MIXED
 
     import fd_attention as fda
 

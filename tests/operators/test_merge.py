@@ -2,17 +2,11 @@
 
 import numpy as np
 import pytest
-from cases import (
-    FLOAT32_ARITHMETIC,
-    Case,
-    Step,
-    assert_lse,
-    assert_output,
-    offsets_of,
-    random_sinks,
-    rounding,
-)
+from assertions import FLOAT32_ARITHMETIC, assert_lse, assert_output, rounding
+from cases import Case
 from devices import BF16, FP16, FP32
+from masks import offsets_of, random_sinks
+from steps import Step
 
 import fd_attention as fda
 
@@ -49,7 +43,7 @@ def test_parts_of_the_keys_merge_into_the_whole(device):
         ranges = device.tensor(offsets_of(step, lambda i, _, a=start, b=end: (a, np.minimum(i + 1, b))))
         parts.append(case.attend(t, batch, key_ranges=ranges, sinks=sinks))
     out, lse = map(device.numpy, fda.merge_states(*zip(*parts, strict=True)))
-    want = case.expected(device, case.verify_caches(device, t))
+    want = case.dense.expected(device, case.dense.verify_write(device, t))
     assert_output(out, want, step, roundings=2)  # the parts are rounded too
     assert_lse(lse, want, step)
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from cases import assert_same_bits
+from assertions import assert_same_bits
 
 paddle = pytest.importorskip("paddle")
 

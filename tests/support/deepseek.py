@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import numpy as np
 import reference
-from cases import Step
 from latents import cos_sin_table, turned
+from steps import Step
 
 import fd_attention as fda
 from fd_attention.core.operator import forget_checks
@@ -162,3 +162,13 @@ def pretend_to_capture(monkeypatch):
     """From here on every batch says that a CUDA graph is being captured."""
     monkeypatch.setattr(fda.Batch, "_context", lambda _: -1)
     monkeypatch.setattr(FaultFlag, "keep_for_replays", lambda _: None)
+
+
+CONFIGS = {"dense": DENSE, "sparse": SPARSE}
+WEIGHTS = {name: random_weights(config) for name, config in CONFIGS.items()}
+
+
+def build(device, kind, weights=None, top_k=TOP_K, **options):
+    buffer = device.tensor(np.full((700, top_k), 7777, np.int32)) if kind == "sparse" else None
+    config = CONFIGS[kind] | ({"index_topk": top_k} if kind == "sparse" else {})
+    return make_layer(device, config, weights or WEIGHTS[kind], buffer=buffer, **options)

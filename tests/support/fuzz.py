@@ -12,9 +12,12 @@ from collections import Counter
 
 import numpy as np
 import reference
-from cases import CALLER, Step, assert_output, assert_same_bits, random_offsets, random_trees
+from assertions import assert_output, assert_same_bits
 from devices import FP16, FP32, Device
+from harness import CALLER
 from latents import FORMATS, IndexCase, LatentCase, blank_latents, encode_latents
+from masks import random_offsets, random_trees
+from steps import Step
 
 import fd_attention as fda
 from fd_attention.core.batch import Batch

@@ -4,10 +4,11 @@ from types import SimpleNamespace
 
 import numpy as np
 import reference
-from cases import Step, assert_output, assert_same_bits
+from assertions import assert_output, assert_same_bits
 from devices import BF16
-from latents import SCALE, LatentCase, decode_latents, encode_latents, random_indices
-from runner import ForwardMeta, ForwardMode, make_config
+from latents import SCALE, LatentCase, decode_latents, encode_latents, fastdeploy_indices, random_indices
+from runner import ForwardMeta, ForwardMode, Resident, make_config, meta_arrays
+from steps import Step
 
 import fd_attention as fda
 
@@ -30,36 +31,28 @@ def make_latent_config(page_size=64, dtype="bfloat16", **settings):
     return config
 
 
-class _Runner:
+class _Runner(Resident):
     """Each layer is a LatentCase, whose cache holds what the step should leave in it."""
 
     def __init__(self, device, step, heads=8, dtype=BF16, **settings):
-        self.step = step = step if isinstance(step, Step) else Step(step)
-        self.device, self.heads, self.dtype = device, heads, dtype
+        step, self.heads, self.dtype = Step.of(step), heads, dtype
         self.config = make_latent_config(step.page_size, dtype.name, **settings)
         self.backend = self.kind(self.config, kv_num_heads=heads, num_heads=heads, head_dim=56)
         self.layers = [SimpleNamespace(layer_id=i, sliding_window=0, out_scale=-1) for i in range(LAYERS)]
-        self.cases, self.before, caches = [], [], []
+        self.cases, before = [], {}
         rng, (rows, _, *slots) = np.random.default_rng(5), step.new_tokens()
-        for _ in self.layers:
+        for i in range(LAYERS):
             case = LatentCase(step, heads, self.format, dtype)
-            case.q, case.new = (
-                step.random_rows(rng, (heads, 576), dtype),
-                step.random_rows(rng, (576,), dtype),
-            )
-            self.before.append(case.cache.copy())
+            case.q, case.new = (step.random_rows(rng, shape, dtype) for shape in [(heads, 576), (576,)])
+            before[f"cache{i}"] = case.cache[:, None].copy()
             case.cache[tuple(slots)] = encode_latents(self.format, case.new[rows], dtype)
             self.cases.append(case)
-            caches += [device.tensor(self.before[-1][:, None]), *[None] * (self.format != "plain")]
-        lengths = {"seq_lens_encoder": step.prompt, "seq_lens_decoder": step.cached}
-        lengths |= {"seq_lens_this_time": step.new, "block_tables": step.block_tables}
-        lengths |= {
-            "cu_seqlens_q": step.cu_seqlens_q,
-            "cu_seqlens_k": np.cumsum([0, *step.kv_lens], dtype="i4"),
-        }
+        lengths = meta_arrays(step) | {"cu_seqlens_k": np.cumsum([0, *step.kv_lens], dtype="i4")}
+        self.settle(device, step, lengths | before)
+        index_cache = [None] * (self.format != "plain")
         self.meta = ForwardMeta(
-            **{name: device.tensor(array) for name, array in lengths.items()}, caches=caches,
-            forward_mode=ForwardMode.MIXED,
+            **{name: self.tensors[name] for name in lengths}, forward_mode=ForwardMode.MIXED,
+            caches=[cache for name in before for cache in (self.tensors[name], *index_cache)],
             max_len_tensor_cpu=device.tensor(np.zeros(9, np.int32), host=True),
         )  # fmt: skip
 
@@ -67,11 +60,11 @@ class _Runner:
         new = self.cases[i].new[rows]
         return q, k, v, None, new[:, :512], new[:, None, 512:]
 
-    def upload(self, arrays):
+    def tensors_of(self, arrays):
         return [None if array is None else self.device.tensor(array) for array in arrays]
 
     def call(self, i, q, k, v, meta=None, rows=slice(None)):
-        tensors = self.upload(self.arguments(i, q, k, v, rows))
+        tensors = self.tensors_of(self.arguments(i, q, k, v, rows))
         return self.device.numpy(self.backend.forward(*tensors, self.layers[i], meta or self.meta))
 
     def caches(self):
@@ -85,10 +78,6 @@ class _Runner:
         for got, case in zip(self.caches(), self.cases, strict=True):
             assert_same_bits(got, case.cache, "the cache")
         return outs
-
-    def assert_untouched(self):
-        for got, before in zip(self.caches(), self.before, strict=True):
-            assert_same_bits(got, before, "the cache")
 
 
 class DenseRunner(_Runner):
@@ -164,14 +153,7 @@ class SparseRunner(_Runner):
             case.indices[0] = -1
 
     def selection(self, i):
-        """As the model's indexer gives it: rows of the step for a prompt, and else slots."""
-        step, indices = self.step, self.cases[i].indices.copy()
-        for seq in step.live():
-            own = indices[step.rows(seq)]
-            pages, offsets = step.slots(seq, own)
-            places = own + step.cu_seqlens_q[seq] if step.prompt[seq] else pages * step.page_size + offsets
-            own[own >= 0] = places[own >= 0]
-        return indices[:, None]
+        return fastdeploy_indices(self.cases[i])[:, None]
 
     def decode_inputs(self, i):
         return self.cases[i].q, self.cases[i].new[:, None], self.selection(i)
@@ -181,4 +163,4 @@ class SparseRunner(_Runner):
         return self.call(i, q, k, own if selection is None else selection)
 
     def check_layer(self, i):
-        return self.cases[i].verify(self.device, self.attend(i))[0]
+        return self.cases[i].verify_output(self.device, self.attend(i))[0]

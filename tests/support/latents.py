@@ -1,14 +1,15 @@
 """MLA's caches, maths and indexer in NumPy, sharing no code with the product, and steps to test them with."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import reference
-from cases import Step, assert_lse, assert_output, batch_of, rounding
+from assertions import assert_lse, assert_output, rounding
 from devices import BF16, FP32
+from harness import CALLER, Harness, batch_of
 from quantisation import FP8, FP8_VALUES, to_fp8
+from steps import Step
 
 import fd_attention as fda
+from fd_attention.operators.mla import operators
 
 FORMATS = ("plain", "fp8", "fp8_ds_mla")
 SCALE = 0.1352338  # DeepSeek-V3's
@@ -68,10 +69,6 @@ def turned(x, positions, cos_sin, neox):
     return reference.rope(x.astype(np.float64), positions, table, neox)
 
 
-def batch_for(device, step):
-    return fda.Batch(*(device.tensor(x) for x in (step.cu_seqlens_q, step.kv_lens, step.block_tables)))
-
-
 def random_indices(step, top_k, seed=0):
     """In no order, with -1 anywhere and with repeats. Padding rows have garbage."""
     rng, indices = np.random.default_rng(seed), np.full((step.tokens, top_k), 2**31 - 1, np.int32)
@@ -81,18 +78,34 @@ def random_indices(step, top_k, seed=0):
     return indices
 
 
+def fastdeploy_indices(case):
+    """As the model's indexer gives them: rows of the step for a prompt, and else slots."""
+    step, indices = case.step, case.indices.copy()
+    for seq in step.live():
+        own = case.indices[step.rows(seq)]
+        pages, offsets = step.slots(seq, own)
+        named = own + step.cu_seqlens_q[seq] if step.prompt[seq] else pages * step.page_size + offsets
+        indices[step.rows(seq)] = np.where(own < 0, -1, named)
+    return indices
+
+
+def positions_of(device, case, indices, batch):
+    tensors = map(device.tensor, (case.q, indices, case.cache))
+    return device.numpy(operators.positions_of(CALLER, *tensors, batch))
+
+
 def finest_dtype(device):
     return BF16 if device.is_gpu else FP32
 
 
-class LatentCase:
+class LatentCase(Harness):
     """One step's queries, over a cache that holds its keys already and NaN everywhere else.
 
     `size` multiplies the keys and divides q.
     """
 
     def __init__(self, step, heads=16, format="plain", dtype=BF16, top_k=None, size=1):
-        self.step = step = step if isinstance(step, Step) else Step(step)
+        self.step = step = Step.of(step)
         self.format, self.k_scale, rng = format, FP8_SCALE * size, np.random.default_rng(step.seed)
         self.q = (step.random_rows(rng, (heads, 576), FP32) / np.float32(size)).astype(dtype)
         self.cache = blank_latents(format, step.num_pages, step.page_size, dtype)
@@ -110,17 +123,10 @@ class LatentCase:
     def keys(self, seq):
         return decode_latents(self.format, self.cache[self.slots(seq)], self.k_scale)
 
+    @property
     def arrays(self):
-        arrays = {name: getattr(self.step, name) for name in ("cu_seqlens_q", "kv_lens", "block_tables")}
-        arrays |= {"q": self.q, "cache": self.cache}
+        arrays = super().arrays | {"q": self.q, "cache": self.cache}
         return arrays if self.indices is None else arrays | {"indices": self.indices}
-
-    def upload(self, device):
-        return SimpleNamespace(**{name: device.tensor(array) for name, array in self.arrays().items()})
-
-    def load_into(self, device, tensors):
-        for name, array in self.arrays().items():
-            device.assign(getattr(tensors, name), array)
 
     def launch(self, t, batch, **options):
         """Returns tensors (out, lse)."""
@@ -129,13 +135,6 @@ class LatentCase:
         return fda.mla_attention(
             t.q, t.cache, batch, scale=SCALE, indices=indices, return_lse=True, **options
         )
-
-    def run(self, device, **options):
-        tensors = self.upload(device)
-        batch = batch_of(tensors)
-        results = [device.numpy(result) for result in self.launch(tensors, batch, **options)]
-        batch.check()
-        return results
 
     def expected(self, key_rounding=0):
         step, want = self.step, reference.empty(*self.q.shape[:2], 512)
@@ -155,7 +154,7 @@ class LatentCase:
                     whole[own_rows] = piece
         return want
 
-    def verify(self, device, out, lse=None):
+    def verify_output(self, device, out, lse=None):
         """A GPU rounds each code of fp8_ds_mla times its scale to the model's dtype, as key and as value."""
         __tracebackhide__ = True
         rounds = device.is_gpu and self.format == "fp8_ds_mla"
@@ -166,21 +165,18 @@ class LatentCase:
         assert_output(out, want, self.step, roundings=1 + rounds)
         return out, lse
 
-    def check(self, device, **options):
+    def verify(self, device, t, results):
         __tracebackhide__ = True
-        return self.verify(device, *self.run(device, **options))
+        return self.verify_output(device, *map(device.numpy, results))
 
 
-class IndexCase:
+class IndexCase(Harness):
     """One step's index queries, over a cache that holds its keys already and NaN everywhere else."""
 
     def __init__(self, step, heads=64, dtype=BF16):
-        self.step = step = step if isinstance(step, Step) else Step(step)
+        self.step = step = Step.of(step)
         rng = np.random.default_rng(step.seed)
-        self.q, self.weights = (
-            step.random_rows(rng, (heads, 128), dtype),
-            step.random_rows(rng, (heads,), dtype),
-        )
+        self.q, self.weights = (step.random_rows(rng, shape, dtype) for shape in [(heads, 128), (heads,)])
         self.cache = np.full((step.num_pages, step.page_size, 132), 0xFF, np.uint8)
         for seq in step.live():
             sizes = rng.uniform(0.5, 2, (step.kv_lens[seq], 1))  # so that scales differ
@@ -191,9 +187,16 @@ class IndexCase:
         for view, part in zip(index_views(self.cache), quantise_index(keys), strict=True):
             view[slots] = part
 
+    @property
+    def arrays(self):
+        return super().arrays | {"q": self.q, "weights": self.weights, "cache": self.cache}
+
+    def launch(self, t, batch, top_k, **options):
+        return fda.select_top_k(t.q, t.weights, t.cache, batch, top_k=top_k, **options)
+
     def run(self, device, top_k, **options):
-        tensors = map(device.tensor, (self.q, self.weights, self.cache))
-        return device.numpy(fda.select_top_k(*tensors, batch_for(device, self.step), top_k=top_k, **options))
+        t = self.upload(device)
+        return device.numpy(self.launch(t, batch_of(t), top_k, **options))
 
     def assert_best(self, chosen, q=None):
         """Each row has its best keys, but for swaps among scores that float32 cannot tell apart."""

@@ -24,6 +24,10 @@ class Cache:
     write: np.ndarray | None = None  # multiplies what is written; without it, that is divided by the scale
     zero: np.ndarray | None = None
 
+    @property
+    def is_by_token(self):
+        return self.format == "fp8_by_token"
+
     def _by_head(self, name):
         """As float32 that broadcasts over [..., kv_heads, dim]."""
         x = np.asarray(1 if getattr(self, name) is None else getattr(self, name), np.float32)
@@ -44,7 +48,7 @@ class Cache:
         """[pages, kv_heads, page_size, dim]: exactly what the cache stands for."""
         if self.format == "plain":
             return self.data
-        values, by_token = self.numbers(), self.format == "fp8_by_token"
+        values, by_token = self.numbers(), self.is_by_token
         if self.zero is not None:
             values -= self._by_head("zero")[:, None].astype(np.float64)
         scale = self.scale[..., None] if by_token else np.atleast_2d(self._by_head("scale"))[:, None]
@@ -64,7 +68,7 @@ class Cache:
             if self.format.startswith("fp8"):
                 if self.write is not None:
                     return to_fp8(x * self._by_head("write")).view(self.data.dtype)
-                by_token = self.format == "fp8_by_token"
+                by_token = self.is_by_token
                 scale = token_scales.astype(np.float32)[..., None] if by_token else self._by_head("scale")
                 return to_fp8(x / np.maximum(scale, np.float32(1e-12))).view(self.data.dtype)
             if self.write is None:
@@ -78,15 +82,13 @@ class Cache:
 
     def store(self, pages, offsets, x):
         token_scales = None
-        if self.format == "fp8_by_token":
+        if self.is_by_token:
             self.scale[pages, :, offsets] = token_scales = self.token_scales(x)
         self.data[pages, :, offsets] = self.encode(x, token_scales)
 
     def holding(self, data, scale=None):
         """The same format with other contents. `scale` counts only if it is by token."""
-        return dataclasses.replace(
-            self, data=data, scale=scale if self.format == "fp8_by_token" else self.scale
-        )
+        return dataclasses.replace(self, data=data, scale=scale if self.is_by_token else self.scale)
 
     def copy(self):
         return self.holding(self.data.copy(), np.copy(self.scale))

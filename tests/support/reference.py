@@ -188,3 +188,13 @@ def rope(x, positions, table, neox):
 
 def rms_norm(x, weight, eps):
     return x * weight / np.sqrt(np.square(x).mean(-1, keepdims=True) + eps)
+
+
+def prologue(x, turns, neox, weight, eps, norm_first):
+    """q or k after RoPE and the norm, either of which may be None. `turns` is [cos and sin, tokens, n]."""
+    x, weight = x.astype(np.float64), None if weight is None else weight.astype(np.float64)
+    if weight is not None and norm_first:
+        x = rms_norm(x, weight, eps)
+    if turns is not None:
+        x = rope(x, np.arange(len(x)), turns[:, None, :, None], neox)
+    return x if weight is None or norm_first else rms_norm(x, weight, eps)

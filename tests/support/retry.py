@@ -8,12 +8,12 @@ import sys
 
 import numpy as np
 import pytest
-from cases import MIXED, Case, Step, batch_of
+from cases import Case
 from devices import available_devices
-from latents import IndexCase, LatentCase, batch_for
+from harness import batch_of
+from latents import IndexCase, LatentCase
 from signalling import LAYERS, Instance, prefills
-
-import fd_attention as fda
+from steps import MIXED, Step
 
 failures = []
 
@@ -38,13 +38,13 @@ def mla(gpu):
     for heads in (16, 128):
         case = LatentCase([(3000, 1), (0, 9)], heads)
         t = case.upload(gpu)
-        case.verify(gpu, *map(gpu.numpy, retried(case.launch, t, batch_of(t))))
+        case.verify(gpu, t, retried(case.launch, t, batch_of(t)))
 
 
 def indexer(gpu):
     case = IndexCase([(3000, 1), (100, 9)])
-    tensors = map(gpu.tensor, (case.q, case.weights, case.cache))
-    chosen = retried(fda.select_top_k, *tensors, batch_for(gpu, case.step), top_k=64)
+    t = case.upload(gpu)
+    chosen = retried(case.launch, t, batch_of(t), top_k=64)
     assert np.array_equal(gpu.numpy(chosen), case.run(gpu, 64))
 
 

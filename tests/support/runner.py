@@ -1,25 +1,18 @@
 """Drives FlashAttentionBackend as FastDeploy's model runner does, from buffers that outlive the steps."""
 
 import enum
-import functools
+import inspect
 import os
 from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
 import reference
-from cases import (
-    FLOAT32_ARITHMETIC,
-    Step,
-    assert_output,
-    assert_quantised_output,
-    assert_same_bits,
-    assert_written,
-    blank_cache,
-    key_rounding,
-)
-from devices import BF16, FP32
+from assertions import assert_same_bits
+from devices import BF16, FP16, FP32
+from harness import Dense, Harness
 from quantisation import FP8, Output
+from steps import Step, blank_cache
 
 import fd_attention as fda
 
@@ -36,7 +29,15 @@ FORMATS = {
 }
 _SCALES = {"write": "scale", "scale": "out_scale", "zero": "zp"}  # a Cache's fields as a layer's attributes
 _ROLES = ("key", "value", "key_scale", "value_scale")
-
+# An op's arguments as a layer's attributes, where the names differ.
+_ATTRIBUTES = {
+    "cache_quant_type": "cache_quant_type_str", "out_linear_in_scale": "out_scale",
+    "k_quant_scale": "cache_k_scale", "cache_k_quant_scales": "cache_k_scale",
+    "v_quant_scale": "cache_v_scale", "cache_v_quant_scales": "cache_v_scale",
+    "k_dequant_scale": "cache_k_out_scale", "cache_k_dequant_scales": "cache_k_out_scale",
+    "v_dequant_scale": "cache_v_out_scale", "cache_v_dequant_scales": "cache_v_out_scale",
+    "mask_offset": "attn_mask_offsets", "qkv": "qkv0", "key_cache": "key0", "value_cache": "value0",
+}  # fmt: skip
 
 ForwardMode = enum.IntEnum("ForwardMode", "EXTEND DECODE MIXED NATIVE")  # as FastDeploy's
 
@@ -118,7 +119,30 @@ def random_output(kind, heads, dim, dtype=BF16):
     }
 
 
-class Runner:
+def meta_arrays(step):
+    arrays = (step.prompt, step.cached, step.new, step.cu_seqlens_q, step.block_tables)
+    return dict(zip(_META_TENSORS, arrays, strict=True))
+
+
+class Resident(Harness):
+    """A step that stays on one device, as a model runner's buffers do. `tensors` has them by name."""
+
+    arrays = None  # a dict that a test may edit
+
+    def settle(self, device, step, arrays):
+        self.device, self.step, self.arrays = device, step, arrays
+        self.tensors = vars(self.upload(device))
+
+    @property
+    def t(self):
+        return SimpleNamespace(**self.tensors)
+
+    def assert_untouched(self):
+        __tracebackhide__ = True
+        super().assert_untouched(self.device, self.t)
+
+
+class Runner(Resident):
     """A model of a few layers, each given as a dict of its attributes.
 
     `rope` is a table or None. By default it turns whole heads and ends at the step's last position. One of
@@ -131,18 +155,14 @@ class Runner:
         self, device, step, layers=({},), heads=(8, 2), dim=128, dtype=BF16, causal=True, rope=..., *,
         tree=None, offsets=None, invariant=False, route=None, model_type="main", model=None,
     ):  # fmt: skip
-        step = step if isinstance(step, Step) else Step(step)
+        step = Step.of(step)
         self.device, self.heads, self.dim, self.dtype, self.causal = device, heads, dim, dtype, causal
         self.rope = rope_table(step.kv_lens.max(initial=1), dim // 2) if rope is ... else rope
         self.rotary_embs = self._tensor(self.rope)
         self.config = make_config(dim, step.page_size, causal, dtype.name, model_type)
         vars(self.config.model_config).update(model or {})
-        self.v_dim, self.windows, self.sink_keys, self.full_heads = (
-            (model or {}).get("v_head_dim", dim),
-            {},
-            0,
-            0,
-        )
+        self.v_dim = (model or {}).get("v_head_dim", dim)
+        self.windows, self.sink_keys, self.full_heads = {}, 0, 0
         self.norm_first, self._may_expire = False, not model
         self.config.enable_rope_3d_runtime = np.ndim(self.rope) == 6
         with mock.patch.dict(os.environ, {"FD_DETERMINISTIC_MODE": "1"} if invariant else {}):
@@ -163,8 +183,7 @@ class Runner:
         ]
         masks = zip(_MASKS, (tree, offsets if offsets is None else offsets.reshape(-1)), strict=True)
         self.masks = {name: mask for name, mask in masks if mask is not None}
-        self.step, self.arrays = step, self.make_arrays(step)
-        self.tensors = {name: device.tensor(array) for name, array in self.arrays.items()}
+        self.settle(device, step, self.make_arrays(step))
         self.meta = self.new_meta()
 
     def _tensor(self, value):
@@ -187,24 +206,20 @@ class Runner:
         return cache
 
     def make_arrays(self, step):
-        rng = np.random.default_rng(step.seed)
-        metadata = (step.prompt, step.cached, step.new, step.cu_seqlens_q, step.block_tables)
-        arrays = dict(zip(_META_TENSORS, metadata, strict=True)) | self.masks
+        rng, arrays = np.random.default_rng(step.seed), meta_arrays(step) | self.masks
         width = sum(self.heads) * self.dim + self.heads[1] * self.v_dim
         for i, options in enumerate(self.options):
             if (scale := options.get("qkv_scale")) is None:
                 arrays[f"qkv{i}"] = step.random_rows(rng, (width,), self.dtype)
             else:
-                arrays[f"qkv{i}"] = np.rint(step.random_rows(rng, (width,), FP32, 1e4) / scale).astype(
-                    np.int32
-                )
-            window = (
-                self._window(i) if self._may_expire and not self.masks else None
-            )  # such masks need finite hidden keys
+                numbers = step.random_rows(rng, (width,), FP32, 1e4) / scale
+                arrays[f"qkv{i}"] = np.rint(numbers).astype(np.int32)
+            # FastDeploy's masks need finite hidden keys.
+            window = self._window(i) if self._may_expire and not self.masks else None
             for side, role in enumerate(_ROLES[:2]):
                 cache = step.fill_history(rng, self._blank_cache(i, side, step), self.dtype, window)
                 arrays[f"{role}{i}"] = cache.data
-                if cache.format == "fp8_by_token":
+                if cache.is_by_token:
                     arrays[f"{role}_scale{i}"] = cache.scale
         return arrays
 
@@ -222,8 +237,7 @@ class Runner:
         """Puts another step of the same shapes into the same buffers."""
         self.step, self.arrays = step, self.make_arrays(step) | overrides
         step.prompt = self.arrays["seq_lens_encoder"]
-        for name, array in self.arrays.items():
-            self.device.assign(self.tensors[name], array)
+        self.load_into(self.device, self.t)
 
     def forward(self):
         return [
@@ -244,60 +258,47 @@ class Runner:
 
     def verify(self, outs):
         __tracebackhide__ = True
-        return [self._verify_layer(i, self.device.numpy(out)) for i, out in enumerate(outs)]
+        return [self.verify_layer(i, out) for i, out in enumerate(outs)]
 
-    def assert_untouched(self):
-        for name, array in self.arrays.items():
-            assert_same_bits(self.device.numpy(self.tensors[name]), array, name)
+    def verify_layer(self, i, out):
+        __tracebackhide__ = True
+        assert_same_bits(self.device.numpy(self.tensors[f"qkv{i}"]), self.arrays[f"qkv{i}"], "qkv")
+        return self.dense(i).verify(self.device, self.t, out).out
 
-    def _prologue(self, i, rows, positions):
+    def _turns(self, rows, positions):
+        """These rows' entries of the RoPE table."""
+        if self.rope is None or self.meta.rope_already_applied:
+            return None
+        step = self.step
         if (trees := self.arrays.get("attn_mask")) is not None:
-            step, stand = self.step, np.zeros(self.step.tokens, int)
+            stand = np.zeros(step.tokens, int)
             for seq in step.live():
                 (cached, new), tree = step.lengths[seq], None if step.prompt[seq] > 0 else trees[seq]
                 stand[step.rows(seq)] = reference.key_positions(cached, new, tree)[cached:]
             positions = stand[rows]
-        """The exact q, k and v of these rows."""
-        options, (q_heads, kv_heads) = self.options[i], self.heads
-        qkv = self.arrays[f"qkv{i}"][rows].astype(np.float64)
+        if self.rope.ndim == 6:
+            slots = np.searchsorted(step.cu_seqlens_q, rows, "right") - 1
+            return self.rope[slots, :, 0, positions, 0].swapaxes(0, 1)
+        return self.rope[:, 0, :, 0][:, positions]
+
+    def _exact_qkv(self, i):
+        """After the prologue, with 0 in the rows that no live sequence owns."""
+        options, (q_heads, kv_heads), tokens = self.options[i], self.heads, self.step.tokens
+        rows, positions, *_ = self.step.new_tokens()
+        qkv = np.zeros(self.arrays[f"qkv{i}"].shape)
+        qkv[rows] = self.arrays[f"qkv{i}"][rows]
         if options.get("qkv_scale") is not None:
-            qkv *= options["qkv_scale"]
+            qkv[rows] *= options["qkv_scale"]
         if options["qkv_bias"] is not None:
-            qkv += options["qkv_bias"].astype(np.float64)
+            qkv[rows] += options["qkv_bias"].astype(np.float64)
         q, k, v = np.split(qkv, [q_heads * self.dim, (q_heads + kv_heads) * self.dim], axis=1)
-        q, k = q.reshape(len(rows), q_heads, self.dim), k.reshape(len(rows), kv_heads, self.dim)
-        v = v.reshape(len(rows), kv_heads, self.v_dim)
-        table = None if self.meta.rope_already_applied else self.rope
-        if np.ndim(table) == 6:  # as one table with a position for each row
-            slots = np.searchsorted(self.step.cu_seqlens_q, rows, "right") - 1
-            table, positions = np.moveaxis(table[slots, :, :, positions], 0, 2), np.arange(len(rows))
-
-        def finish(x, weight):
-            if self.norm_first:
-                x, weight = reference.rms_norm(x, weight, options["rms_norm_eps"]), None
-            if table is not None:
-                x = reference.rope(x, positions, table, options["use_neox_rotary_style"])
-            if weight is not None and not options.get("qk_norm_before_rope"):
-                x = reference.rms_norm(x, weight, options.get("rms_norm_eps", 1e-6))
-            return x
-
-        return finish(q, options.get("q_norm_weight")), finish(k, options.get("k_norm_weight")), v
-
-    def _verify_cache(self, i, side, exact):
-        """Returns the Cache as it is now."""
-        __tracebackhide__ = True
-        blank, name, scales = (
-            self._blank_cache(i, side, self.step),
-            f"{_ROLES[side]}{i}",
-            f"{_ROLES[side + 2]}{i}",
-        )
-        before = blank.holding(self.arrays[name], self.arrays.get(scales))
-        now = [self.device.numpy(self.tensors[name]) for name in (name, scales) if name in self.tensors]
-        got = blank.holding(*now)
-        # Computed in float32 and rounded once, so a near tie may fall either way.
-        slack = FLOAT32_ARITHMETIC / 8 * abs(exact).max(initial=0)
-        assert_written(name, got, before, self.step, exact, self.dtype, slack)
-        return got
+        q, k = q.reshape(tokens, q_heads, self.dim), k.reshape(tokens, kv_heads, self.dim)
+        turns, neox = self._turns(rows, positions), options["use_neox_rotary_style"]
+        has_norm = self.norm_first or not options.get("qk_norm_before_rope")  # else the model has applied it
+        for x, name in ((q, "q_norm_weight"), (k, "k_norm_weight")):
+            weight, eps = options.get(name) if has_norm else None, options.get("rms_norm_eps", 1e-6)
+            x[rows] = reference.prologue(x[rows], turns, neox, weight, eps, self.norm_first)
+        return q, k, v.reshape(tokens, kv_heads, self.v_dim)
 
     def _output(self, i):
         options = self.options[i]
@@ -311,36 +312,40 @@ class Runner:
             np.dtype("int8"), *numbers, 0 if shift is None else shift, 1 if smooth is None else smooth
         )
 
-    def _verify_layer(self, i, out):
-        __tracebackhide__ = True
-        step, options, output = self.step, self.options[i], self._output(i)
-        assert out.shape == (step.tokens, self.heads[0] * self.v_dim)
-        assert out.dtype == (output.dtype if output else self.dtype)
-        assert_same_bits(self.device.numpy(self.tensors[f"qkv{i}"]), self.arrays[f"qkv{i}"], "qkv")
-        rows, positions, *_ = step.new_tokens()
-        exact_q, *exact_kv = self._prologue(i, rows, positions)
-        caches = [self._verify_cache(i, side, exact) for side, exact in enumerate(exact_kv)]
+    def dense(self, i):
+        given, caches = self.options[i].get, {}
+        for side, role in enumerate(_ROLES[:2]):
+            names = f"{role}{i}", f"{role}_scale{i}"
+            caches[names] = self._blank_cache(i, side, self.step).holding(*map(self.arrays.get, names))
+        options = {
+            "causal": self.causal, "window": self._window(i), "sink_keys": self.sink_keys,
+            "tree": self.arrays.get("attn_mask"), "offsets": self.arrays.get("attn_mask_offsets"),
+            "sinks": given("sinks"), "alibi_slopes": given("alibi_slopes"),
+            "soft_cap": given("logits_soft_cap"),
+        }  # fmt: skip
+        more = {"computed": "qkv", "full_heads": self.full_heads, "output": self._output(i)}
+        return Dense(self.step, self.dtype, *self._exact_qkv(i), caches, options, **more)
 
-        q = np.zeros((step.tokens, self.heads[0], self.dim), self.dtype)
-        q[rows] = exact_q.astype(self.dtype)
-        attend = functools.partial(
-            reference.attention,
-            q,
-            *(cache.values() for cache in caches),
-            step,
-            causal=self.causal,
-            tree=self.arrays.get("attn_mask"),
-            offsets=self.arrays.get("attn_mask_offsets"),
-            sinks=options.get("sinks"),
-            alibi_slopes=options.get("alibi_slopes"),
-            soft_cap=options.get("logits_soft_cap"),
-            key_rounding=key_rounding(self.device, caches[0].format, self.dtype),
-        )
-        want = attend(window=self._window(i), sink_keys=self.sink_keys)
-        for part, full in zip(want, attend() if self.full_heads else want, strict=True):
-            part[:, : self.full_heads] = full[:, : self.full_heads]
-        if output:  # the second rounding is for such ties in q
-            assert_quantised_output(out, output, want, step, self.dtype, roundings=2)
-        else:
-            assert_output(out.reshape(want.out.shape), want, step, roundings=2)
-        return out
+
+def bind(op, runner, prefill=1, decode=1, **given):
+    """A call of the op on the runner's one layer, whose tile buffers have one entry of garbage."""
+    device, t = runner.device, runner.tensors
+    known = t | vars(runner.layers[0])
+    known |= {
+        "rotary_embs": runner.rotary_embs,
+        "rope_3d": np.ndim(runner.rope) == 6,
+        "causal": runner.causal,
+    }
+    known["compute_type"] = {BF16: "bf16", FP16: "fp16", FP32: "fp32"}[runner.dtype]
+    known["set_max_lengths"] = device.tensor(
+        np.array([0, prefill, 0, 0, decode, 0, 0, 0], np.int32), host=True
+    )
+    if "key_scale0" in t:
+        known |= {"cache_k_scale": t["key_scale0"], "cache_v_scale": t["value_scale0"]}
+    known |= {name: device.tensor(x) if isinstance(x, np.ndarray) else x for name, x in given.items()}
+    garbage = device.tensor(np.array([-12345], np.int32))
+    arguments = [
+        known.get(name, known.get(_ATTRIBUTES.get(name), garbage if p.default is p.empty else p.default))
+        for name, p in inspect.signature(op).parameters.items()
+    ]
+    return lambda: op(*arguments)

@@ -13,8 +13,8 @@ from concurrent.futures import ThreadPoolExecutor
 import messager
 import numpy as np
 import pytest
-from cases import Step
 from runner import Runner, rope_table
+from steps import Step
 
 import fd_attention as fda
 from fd_attention.integrations.fastdeploy.signals.outbox import outbox

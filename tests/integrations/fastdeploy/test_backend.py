@@ -2,9 +2,11 @@
 
 import numpy as np
 import pytest
-from cases import DECODES, MIXED, Step, assert_same_bits, random_sinks
+from assertions import assert_same_bits
 from devices import BF16, FP16, FP32
+from masks import random_sinks
 from runner import ForwardMeta, Runner, make_config, random_bias, random_norm, rope_table
+from steps import DECODES, MIXED, Step
 
 import fd_attention as fda
 
@@ -209,7 +211,7 @@ def test_caches_may_be_replaced_between_steps(device):
     runner = Runner(device, MIXED)
     runner.check()
     old_caches = runner.meta.caches
-    runner.tensors = {name: device.tensor(array) for name, array in runner.arrays.items()}
+    runner.tensors = vars(runner.upload(device))
     runner.meta = runner.new_meta()
     runner.check()
     assert runner.meta.caches[0].data_ptr() != old_caches[0].data_ptr()

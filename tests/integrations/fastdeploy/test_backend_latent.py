@@ -4,12 +4,14 @@ import ctypes
 
 import numpy as np
 import pytest
-from cases import CALLER, DECODES, Step, assert_output, assert_same_bits
+from assertions import assert_output, assert_same_bits
 from deepseek import pretend_to_capture, record_kernels
 from devices import BF16, FP16, FP32
+from harness import CALLER
 from latent_runner import LAYERS, MIXED, TOP_K, DenseRunner, SparseRunner, make_latent_config
 from runner import ForwardMeta
 from signalling import MODES, instance_fixture, prefills  # noqa: F401
+from steps import DECODES, Step
 
 import fd_attention as fda
 from fd_attention.integrations.fastdeploy import latent_step
@@ -66,7 +68,7 @@ def test_a_graph_of_decodes_replays_with_other_lengths(cpu_or_gpu, kind):
     all_lengths = [[(1, 2)] * 4, [(900, 1), (0, 0), (63, 4), (64, 1)], [(0, 0), (300, 3), (0, 0), (5, 1)]]
     first, *others = (kind(device, Step(x, seed=seed, **shapes)) for seed, x in enumerate(all_lengths))
     backend, meta = first.backend, first.meta
-    inputs = [first.upload(first.arguments(i, *first.decode_inputs(i))) for i in range(LAYERS)]
+    inputs = [first.tensors_of(first.arguments(i, *first.decode_inputs(i))) for i in range(LAYERS)]
     backend.init_attention_metadata(meta)
     replay = device.capture(
         lambda: [backend.forward(*inputs[i], first.layers[i], meta) for i in range(LAYERS)]
@@ -76,13 +78,13 @@ def test_a_graph_of_decodes_replays_with_other_lengths(cpu_or_gpu, kind):
         sources = [*runner.meta.caches, *(getattr(runner.meta, name) for name in LENGTHS)]
         for i in range(LAYERS):
             targets += inputs[i]
-            sources += runner.upload(runner.arguments(i, *runner.decode_inputs(i)))
+            sources += runner.tensors_of(runner.arguments(i, *runner.decode_inputs(i)))
         for target, source in zip(targets, sources, strict=True):
             if target is not None:
                 device.assign(target, device.numpy(source))
         backend.init_attention_metadata(meta)
         for out, cache, case in zip(replay(), first.caches(), runner.cases, strict=True):
-            case.verify(device, device.numpy(out).reshape(8, -1, 512))
+            case.verify_output(device, device.numpy(out).reshape(8, -1, 512))
             assert_same_bits(cache, case.cache, "the cache")
     backend.init_attention_metadata(meta)  # raises if a sequence was refused
 
@@ -257,7 +259,7 @@ def test_a_gpu_passes_over_a_bad_index_and_the_next_step_raises_once(gpu):
     runner.cases[0].indices[9, 5] = -1
     selection = runner.selection(0)
     selection[9, 0, 5] = runner.step.pages[1, 0] * 64 + 21
-    runner.cases[0].verify(gpu, runner.attend(0, selection))
+    runner.cases[0].verify_output(gpu, runner.attend(0, selection))
     with pytest.raises(ValueError, match=r"in an earlier step: sequence 1 .* counted as -1"):
         runner.check()
     runner.check()
@@ -299,7 +301,7 @@ def test_deterministic_mode_sorts_the_selection_in_our_own_kernel(cpu_or_gpu, to
     runner = SparseRunner(cpu_or_gpu, [(0, 7), (300, 2)])
     case, rng = runner.cases[0], np.random.default_rng(1)
     case.indices = rng.integers(-1, [7] * 7 + [302] * 2, (top_k, 9), np.int32).T.copy()
-    q, selection = runner.upload([case.q, runner.selection(0)[:, 0]])
+    q, selection = runner.tensors_of([case.q, runner.selection(0)[:, 0]])
     runner.backend.init_attention_metadata(runner.meta)
     batch, cache = runner.backend.get_attention_meta().every, runner.meta.caches[0][:, 0]
     got = cpu_or_gpu.numpy(positions_of(CALLER, q, selection, cache, batch, invariant=True))

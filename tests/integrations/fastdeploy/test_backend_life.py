@@ -7,8 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from cases import MIXED, Step, assert_same_bits, random_offsets, random_trees
+from assertions import assert_same_bits
 from devices import BF16
+from masks import random_offsets, random_trees
 from runner import (
     ForwardMeta,
     Runner,
@@ -19,6 +20,7 @@ from runner import (
     random_output,
     rope_table,
 )
+from steps import MIXED, Step
 
 import fd_attention as fda
 from fd_attention.integrations.fastdeploy import staged

@@ -5,8 +5,8 @@ from types import ModuleType, SimpleNamespace
 
 import numpy as np
 import pytest
-from cases import random_offsets
 from devices import BF16
+from masks import random_offsets
 from runner import (
     Runner,
     make_config,
@@ -73,7 +73,7 @@ def test_marked_layers_turn_by_the_table_for_windows(cpu_or_gpu):
     runner.meta.swa_rotary_embs = cpu_or_gpu.tensor(tables[0])
     for i, out in enumerate(runner.run()):
         runner.rope = tables[i]
-        runner._verify_layer(i, cpu_or_gpu.numpy(out))
+        runner.verify_layer(i, out)
 
 
 def _with_columns(width, int32):
@@ -133,7 +133,7 @@ def test_kv_heads_may_differ_by_layer(cpu_or_gpu, source):
         backend.init_attention_metadata(meta)
     for i, (backend, runner) in enumerate(zip(backends, (narrow, wide), strict=True)):
         out = backend.forward(None, None, None, runner.tensors[f"qkv{i}"], None, None, runner.layers[i], meta)
-        runner._verify_layer(i, cpu_or_gpu.numpy(out))
+        runner.verify_layer(i, out)
 
 
 @pytest.mark.parametrize("format", ["cache_fp8", "cache_int8", "cache_int8_by_channel", "cache_int4_zp"])

@@ -2,18 +2,9 @@
 
 import numpy as np
 import pytest
-from cases import (
-    MIXED,
-    Step,
-    alibi_slopes,
-    assert_same_bits,
-    offsets_of,
-    random_offsets,
-    random_sinks,
-    random_trees,
-    tree_of,
-)
+from assertions import assert_same_bits
 from devices import BF16, FP16, FP32
+from masks import alibi_slopes, offsets_of, random_offsets, random_sinks, random_trees, tree_of
 from runner import (
     FORMATS,
     Runner,
@@ -24,6 +15,7 @@ from runner import (
     random_output,
     rope_table,
 )
+from steps import MIXED, Step
 
 import fd_attention as fda
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from cases import assert_same_bits
+from assertions import assert_same_bits
 
 import fd_attention as fda
 

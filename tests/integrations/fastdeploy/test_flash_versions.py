@@ -5,17 +5,17 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from cases import MIXED, assert_same_bits
+from assertions import assert_same_bits
 from devices import BF16
+from packed import Packed
 from runner import Runner
+from steps import MIXED
 
 from fd_attention.commands import trials
 from fd_attention.commands.target import Target
 from fd_attention.integrations.fastdeploy import flash, flash_mask, staged
 from fd_attention.integrations.fastdeploy.flash import flash_attn_func, init_flash_attn_version
 from fd_attention.runtime import frameworks
-
-from .test_flash import Packed
 
 FLAG = "FLAGS_flash_attn_version"
 _MODULES = ("flash_mask", "flash_mask.cute", "flash_mask.cute.interface")

@@ -5,23 +5,14 @@ import inspect
 import numpy as np
 import pytest
 import reference
-from cases import (
-    DECODES,
-    FLOAT32_ARITHMETIC,
-    MIXED,
-    Step,
-    assert_output,
-    assert_same_bits,
-    random_offsets,
-    random_sinks,
-    random_trees,
-    rounding,
-)
-from devices import BF16, FP16, FP32
+from assertions import FLOAT32_ARITHMETIC, assert_output, assert_same_bits, rounding
+from devices import BF16, FP16
+from masks import random_offsets, random_sinks, random_trees
 from quantisation import FP8
 from runner import (
     FORMATS,
     Runner,
+    bind,
     random_bias,
     random_cache,
     random_int32_input,
@@ -29,6 +20,7 @@ from runner import (
     random_output,
     rope_table,
 )
+from steps import DECODES, MIXED, Step
 
 from fd_attention import ops
 from fd_attention.integrations.fastdeploy.flash import flash_attn_func
@@ -72,15 +64,6 @@ SIGNATURES = {
     flash_attn_func: """q k v cu_seqlens_q=None cu_seqlens_k=None max_seqlen_q=None max_seqlen_k=None
         attn_mask_q=None causal=True num_heads=None kv_num_heads=None head_dim=128 version=None""",
 }
-# An op's arguments as a layer's attributes, where the names differ.
-_ATTRIBUTES = {
-    "cache_quant_type": "cache_quant_type_str", "out_linear_in_scale": "out_scale",
-    "k_quant_scale": "cache_k_scale", "cache_k_quant_scales": "cache_k_scale",
-    "v_quant_scale": "cache_v_scale", "cache_v_quant_scales": "cache_v_scale",
-    "k_dequant_scale": "cache_k_out_scale", "cache_k_dequant_scales": "cache_k_out_scale",
-    "v_dequant_scale": "cache_v_out_scale", "cache_v_dequant_scales": "cache_v_out_scale",
-    "mask_offset": "attn_mask_offsets", "qkv": "qkv0", "key_cache": "key0", "value_cache": "value0",
-}  # fmt: skip
 
 
 @pytest.mark.parametrize("op", SIGNATURES, ids=lambda op: op.__name__)
@@ -88,30 +71,6 @@ def test_names_order_and_defaults_are_fastdeploys(op):
     parameters = inspect.signature(op).parameters.values()
     got = [p.name if p.default is p.empty else f"{p.name}={p.default!r}" for p in parameters]
     assert got == SIGNATURES[op].split()
-
-
-def bind(op, runner, prefill=1, decode=1, **given):
-    """A call of the op on the runner's one layer, whose tile buffers have one entry of garbage."""
-    device, t = runner.device, runner.tensors
-    known = t | vars(runner.layers[0])
-    known |= {
-        "rotary_embs": runner.rotary_embs,
-        "rope_3d": np.ndim(runner.rope) == 6,
-        "causal": runner.causal,
-    }
-    known["compute_type"] = {BF16: "bf16", FP16: "fp16", FP32: "fp32"}[runner.dtype]
-    known["set_max_lengths"] = device.tensor(
-        np.array([0, prefill, 0, 0, decode, 0, 0, 0], np.int32), host=True
-    )
-    if "key_scale0" in t:
-        known |= {"cache_k_scale": t["key_scale0"], "cache_v_scale": t["value_scale0"]}
-    known |= {name: device.tensor(x) if isinstance(x, np.ndarray) else x for name, x in given.items()}
-    garbage = device.tensor(np.array([-12345], np.int32))
-    arguments = [
-        known.get(name, known.get(_ATTRIBUTES.get(name), garbage if p.default is p.empty else p.default))
-        for name, p in inspect.signature(op).parameters.items()
-    ]
-    return lambda: op(*arguments)
 
 
 def append(runner, **given):
@@ -273,17 +232,15 @@ def check_gather(runner, format):
     assert_same_bits(device.numpy(runner.tensors["qkv0"]), runner.arrays["qkv0"], "qkv")
 
     step.refused = set(np.flatnonzero(step.prompt == 0))
-    rows, positions, *_ = step.new_tokens()
-    parts = runner._prologue(0, rows, positions)
-    exact = np.zeros((step.tokens, heads + 2 * kv_heads, runner.dim))
-    exact[rows] = np.concatenate(parts, 1)
+    dense = runner.dense(0)
+    exact = np.concatenate([dense.q, dense.k, dense.v], 1)
     finished = finished.reshape(exact.shape)
     bound = rounding(dtype) * abs(exact) + FLOAT32_ARITHMETIC / 8 * abs(exact).max() * (exact != 0)
     assert (abs(finished.astype(np.float64) - exact) <= bound).all()
     assert_same_bits(q, finished[:, :heads].copy(), "q")
 
-    for side, gathered in enumerate((k, v)):
-        history = runner._verify_cache(0, side, parts[1 + side]).values()
+    for side, (gathered, cache) in enumerate(zip((k, v), dense.verify_write(device, runner.t), strict=True)):
+        history = cache.values()
         want = np.zeros((sums[-1] + 2, kv_heads, runner.dim))
         for slot in step.live():
             pages, offsets = step.slots(slot, np.arange(step.cached[slot]))

@@ -5,8 +5,9 @@ import itertools
 
 import numpy as np
 import pytest
-from cases import MIXED, Step, assert_same_bits
+from assertions import assert_same_bits
 from devices import BF16, FP16, FP32
+from steps import MIXED, Step
 
 from fd_attention import ops
 

@@ -10,10 +10,10 @@ import sys
 from types import SimpleNamespace
 
 import pytest
-from cases import MIXED
 from latent_runner import DenseRunner, SparseRunner
 from paths import ROOT
 from runner import Runner, make_config
+from steps import MIXED
 
 import fd_attention as fda
 from fd_attention.commands import check

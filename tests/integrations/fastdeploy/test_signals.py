@@ -7,9 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from cases import DECODES, MIXED, Step, assert_same_bits
+from assertions import assert_same_bits
 from runner import ForwardMeta, random_cache
 from signalling import LAYERS, MODES, SWITCH, instance_fixture, prefills, shaped  # noqa: F401
+from steps import DECODES, MIXED, Step
 
 from fd_attention.operators.attention import operators
 

@@ -11,9 +11,9 @@ from types import SimpleNamespace
 
 import messager
 import pytest
-from cases import MIXED, Step
 from paths import ROOT
 from signalling import LAYERS, MODES, RANK, instance_fixture, prefills, shaped, wait_for  # noqa: F401
+from steps import MIXED, Step
 
 from fd_attention.integrations.fastdeploy.signals import destinations
 from fd_attention.integrations.fastdeploy.signals.outbox import Side

@@ -5,12 +5,11 @@ import os
 
 import numpy as np
 import pytest
-from cases import DECODES, MIXED
+from runner import bind
 from signalling import MODES, RANK, SWITCH, instance_fixture, prefills, shaped  # noqa: F401
+from steps import DECODES, MIXED
 
 from fd_attention import ops
-
-from .test_ops_append import bind
 
 OPS = ["append_attention", "append_attention_with_output", "gqa_rope_write_cache"]
 modes = pytest.mark.parametrize("mode", MODES)

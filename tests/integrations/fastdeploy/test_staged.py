@@ -4,8 +4,9 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from cases import DECODES, MIXED, Step, alibi_slopes, assert_same_bits, random_sinks, random_trees
+from assertions import assert_same_bits
 from devices import BF16, FP16
+from masks import alibi_slopes, random_sinks, random_trees
 from runner import (
     FORMATS,
     Runner,
@@ -16,6 +17,7 @@ from runner import (
     random_output,
     rope_table,
 )
+from steps import DECODES, MIXED, Step
 
 from fd_attention import ops
 from fd_attention.integrations.fastdeploy import staged
@@ -104,12 +106,8 @@ def test_a_quantised_cache_gets_the_same_bytes_and_prefill_sees_this_steps_keys_
     # Prefill rows are then those of an unquantised cache that holds what the prefixes stand for.
     plain = Runner(device, step, route="fused")
     histories = {
-        f"{role}0": ours._blank_cache(0, side, step)
-        .holding(ours.arrays[f"{role}0"], ours.arrays.get(f"{role}_scale0"))
-        .values()
-        .astype(np.float32)
-        .astype(BF16)
-        for side, role in enumerate(("key", "value"))
+        name: cache.values().astype(np.float32).astype(BF16)
+        for (name, _), cache in ours.dense(0).caches.items()
     }
     plain.load(step, qkv0=ours.arrays["qkv0"], **histories)
     prefill = np.repeat(step.prompt > 0, step.new)[:, None]

@@ -15,9 +15,10 @@ pytest.importorskip("paddle")
 
 import paddle
 import static_model
-from cases import Step, alibi_slopes, assert_same_bits, random_offsets, random_sinks, random_trees
+from assertions import assert_same_bits
 from devices import FP32, PaddleDevice
 from latent_runner import DenseRunner
+from masks import alibi_slopes, random_offsets, random_sinks, random_trees
 from paddle.jit.sot.opcode_translator.executor.executor_cache import OpcodeExecutorCache
 from paddle.jit.sot.utils import min_graph_size_guard
 from paddle.static import InputSpec
@@ -32,6 +33,7 @@ from runner import (
     random_output,
 )
 from static_model import CACHE_SHAPE, INPUT_SPEC, CoreModel, Meta, Model, new_backend, new_caches, serve
+from steps import Step
 
 import fd_attention as fda
 from fd_attention.integrations.static import description, faults, op

@@ -4,7 +4,9 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from cases import Step, assert_same_bits, offsets_of, random_forests
+from assertions import assert_same_bits
+from masks import offsets_of, random_forests
+from steps import Step
 
 pytest.importorskip("paddle")
 

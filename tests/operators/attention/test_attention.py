@@ -3,19 +3,12 @@
 import numpy as np
 import pytest
 import reference
-from cases import (
-    DECODES,
-    MIXED,
-    Case,
-    Step,
-    assert_lse,
-    assert_output,
-    assert_same_bits,
-    batch_of,
-    random_sinks,
-    rounding,
-)
+from assertions import assert_lse, assert_output, assert_same_bits, rounding
+from cases import Case
 from devices import BF16, FP16, FP32
+from harness import batch_of
+from masks import random_sinks
+from steps import DECODES, MIXED, Step
 
 import fd_attention as fda
 

@@ -2,10 +2,13 @@
 
 import numpy as np
 import pytest
-from cases import Case, Step, assert_same_bits, batch_of
+from assertions import assert_same_bits
+from cases import Case
 from devices import BF16
+from harness import batch_of
 from latents import LatentCase
 from runner import Runner, random_cache
+from steps import Step
 
 import fd_attention as fda
 

@@ -5,22 +5,16 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import reference
-from cases import (
-    GPU_SPARSE_VARIANTS,
-    Case,
-    Step,
-    alibi_slopes,
-    assert_output,
-    assert_same_bits,
-    batch_of,
-    random_offsets,
-    random_sinks,
-    random_trees,
-)
+from assertions import assert_output, assert_same_bits
+from cases import Case
 from devices import BF16, FP32
+from harness import batch_of
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from masks import alibi_slopes, random_offsets, random_sinks, random_trees
 from quantisation import QUANTISED
+from steps import Step
+from variants import GPU_SPARSE_VARIANTS
 
 import fd_attention as fda
 from fd_attention.layers.blocksparse import LocalStridedBlockSparseAttnImpl

@@ -6,22 +6,14 @@ allows for a format's own error.
 
 import numpy as np
 import pytest
-from cases import (
-    DECODES,
-    GPU_KERNELS,
-    GPU_VARIANTS,
-    MIXED,
-    Case,
-    Step,
-    alibi_slopes,
-    assert_output,
-    assert_same_bits,
-    batch_of,
-    bits,
-    random_sinks,
-)
+from assertions import assert_output, assert_same_bits, bits
+from cases import Case
 from devices import BF16, FP16, FP32
+from harness import batch_of
+from masks import alibi_slopes, random_sinks
 from quantisation import FP8_VALUES, QUANTISED, Cache
+from steps import DECODES, MIXED, Step
+from variants import GPU_KERNELS, GPU_VARIANTS
 
 every_format = pytest.mark.parametrize("format", QUANTISED)
 ROWS = {"decode": [(199, 1)], "draft": [(130, 3)], "prefill": [(70, 75)]}
@@ -30,7 +22,7 @@ ROWS = {"decode": [(199, 1)], "draft": [(130, 3)], "prefill": [(70, 75)]}
 def check_write(device, case):
     tensors = case.upload(device)
     case.write(tensors, batch_of(tensors))
-    return case.verify_caches(device, tensors)
+    return case.dense.verify_write(device, tensors)
 
 
 def with_unit_scales(case):
@@ -230,7 +222,7 @@ def test_caches_and_scales_may_be_views(device, format):
     case = Case(MIXED, format=format)
     t = case.upload(device)
     for names in [("key_cache", "value_cache"), *[("k_scale", "v_scale")] * (format == "fp8_by_token")]:
-        pool = np.stack([case.arrays()[name] for name in names], 2)  # [pages, kv_heads, 2, ...]
+        pool = np.stack([case.arrays[name] for name in names], 2)  # [pages, kv_heads, 2, ...]
         pool = device.tensor(pool)
         vars(t).update({name: pool[:, :, side] for side, name in enumerate(names)})
     case.verify(device, t, case.launch(t))

@@ -2,9 +2,12 @@
 
 import numpy as np
 import pytest
-from cases import Case, Step, alibi_slopes, assert_lse, assert_output, random_sinks, tree_of
+from assertions import assert_lse, assert_output
+from cases import Case
 from devices import BF16
+from masks import alibi_slopes, random_sinks, tree_of
 from runner import Runner, rope_table
+from steps import Step
 
 import fd_attention as fda
 

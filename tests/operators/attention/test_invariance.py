@@ -9,18 +9,12 @@ import functools
 
 import numpy as np
 import pytest
-from cases import (
-    Case,
-    Step,
-    alibi_slopes,
-    assert_lse,
-    assert_output,
-    assert_same_bits,
-    batch_of,
-    bits,
-    random_sinks,
-)
+from assertions import assert_lse, assert_output, assert_same_bits, bits
+from cases import Case
 from devices import FP16, FP32
+from harness import batch_of
+from masks import alibi_slopes, random_sinks
+from steps import Step
 
 LENGTH = 6160
 SPANS = [(0, 200), (2036, 2060), (4088, 4104), (6136, LENGTH)]  # around the ends of segments
@@ -89,7 +83,7 @@ class Text:
     def attend(self, pieces, padding=0):
         """The position, output and lse of each row."""
         (case, positions), t = self.case_of(pieces, padding), copy.copy(self.tensors)
-        for name, array in case.arrays().items():
+        for name, array in case.arrays.items():
             if name in ("q", "offsets", "cu_seqlens_q", "kv_lens", "block_tables"):
                 setattr(t, name, self.device.tensor(array))
         batch = batch_of(t)
@@ -135,7 +129,7 @@ def assert_agree(got, want, pieces):
 def check_against_the_reference(device, layer):
     text = Text(device, layer)
     case, positions = text.case_of(SPANS)
-    want = case.expected(device, text.whole.verify_caches(device, text.tensors))
+    want = case.dense.expected(device, text.whole.dense.verify_write(device, text.tensors))
     known, out, lse = prefill(device, layer)
     rows = np.searchsorted(known, positions)
     assert_lse(lse[rows], want, case.step)
@@ -220,6 +214,6 @@ def test_a_prompt_written_in_chunks_has_the_same_bits(device, layer, ends):
         t.cu_seqlens_q, t.kv_lens = (device.tensor(np.array(x, np.int32)) for x in ([0, end - begin], [end]))
         results.append([device.numpy(x) for x in case.launch(t)])
 
-    case.verify_caches(device, t)
+    case.dense.verify_write(device, t)
     for name, parts in zip(("out", "lse"), zip(*results, strict=True), strict=True):
         assert_same_bits(np.concatenate(parts), getattr(whole, name), name)

@@ -2,21 +2,12 @@
 
 import numpy as np
 import pytest
-from cases import (
-    DECODES,
-    MIXED,
-    Case,
-    Step,
-    alibi_slopes,
-    assert_same_bits,
-    offsets_of,
-    random_offsets,
-    random_sinks,
-    random_trees,
-    tree_of,
-)
+from assertions import assert_same_bits
+from cases import Case
 from devices import BF16, FP16, FP32
+from masks import alibi_slopes, offsets_of, random_offsets, random_sinks, random_trees, tree_of
 from quantisation import QUANTISED
+from steps import DECODES, MIXED, Step
 
 STEPS = {"decodes": DECODES, "drafts": [(130, 3), (7, 2)], "prefill": [(70, 75), (0, 150)], "mixed": MIXED}
 each_kind = pytest.mark.parametrize("lengths", STEPS.values(), ids=STEPS)

@@ -2,8 +2,11 @@
 
 import numpy as np
 import pytest
-from cases import MIXED, Case, Step, assert_same_bits, batch_of, bits
+from assertions import assert_same_bits, bits
+from cases import Case
 from devices import BF16, FP16
+from harness import batch_of
+from steps import MIXED, Step
 
 import fd_attention as fda
 

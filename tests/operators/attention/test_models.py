@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from layer_cases import make_layer
+from cases import make_layer
 
 import fd_attention as fda
 

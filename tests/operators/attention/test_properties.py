@@ -2,23 +2,10 @@
 
 import numpy as np
 import pytest
-from cases import (
-    GPU_KERNELS,
-    GPU_SPARSE_VARIANTS,
-    GPU_VARIANTS,
-    Case,
-    Step,
-    alibi_slopes,
-    assert_same_bits,
-    offsets_of,
-    random_forests,
-    random_offsets,
-    random_sinks,
-    random_trees,
-    widest,
-)
+from assertions import assert_same_bits
+from cases import Case, FusedCase
 from devices import BF16, FP16, FP32
-from layer_cases import LayerCase
+from masks import alibi_slopes, offsets_of, random_forests, random_offsets, random_sinks, random_trees, widest
 from quantisation import QUANTISED
 from runner import (
     FORMATS,
@@ -30,6 +17,8 @@ from runner import (
     random_output,
     rope_table,
 )
+from steps import Step
+from variants import GPU_KERNELS, GPU_SPARSE_VARIANTS, GPU_VARIANTS
 
 import fd_attention as fda
 from fd_attention.operators.attention.kernels import Variant
@@ -222,12 +211,12 @@ def test_the_public_options_together(device, seed):
         step.expire(widest(options["window"]))
     print(step, heads, variant, rope, axes, shown(options))
     sizes = {"heads": heads, "dim": dim, "v_dim": variant.v_dim, "dtype": dtype}
-    case = LayerCase(step, rope, draw.chance(0.5), draw.of(dtype, FP32), axes, **sizes, **options)
+    case = FusedCase(step, rope, draw.chance(0.5), draw.of(dtype, FP32), axes, **sizes, **options)
     case.norm_after_rope = draw.chance(0.3)
     assert case.variant == variant._replace(
         **{name: getattr(case.variant, name) for name in ("qk_dim", "v_dim")}
     )
-    case.check_fused(device)
+    case.check(device)
 
     if not options["causal"] or "key_ranges" in options:
         lengths = [(draw.between(0, new + 2) - new, new) for _, new in step.lengths]

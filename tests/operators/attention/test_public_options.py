@@ -2,20 +2,11 @@
 
 import numpy as np
 import pytest
-from cases import (
-    DECODES,
-    MIXED,
-    Case,
-    Step,
-    assert_output,
-    assert_same_bits,
-    batch_of,
-    offsets_of,
-    random_forests,
-    random_sinks,
-    tree_of,
-)
-from layer_cases import POSITIONS, LayerCase
+from assertions import assert_output, assert_same_bits
+from cases import POSITIONS, Case, FusedCase
+from harness import batch_of
+from masks import offsets_of, random_forests, random_sinks, tree_of
+from steps import DECODES, MIXED, Step
 
 import fd_attention as fda
 from fd_attention.core.plan import Plan
@@ -133,27 +124,27 @@ def test_scales_by_channel_must_have_the_heads_first(cpu):
 @pytest.mark.parametrize("multimodal", [False, True])
 def test_rope_and_norms(device, rope, multimodal):
     axes = [i % 3 for i in range(rope[0] // 2)] if multimodal else None
-    LayerCase(Step(MIXED, tokens=130), rope, norm=True, axes=axes).check_fused(device)
+    FusedCase(Step(MIXED, tokens=130), rope, norm=True, axes=axes).check(device)
 
 
 def test_by_default_a_token_turns_by_its_place_and_a_node_by_its_depth(device):
     step = Step([(20, 4), (7, 5)])
-    case = LayerCase(
+    case = FusedCase(
         step, (128, True), axes=[i % 3 for i in range(64)], sees=~np.array([tree_of([-1, 0, 0, 2])] * 2)
     )
     case.position = np.array([20, 21, 21, 22, *range(7, 12)])
     t = case.upload(device)
     batch = fda.Batch(t.cu_seqlens_q, t.kv_lens, t.block_tables, tree=t.sees)
     assert (batch.cu_seqlens_q is t.cu_seqlens_q, batch.tree is t.sees, batch.positions) == (True, True, None)
-    case.verify(device, t, *case.fused(t, batch, return_lse=True))
+    case.verify(device, t, case.launch(t, batch))
 
 
 def test_a_position_outside_the_table_on_any_axis_is_bad_metadata(device):
-    case = LayerCase(DECODES, (128, True), axes=[i % 3 for i in range(64)])
+    case = FusedCase(DECODES, (128, True), axes=[i % 3 for i in range(64)])
     case.position[2, 1] = POSITIONS
     with pytest.raises(ValueError, match=r"sequence 1 .* position outside"):
         t = case.upload(device)
-        batch = case.batch(t)
+        batch = batch_of(t)
         device.numpy(case.fused(t, batch))
         batch.check()
 
@@ -163,7 +154,7 @@ def test_a_position_outside_the_table_on_any_axis_is_bad_metadata(device):
     [(None, "3 axes, so rope.axes must"), ([0, 1], "covers 2 frequencies"), ([3] * 64, "an axis 3, but")],
 )
 def test_axes_that_do_not_fit_are_refused(cpu, axes, message):
-    case = LayerCase(DECODES, (128, True), axes=[i % 3 for i in range(64)])
+    case = FusedCase(DECODES, (128, True), axes=[i % 3 for i in range(64)])
     t, case.axes = case.upload(cpu), axes
     with pytest.raises(ValueError, match=message):
         case.fused(t)
@@ -175,15 +166,15 @@ def test_the_result_may_replace_q(device, options):
     case = Case(MIXED, **options)
     t = case.upload(device)
     case.verify(device, t, case.launch(t, out=t.q))
-    fused = LayerCase(MIXED, (128, True), **options)
+    fused = FusedCase(MIXED, (128, True), **options)
     t = fused.upload(device)
-    out, lse = fused.fused(t, out=t.q, return_lse=True)
+    out, lse = fused.launch(t, out=t.q)
     assert out is t.q
-    fused.verify(device, t, out, lse)
+    fused.verify(device, t, (out, lse))
 
 
 def test_without_k_and_v_it_turns_q_and_stores_nothing(device):
-    case = LayerCase(MIXED, (128, True), norm=True)
+    case = FusedCase(MIXED, (128, True), norm=True)
     t = case.upload(device)
     first, stored = device.numpy(case.fused(t)), device.numpy(t.key_cache)
     t.k = t.v = None
@@ -195,7 +186,7 @@ def test_two_tokens_for_one_slot_are_refused_by_the_fused_call(cpu):
     step = Step([(0, 3), (0, 3)])
     step.block_tables[1] = step.block_tables[0]
     with pytest.raises(ValueError, match="same page and offset"):
-        LayerCase(step).check_fused(cpu)
+        FusedCase(step).check(cpu)
 
 
 def test_a_step_s_later_layers_repeat_the_first_one_s_call_unless_more_than_addresses_differ(
@@ -215,7 +206,9 @@ def test_a_step_s_later_layers_repeat_the_first_one_s_call_unless_more_than_addr
         t = case.upload(device)
         out = fda.write_and_attend(t.q, t.k, t.v, t.key_cache, t.value_cache, batch)
         assert (len(launches), len(fills)) == (calls, min(calls, 2))
-        assert_output(device.numpy(out), case.expected(device, case.verify_caches(device, t)), case.step)
+        assert_output(
+            device.numpy(out), case.dense.expected(device, case.dense.verify_write(device, t)), case.step
+        )
     with pytest.raises(ValueError, match="same memory"):
         fda.write_and_attend(t.q, t.k, t.v, t.key_cache, t.key_cache, batch)
     with pytest.raises(TypeError, match="k has dtype"):
@@ -243,15 +236,15 @@ def test_a_graph_replays_the_new_options_with_other_lengths(device):
         for lengths in ([(0, 100), (900, 1), (30, 4)], [(700, 1), (200, 130), (0, 0)])
     ]
     cases = [
-        LayerCase(
+        FusedCase(
             step, (128, True), axes=[i % 3 for i in range(64)], window=[None, 33] * 4,
             sees=random_forests(step), key_ranges=offsets_of(step, lambda i, _: (0, i // 10 * 10 + 10)),
         )
         for step in steps
     ]  # fmt: skip
     t = cases[0].upload(device)
-    batch = cases[0].batch(t)
-    replay = device.capture(lambda: cases[0].fused(t, batch, return_lse=True))
+    batch = batch_of(t)
+    replay = device.capture(lambda: cases[0].launch(t, batch))
     for case in cases[::-1]:
         case.load_into(device, t)
-        case.verify(device, t, *replay())
+        case.verify(device, t, replay())

@@ -2,9 +2,12 @@
 
 import numpy as np
 import pytest
-from cases import CALLER, Case, Step, assert_same_bits, batch_of, random_offsets, random_trees
+from cases import Case
 from devices import BF16, FP16, FP32
+from harness import CALLER, batch_of
+from masks import random_offsets, random_trees
 from quantisation import FP8
+from steps import Step
 
 import fd_attention as fda
 from fd_attention.operators.attention import operators
@@ -40,11 +43,6 @@ def made(device, changes):
     return {name: value(device) if callable(value) else value for name, value in changes.items()}
 
 
-def assert_untouched(device, case, t):
-    for name, array in case.arrays().items():
-        assert_same_bits(device.numpy(getattr(t, name)), array, name)
-
-
 def assert_core_refuses(device, function, changes, error, message, format="plain"):
     case = Case(LENGTHS, format=format)
     t = case.upload(device)
@@ -54,7 +52,7 @@ def assert_core_refuses(device, function, changes, error, message, format="plain
         arguments |= {"k_scale": t.k_scale, "v_scale": t.v_scale}
     with pytest.raises(error, match=f"{function.__name__}: .*{message}"):
         function(**arguments | made(device, changes))
-    assert_untouched(device, case, t)
+    case.assert_untouched(device, t)
 
 
 SHARED = [
@@ -104,7 +102,7 @@ def test_write_cache_refuses_one_tensor_for_both_k_and_v(device, pair):
     arguments = {name: getattr(t, name) for name in ("key_cache", "value_cache", "k_scale", "v_scale")}
     with pytest.raises(ValueError, match="K and V are given the same memory"):
         fda.write_cache(t.k, t.v, batch=batch_of(t), **arguments | {pair[1]: arguments[pair[0]]})
-    assert_untouched(device, case, t)
+    case.assert_untouched(device, t)
 
 
 @table(
@@ -248,7 +246,7 @@ def test_an_adapters_int4_layer_refuses(device, changes, error, message):
     )
     with pytest.raises(error, match=f"adapter: {message}"):
         operators.write_and_attend(CALLER, batch_of(t), operands._replace(q=t.q, k=t.k, v=t.v), options)
-    assert_untouched(device, case, t)
+    case.assert_untouched(device, t)
 
 
 @pytest.mark.parametrize(
@@ -259,7 +257,7 @@ def test_a_quantised_head_must_fill_whole_chunks(device, format, dim, unit):
     t = case.upload(device)
     with pytest.raises(ValueError, match=f"head_dim of {dim}, but {format} needs a multiple of {unit}"):
         case.launch(t)
-    assert_untouched(device, case, t)
+    case.assert_untouched(device, t)
 
 
 @table(

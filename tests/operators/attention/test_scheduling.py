@@ -6,7 +6,11 @@ tiles. Work is cut into a share for each SM, and a row's pieces merge, in two le
 
 import numpy as np
 import pytest
-from cases import GPU_KERNELS, Case, Step, assert_same_bits, random_sinks
+from assertions import assert_same_bits
+from cases import Case
+from masks import random_sinks
+from steps import Step
+from variants import GPU_KERNELS
 
 _rng = np.random.default_rng(0)
 

@@ -7,9 +7,11 @@ import sys
 
 import numpy as np
 import pytest
-from cases import Case, Step, assert_same_bits
+from assertions import assert_same_bits
+from cases import Case
 from devices import BF16, available_devices
 from paths import SUPPORT
+from steps import Step
 
 import fd_attention as fda
 from fd_attention.runtime import frameworks

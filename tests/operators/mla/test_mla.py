@@ -8,17 +8,24 @@ import contextlib
 
 import numpy as np
 import pytest
-from cases import CALLER, MIXED, Step, assert_same_bits, batch_of
+from assertions import assert_same_bits
 from devices import BF16, FP16, FP32
+from harness import CALLER, batch_of, slots_batch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from latents import FORMATS, FP8_SCALE, LatentCase, cos_sin_table, finest_dtype
+from latents import (
+    FORMATS,
+    FP8_SCALE,
+    LatentCase,
+    cos_sin_table,
+    fastdeploy_indices,
+    finest_dtype,
+    positions_of,
+)
 from quantisation import FP8
+from steps import MIXED, Step
 
 import fd_attention as fda
-from fd_attention.core.batch import Batch
-from fd_attention.core.plan import Lengths, LengthsForm, Metadata
-from fd_attention.core.steps import Faults
 from fd_attention.operators.mla import operators
 
 
@@ -135,7 +142,7 @@ def test_an_index_outside_its_sequence_is_refused(device, index):
     device.assign(t.indices, spoilt)
     outcome = "counted as -1" if device.is_gpu else "Nothing was written"
     with pytest.raises(ValueError, match=f"sequence 1 .* neither -1 nor one of its keys.*{outcome}"):
-        case.verify(device, *map(device.numpy, case.launch(t, batch)))
+        case.verify(device, t, case.launch(t, batch))
         batch.check()
     batch.check()
 
@@ -148,7 +155,7 @@ def test_what_the_write_refuses_for_its_rope_table_is_not_attended(device):
     with contextlib.nullcontext() if device.is_gpu else pytest.raises(ValueError, match="RoPE table"):
         fda.write_mla_cache(rows[:, :512], rows[:, 512:], device.tensor(case.cache), batch, cos_sin=table)
     with pytest.raises(ValueError, match=r"sequence 1 .* RoPE table"):
-        case.verify(device, *map(device.numpy, case.launch(t, batch)))
+        case.verify(device, t, case.launch(t, batch))
         batch.check()
 
 
@@ -202,13 +209,6 @@ def test_a_gpu_refuses_float32(gpu):
         LatentCase([(5, 3)], dtype=FP32).run(gpu)
 
 
-def slots_batch(device, step, **lengths):
-    new, cached, table, prompt = map(device.tensor, (step.new, step.cached, step.block_tables, step.prompt))
-    return Batch.of(
-        CALLER, Lengths(LengthsForm.SLOTS, new, cached, **lengths), Metadata(table, prompt=prompt), Faults()
-    )
-
-
 @pytest.mark.parametrize("format", FORMATS)
 def test_a_gather_gives_each_live_sequences_keys(device, format):
     case = LatentCase([(70, 5), (9, 0), (0, 3)], format=format, dtype=finest_dtype(device))
@@ -218,21 +218,6 @@ def test_a_gather_gives_each_live_sequences_keys(device, format):
     want = np.zeros((90, 576), np.float32)
     want[:75], want[84:87] = case.keys(0), case.keys(2)
     assert_same_bits(device.numpy(got), want.astype(case.q.dtype))
-
-
-def fastdeploy_indices(case):
-    step, indices = case.step, case.indices.copy()
-    for seq in step.live():
-        own = case.indices[step.rows(seq)]
-        pages, offsets = step.slots(seq, own)
-        named = own + step.cu_seqlens_q[seq] if step.prompt[seq] else pages * step.page_size + offsets
-        indices[step.rows(seq)] = np.where(own < 0, -1, named)
-    return indices
-
-
-def positions_of(device, case, indices, batch):
-    tensors = map(device.tensor, (case.q, indices, case.cache))
-    return device.numpy(operators.positions_of(CALLER, *tensors, batch))
 
 
 def test_rows_and_slots_become_positions(device):

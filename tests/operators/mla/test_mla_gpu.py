@@ -2,9 +2,11 @@
 
 import numpy as np
 import pytest
-from cases import MIXED, Step, assert_same_bits, batch_of
+from assertions import assert_same_bits
 from devices import BF16, FP16
-from latents import FORMATS, SCALE, LatentCase, batch_for
+from harness import batch_for, batch_of
+from latents import FORMATS, SCALE, LatentCase
+from steps import MIXED, Step
 
 import fd_attention as fda
 
@@ -98,7 +100,7 @@ def test_a_refused_sequence_is_zeros_and_spoils_no_other(gpu, name, index, value
     case.step.refused.add(2)
     t = case.upload(gpu)
     batch = batch_of(t)
-    case.verify(gpu, *map(gpu.numpy, case.launch(t, batch)))
+    case.verify(gpu, t, case.launch(t, batch))
     with pytest.raises(ValueError, match=r"sequence 2 has bad metadata.*output rows are 0"):
         batch.check()
 
@@ -110,7 +112,7 @@ def test_a_bad_index_in_any_tile_is_flagged_and_not_read(gpu, heads, format, ent
     case.indices[3, entry] = 41  # a slot of its last page, which holds NaN
     t, case.indices[3, entry] = case.upload(gpu), -1
     batch = batch_of(t)
-    case.verify(gpu, *map(gpu.numpy, case.launch(t, batch)))
+    case.verify(gpu, t, case.launch(t, batch))
     with pytest.raises(ValueError, match=r"sequence 1 .* counted as -1"):
         batch.check()
 
@@ -151,7 +153,7 @@ def test_one_batch_serves_dense_and_sparse_layers_of_any_top_k(gpu):
     tensors = [case.upload(gpu) for case in cases]
     batch = batch_of(tensors[0])
     for case, t in zip(cases, tensors, strict=True):
-        case.verify(gpu, *map(gpu.numpy, case.launch(t, batch)))
+        case.verify(gpu, t, case.launch(t, batch))
 
 
 @pytest.mark.parametrize("heads", [64, 128])
@@ -166,7 +168,7 @@ def test_flash_mla_reads_a_cache_that_we_wrote_and_agrees(gpu, heads):
     prompts = Step([(0, length) for length in step.kv_lens])
     fda.write_mla_cache(latents[:, :512], latents[:, 512:], t.cache, batch_for(gpu, prompts))
     case.cache = gpu.numpy(t.cache)
-    ours, our_lse = case.verify(gpu, *map(gpu.numpy, case.launch(t, batch_of(t))))
+    ours, our_lse = case.verify(gpu, t, case.launch(t, batch_of(t)))
 
     positions = case.indices.reshape(3, 2, -1)
     pages, offsets = step.slots(np.arange(3)[:, None, None], positions)

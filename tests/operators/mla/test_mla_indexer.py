@@ -1,13 +1,15 @@
-"""select_top_k(): the scores, the exact choice and its ties. docs/contributing/indexer.md explains the GPU's cases."""
+"""select_top_k(): the scores, the exact choice and its ties.
 
-from types import SimpleNamespace
+docs/contributing/indexer.md explains the GPU's cases.
+"""
 
 import numpy as np
 import pytest
-from cases import MIXED, Step, batch_of
 from devices import BF16, FP16, FP32
-from latents import IndexCase, batch_for, cos_sin_table, finest_dtype, index_views, quantise_index, turned
+from harness import batch_for, batch_of
+from latents import IndexCase, cos_sin_table, finest_dtype, index_views, quantise_index, turned
 from quantisation import FP8_VALUES, to_fp8
+from steps import MIXED, Step
 
 import fd_attention as fda
 from fd_attention.runtime import frameworks
@@ -56,7 +58,7 @@ class ExactCase(IndexCase):
     """
 
     def __init__(self, step, heads=32, dtype=BF16):
-        self.step = step = step if isinstance(step, Step) else Step(step)
+        self.step = step = Step.of(step)
         rng = np.random.default_rng(step.seed)
         self.q = rng.integers(-3, 4, (step.tokens, heads, 128), np.int8).astype(dtype)
         self.weights = rng.integers(-2, 4, (step.tokens, heads)).astype(FP32 if step.seed % 2 else dtype)
@@ -68,17 +70,6 @@ class ExactCase(IndexCase):
             slots = step.slots(seq, np.arange(step.kv_lens[seq]))
             codes.view(np.uint8)[slots] = pool[rng.integers(len(pool), size=step.kv_lens[seq])]
             scales[slots] = rng.integers(8, 16, step.kv_lens[seq])
-
-    def arrays(self):
-        names = ("cu_seqlens_q", "kv_lens", "block_tables")
-        return {name: getattr(self.step, name) for name in names} | {
-            "q": self.q,
-            "weights": self.weights,
-            "cache": self.cache,
-        }
-
-    def upload(self, device):
-        return SimpleNamespace(**{name: device.tensor(array) for name, array in self.arrays().items()})
 
     def verify(self, chosen, q=None, every=1):
         __tracebackhide__ = True
@@ -184,11 +175,10 @@ def assert_replays(device, first, others, top_k, every=1):
     t = first.upload(device)
     batch = batch_of(t)
     replay = device.capture(  # as three layers do
-        lambda: [fda.select_top_k(t.q, t.weights, t.cache, batch, top_k=top_k) for _ in range(3)]
+        lambda: [first.launch(t, batch, top_k) for _ in range(3)]
     )
     for case in others:
-        for name, array in case.arrays().items():
-            device.assign(getattr(t, name), array)
+        case.load_into(device, t)
         chosen, *later = map(device.numpy, replay())
         batch.check()
         case.verify(chosen, every=every)

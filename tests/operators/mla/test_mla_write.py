@@ -5,27 +5,28 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import reference
-from cases import CALLER, MIXED, Step, assert_same_bits, rounding
+from assertions import assert_same_bits, rounding
 from devices import BF16, FP16, FP32
+from harness import CALLER, batch_for, slots_batch
 from latents import (
     FORMATS,
     FP8_SCALE,
     LatentCase,
-    batch_for,
     blank_latents,
     cos_sin_table,
     decode_latents,
     encode_latents,
+    fastdeploy_indices,
     index_views,
+    positions_of,
     quantise_index,
     random_indices,
     turned,
 )
+from steps import MIXED, Step
 
 import fd_attention as fda
 from fd_attention.operators.mla import operators
-
-from .test_mla import fastdeploy_indices, positions_of, slots_batch
 
 
 class Write:

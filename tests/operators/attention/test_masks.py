@@ -1,4 +1,4 @@
-"""Soft cap, ALiBi, draft trees and mask offsets: each alone, then together and with each cache format."""
+"""Soft cap, ALiBi, draft trees and key ranges: each alone, then together and with each cache format."""
 
 import numpy as np
 import pytest
@@ -12,6 +12,7 @@ from steps import DECODES, MIXED, Step
 STEPS = {"decodes": DECODES, "drafts": [(130, 3), (7, 2)], "prefill": [(70, 75), (0, 150)], "mixed": MIXED}
 each_kind = pytest.mark.parametrize("lengths", STEPS.values(), ids=STEPS)
 SPLIT = [(6000, 1), (4000, 20), (2500, 3)]
+each_form = pytest.mark.parametrize("form", ["key_ranges", "offsets"])  # ours, and FastDeploy's
 
 
 def keys_seen(device, lengths, **options):
@@ -113,6 +114,7 @@ def test_a_prompt_ignores_the_tree_and_may_be_longer(device):
 @pytest.mark.parametrize(("size", "heads"), [(4, (4, 1)), (7, (4, 2)), (33, (3, 1)), (150, (2, 1))], ids=str)
 def test_trees_across_tiles_and_pages(device, size, heads):
     step = Step([(1, size), (62, size), (0, 0), (127, size - 1), (255, 2), (300, 1)], 16, drafts=size)
+    Case(step, heads, sees=~random_trees(step, size)).check(device)
     Case(step, heads, tree=random_trees(step, size)).check(device)
 
 
@@ -120,6 +122,7 @@ def test_trees_across_tiles_and_pages(device, size, heads):
 def test_trees_with_windows_over_split_keys(device, window):
     step = Step([(6000, 4), (4090, 12), (9, 3)], drafts=12)
     step.expire(window)
+    Case(step, (4, 1), sees=~random_trees(step, 12), window=window).check(device)
     Case(step, (4, 1), tree=random_trees(step, 12), window=window).check(device)
 
 
@@ -164,16 +167,18 @@ RULES = {  # of a row's position i and its sequence's length n
 }
 
 
+@each_form
 @pytest.mark.parametrize("rule", RULES)
-def test_offsets(device, rule):
+def test_offsets(device, rule, form):
     step = Step([*MIXED, (100, 200)], tokens=325)
-    Case(step, (4, 2), offsets=offsets_of(step, RULES[rule])).check(device)
+    Case(step, (4, 2), **{form: offsets_of(step, RULES[rule])}).check(device)
 
 
+@each_form
 @pytest.mark.parametrize("rule", ["odd_rows_blind", "nothing"])
-def test_a_row_that_sees_only_the_sink_is_zero_and_has_its_lse(device, rule):
+def test_a_row_that_sees_only_the_sink_is_zero_and_has_its_lse(device, rule, form):
     step = Step([*MIXED, (3001, 1)])
-    Case(step, (4, 2), offsets=offsets_of(step, RULES[rule]), sinks=random_sinks(4)).check(device)
+    Case(step, (4, 2), sinks=random_sinks(4), **{form: offsets_of(step, RULES[rule])}).check(device)
 
 
 @pytest.mark.parametrize(("window", "sink_keys"), [(None, 0), (30, 0), (30, 4), (1, 70), (500, 2**31 - 1)])
@@ -183,15 +188,17 @@ def test_random_offsets_with_windows_and_sink_keys(device, lengths, window, sink
     Case(step, (4, 1), offsets=random_offsets(step), window=window, sink_keys=sink_keys).check(device)
 
 
-def test_rows_that_see_nothing_of_most_splits(device):
+@each_form
+def test_rows_that_see_nothing_of_most_splits(device, form):
     step = Step(SPLIT)
     offsets = offsets_of(step, lambda i, n: (i * 997 % n, i * 997 % n + i % 3))
-    Case(step, (4, 1), offsets=offsets).check(device)
+    Case(step, (4, 1), **{form: offsets}).check(device)
 
 
-def test_offsets_for_a_long_prompt_among_many_sequences(device):
+@each_form
+def test_offsets_for_a_long_prompt_among_many_sequences(device, form):
     step = Step([*[(i % 40, i % 3) for i in range(300)], (0, 1100)], page_size=16)
-    Case(step, (1, 1), dim=72, offsets=random_offsets(step)).check(device)
+    Case(step, (1, 1), dim=72, **{form: random_offsets(step)}).check(device)
 
 
 def everything(step, heads):

@@ -1,4 +1,4 @@
-"""These tests run FastDeploy's own Python on the CPU. docs/testing.md has the set-up."""
+"""These tests run FastDeploy's own Python on the CPU. docs/contributing/testing.md has the set-up."""
 
 import functools
 import json

@@ -148,9 +148,8 @@ class PaddleDevice(Device):
         self.framework.device.cuda.empty_cache()
 
     def _filled(self, tensor, value):
-        return self.framework.full(
-            tensor.shape, value, tensor.dtype, device=tensor.place
-        )  # fill_ refuses NaN
+        # fill_ refuses NaN.
+        return self.framework.full(tensor.shape, value, tensor.dtype, device=tensor.place)
 
     def _capture(self, function):
         """Paddle captures its own stream, as FastDeploy does."""

@@ -25,9 +25,7 @@ def layer(runner, i, meta=None, rows=slice(None)):
 
 @pytest.mark.parametrize("route", ["fused", "staged"])
 def test_per_chunk_lists_the_prefill_slots_for_each_layer(device, instance, route, monkeypatch):
-    monkeypatch.setenv(
-        "FLAGS_use_pd_disaggregation_per_chunk", "1"
-    )  # which the staged route's ops would obey
+    monkeypatch.setenv("FLAGS_use_pd_disaggregation_per_chunk", "1")  # the staged route's ops would obey it
     runner = instance.runner(device, MIXED, "per_chunk", route=route)
     environment = dict(os.environ)
     runner.backend.init_attention_metadata(runner.meta)

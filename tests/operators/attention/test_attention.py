@@ -211,9 +211,7 @@ def test_partial_results_merge_without_rounding(device, heads):
     result = case.check(device)
 
     exact = result.want.out
-    weights_noise = (
-        3 * rounding(BF16) * result.want.spread[..., None] / 128**0.5
-    )  # a twentieth of a last place
+    weights_noise = 3 * rounding(BF16) * result.want.spread[..., None] / 128**0.5  # 1/20 of a last place
     best = abs(exact.astype(BF16).astype(np.float64) - exact)
     assert (abs(result.out.astype(np.float64) - exact) - best - 2 * weights_noise).max() <= 0
 

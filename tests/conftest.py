@@ -35,16 +35,25 @@ def target():
     return next(target for target in find_targets(None) if not target.is_gpu)
 
 
-def _fixture(name, wanted):
-    params = [pytest.param(make, id=label) for label, make in DEVICES.items() if wanted(make())]
+def _fixture(name, wanted, is_long=lambda label, device: False):
+    params = [
+        pytest.param(make, id=label, marks=[pytest.mark.long] * is_long(label, make()))
+        for label, make in DEVICES.items()
+        if wanted(make())
+    ]
     params = params or [pytest.param(None, id="absent", marks=pytest.mark.skip(reason=f"needs a {name}"))]
     return pytest.fixture(params=params, name=name)(lambda request, monkeypatch: _use(request, monkeypatch))
 
 
-_device = _fixture("device", lambda device: True)
-_cpu = _fixture("cpu", lambda device: not device.is_gpu)
+def _is_a_further_cpu(label, device):
+    return not device.is_gpu and label != _FIRST
+
+
+_FIRST = next(iter(DEVICES))  # the first framework with the best CPU family
+_device = _fixture("device", lambda device: True, _is_a_further_cpu)
+_cpu = _fixture("cpu", lambda device: not device.is_gpu, _is_a_further_cpu)
 _gpu = _fixture("gpu", lambda device: device.is_gpu)
 # For an adapter's logic, which differs by framework and not by family.
-_BEST_CPU = next(iter(DEVICES.values()))().kernels
+_BEST_CPU = DEVICES[_FIRST]().kernels
 _best_cpu = _fixture("best_cpu", lambda device: device.kernels == _BEST_CPU)
 _cpu_or_gpu = _fixture("cpu_or_gpu", lambda device: device.is_gpu or device.kernels == _BEST_CPU)

@@ -246,6 +246,7 @@ def test_build_refuses_what_it_cannot_serve(config, arguments, message, built_fo
     assert message in capsys.readouterr().err
 
 
+@pytest.mark.long
 def test_what_build_lists_serves_from_a_read_only_cache_with_no_compiler(
     target, config_file, tmp_path, capsys
 ):

@@ -180,6 +180,7 @@ def test_the_sm80_family_alone_serves_the_ops_beside_flash_attention_2(built_by)
     assert libraries.gpu_common(90) in built_by("--arch 90 --kernels sm80")
 
 
+@pytest.mark.long
 @needs_nvcc
 def test_the_sm80_family_on_hopper_takes_an_a100s_branches_on_the_host_too(tmp_path, monkeypatch):
     """cuda/launch.cuh goes by the list on the host to ask for a dependent launch."""
@@ -277,6 +278,7 @@ def test_a_clean_kernel_passes_and_loads_with_no_cuda_library(only_source, capsy
     assert "no report from ptxas" in capsys.readouterr().err
 
 
+@pytest.mark.long
 @needs_nvcc
 @pytest.mark.parametrize(
     ("source", "message"),

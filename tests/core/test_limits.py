@@ -35,6 +35,7 @@ def test_the_most_sequences_in_a_step(cpu):
         fda.Batch(*map(cpu.tensor, (lengths, lengths[1:], lengths[1:, None])))
 
 
+@pytest.mark.long
 def test_spoilt_metadata_is_refused_or_right_under_the_sanitizers():
     names = ("libasan.so", "libstdc++.so")
     preload = [
@@ -56,6 +57,7 @@ def resident_mib():
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**20
 
 
+@pytest.mark.long
 def test_memory_stays_flat_over_random_steps():
     """The first steps fill the bounded caches of checked shapes. A leak of 1 KiB a step would then show."""
     rng, cpu = np.random.default_rng(0), next(iter(available_devices().values()))()

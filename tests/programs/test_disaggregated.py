@@ -158,6 +158,7 @@ def test_processes_that_calibrated_on_different_texts_are_refused(model):
         apart(*made)
 
 
+@pytest.mark.long
 def test_the_command_answers_as_serve_does_and_outlives_a_decode_process(tmp_path):
     (tmp_path / "text").write_text("Rome is the capital of Italy. What is a prime? Say why the sea is salty.")
     prompts = ["What is the capital of Italy?", "Name a prime.", "Why is the sea salty?", "Hello " * 200]
@@ -256,11 +257,13 @@ def assert_answers(process, expected):
     return errors
 
 
+@pytest.mark.long
 def test_many_long_prompts_do_not_block_the_processes_messages(command):
     errors = assert_answers(*command(256, 7500, "--max-batch=64 --pages=2048", timeout=30))
     assert "WARNING" not in errors
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("count", "length", "max_batch", "pages", "method", "call", "fault"),
     [
@@ -278,12 +281,14 @@ def test_a_stalled_process_costs_one_timeout(command, count, length, max_batch, 
     assert len(re.findall("within 4 s|silent for 4 s", errors)) <= 2 * max_batch  # those under way by then
 
 
+@pytest.mark.long
 def test_a_process_that_stalls_as_it_starts_is_an_error(command):
     process, _ = command(1, 20, "", "DecodeEngine.warm_up", 1, STOP)
     errors = process.communicate(timeout=PATIENCE)[1]
     assert re.search(r"error: decode \d could not start", errors) and process.returncode == 1
 
 
+@pytest.mark.long
 def test_suspending_the_whole_command_is_no_stall_and_no_process_outlives_the_router(command):
     process, _ = command(1, 20, "", "Engine.extend", 1, "time.sleep(1)", timeout=3)
     pids = [int(process.stdout.readline().split()[-1]) for _ in range(3)]

@@ -25,6 +25,7 @@ from engine import Engine, Request  # noqa: E402
 from formats import FORMATS, calibrate, use_format  # noqa: E402
 from llama import Llama  # noqa: E402
 
+pytestmark = pytest.mark.long  # a real model; test_example_families.py runs the example on small ones
 PAGE, NEW_TOKENS = 16, 32
 STORY = (
     "Mara kept bees on a hill above the village. One dry summer the flowers failed, so she carried the hives "

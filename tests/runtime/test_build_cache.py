@@ -124,6 +124,7 @@ def test_the_compiler_version_is_recorded_beside_the_library():
     assert version in compile_cache.log_of(build(TINY)).read_text()
 
 
+@pytest.mark.long
 def test_eight_processes_at_once_make_one_good_build(root, wrap_compiler):
     wrap_compiler(f"echo >> {root}/compiles; sleep 2")
     builders = [start_builder(root) for _ in range(8)]

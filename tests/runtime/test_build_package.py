@@ -43,6 +43,7 @@ def test_only_the_cpu_extra_installs_paddle(wheel):
     assert paddle.endswith("extra == 'cpu'")
 
 
+@pytest.mark.long
 def test_the_wheel_runs_attention_outside_the_checkout(wheel, tmp_path):
     pytest.importorskip("paddle")
     python("-m", "pip", "install", "--no-index", "--no-deps", f"--target={tmp_path}", wheel, cwd=tmp_path)

@@ -32,6 +32,7 @@ print([float(out.astype("float32").mean()) for out in outs])
 """
 
 
+@pytest.mark.long
 def test_eager_calls_need_none_of_paddle_s_jit_names():
     pytest.importorskip("paddle")
     root = Path(fd_attention.__file__).parents[1]

@@ -56,6 +56,7 @@ def assert_serves(here, there, request):
     there.reap()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("start", ["tcp"], indirect=True)
 def test_a_killed_peer_fails_its_requests_and_their_pages_come_back(start):
     there, other, here = start(RemoteNode, TIMEOUT), start(RemoteNode, TIMEOUT), start(Node, PATIENCE * 2)
@@ -71,6 +72,7 @@ def test_a_killed_peer_fails_its_requests_and_their_pages_come_back(start):
     until(lambda: not here.reap())
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("how", ["fork", "exec"])
 @pytest.mark.parametrize("start", ["memory", "tcp"], indirect=True)
 def test_a_child_does_not_hide_its_parents_death(start, how):
@@ -114,6 +116,7 @@ assert node.outcome(1) is None
 """
 
 
+@pytest.mark.long
 def test_a_forked_child_is_refused_the_endpoints_and_its_exit_leaves_them_working(monkeypatch):
     monkeypatch.delenv("UCX_NET_DEVICES", raising=False)
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
@@ -126,6 +129,7 @@ def test_a_forked_child_is_refused_the_endpoints_and_its_exit_leaves_them_workin
                 os.killpg(process.pid, signal.SIGKILL)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("start", ["memory"], indirect=True)
 def test_killing_a_sender_that_has_stalled_costs_no_second_timeout(start):
     there, here = start(RemoteNode, 4), start(Node, 4)
@@ -138,6 +142,7 @@ def test_killing_a_sender_that_has_stalled_costs_no_second_timeout(start):
     assert time.monotonic() - killed < 3
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("start", ["memory"], indirect=True)
 def test_a_stalled_peer_is_reported_and_its_late_write_finds_the_pages_still_held(start):
     there, other, here = start(RemoteNode, TIMEOUT), start(RemoteNode, TIMEOUT), start(Node, TIMEOUT)
@@ -213,6 +218,7 @@ def run_round(here, there, numbers, fault, chance):
     return errors
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("start", ["memory", "tcp"], indirect=True)
 def test_nothing_leaks_over_many_requests_with_faults_among_them(start):
     chance, timeout, pids = random.Random(0), 0.5, {os.getpid()}

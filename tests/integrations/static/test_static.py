@@ -74,7 +74,7 @@ def _core_inputs(dim, *caches):
 
 
 @pytest.mark.parametrize("kind", [Model, CoreModel])
-@pytest.mark.parametrize("full_graph", [False, True], ids=TRACED)
+@pytest.mark.parametrize("full_graph", [pytest.param(False, marks=pytest.mark.long), True], ids=TRACED)
 def test_a_converted_model_gives_the_dynamic_tokens_and_caches(kind, full_graph, ops_run):
     model, expected, caches = kind(), new_caches(), new_caches()
     tokens = serve(model, expected)
@@ -137,6 +137,7 @@ def test_the_config_s_windows_and_size_of_v_hold_in_a_graph(convert, mode):
     runner.verify([convert(layer, mode, None)(*map(runner.tensors.get, names), runner.rotary_embs)])
 
 
+@pytest.mark.long
 def test_sot_may_break_its_graph_and_run_layers_eagerly():
     def peek(layer, inputs):
         inputs[0].numpy()
@@ -391,6 +392,7 @@ print(float(caches[0].sum()))
 """
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("order", [1, -1], ids=["ours first", "paddle first"])
 @pytest.mark.parametrize("loader", _LOADERS)
 def test_importing_the_package_is_enough_to_run_a_saved_model(loader, order, convert, tmp_path):

@@ -43,6 +43,7 @@ def peak_memory(call, threads=4, **step):
     return json.loads(subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "step",
     [
@@ -57,6 +58,7 @@ def test_many_tiles_take_no_memory_each(step):
     assert taken <= min(said, 2 * 2**20)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "step",
     [
@@ -72,11 +74,13 @@ def test_partial_results_and_threads_take_no_more_than_was_said(step):
     assert 2**20 < taken <= said
 
 
+@pytest.mark.long
 def test_mla_takes_a_fixed_amount_for_each_thread():
     taken, _ = peak_memory("mla", threads=2, sequences=64, cached=2048, new=1, heads=128)
     assert taken <= 2 * 4 * 2**20
 
 
+@pytest.mark.long
 def test_the_indexer_takes_no_memory_for_each_token():
     taken, _ = peak_memory("select", sequences=16384, cached=0, new=16, heads=1)
     assert taken <= 16384 * 16 * 16 + 2**20  # the plan fills 16 bytes for each token

@@ -17,7 +17,9 @@ from devices import PaddleDevice
 import fd_attention as fda
 
 pytestmark = pytest.mark.filterwarnings("ignore:no variable in your model", "ignore:What you save is a func")
-modes = pytest.mark.parametrize("mode", ["sot", "full_graph", "loaded", "inference"])
+modes = pytest.mark.parametrize(
+    "mode", [pytest.param("sot", marks=pytest.mark.long), "full_graph", "loaded", "inference"]
+)
 STEPS = [Step(x, 16, width=4, num_pages=8) for x in ([(0, 40), (20, 1)], [(30, 3), (0, 7)])]
 CPU = PaddleDevice(paddle, "portable")
 

@@ -246,8 +246,7 @@ def test_contiguous_keys_outside_their_rows(device, key_starts, seq, phrase):
     operands = Operands(device.tensor(q), key_cache=device.tensor(k), value_cache=device.tensor(v))
     rows, keys, want = step.rows(1 - seq), slice(*key_starts[1 - seq :][:2]), reference.empty(22, 2, 128)
     hidden = reference.hidden_keys(step.cached[1 - seq] + np.arange(len(q[rows])), np.arange(len(k[keys])))
-    for whole, part in zip(want, reference.attend(q[rows], k[keys], v[keys], hidden), strict=True):
-        whole[rows] = part
+    want.put(rows, reference.attend(q[rows], k[keys], v[keys], hidden))
 
     with pytest.raises(ValueError, match=f"sequence {seq} has bad metadata.*{phrase}"):
         out, _ = operators.attend(CALLER, batch, operands, Options())

@@ -41,11 +41,7 @@ def test_spoilt_metadata_is_refused_or_right_under_the_sanitizers():
     preload = [
         subprocess.check_output(["c++", f"-print-file-name={name}"], text=True).strip() for name in names
     ]
-    environment = {
-        "LD_PRELOAD": " ".join(preload),
-        "ASAN_OPTIONS": "detect_leaks=0",
-        "PYTHONPATH": str(ROOT),
-    }
+    environment = {"LD_PRELOAD": " ".join(preload), "ASAN_OPTIONS": "detect_leaks=0", "PYTHONPATH": str(ROOT)}
     subprocess.run(
         [sys.executable, SUPPORT / "fuzz.py", str(1000 * ROUNDS), "0"],
         env=os.environ | environment,

@@ -105,10 +105,7 @@ class DenseRunner(_Runner):
         for seq in np.flatnonzero(step.prompt):
             rows, keys = step.rows(seq), np.arange(starts[seq], starts[seq + 1])
             hidden = reference.hidden_keys(keys[-step.new[seq] :], keys)
-            for whole, part in zip(
-                want, reference.attend(q[rows], k[keys], v[keys], hidden, scale=SCALE), strict=True
-            ):
-                whole[rows] = part
+            want.put(rows, reference.attend(q[rows], k[keys], v[keys], hidden, scale=SCALE))
         return q, k, v, want
 
     def decode_inputs(self, i):

@@ -150,8 +150,7 @@ class LatentCase(Harness):
                 part = reference.attend(
                     self.q[own_rows], k, k[..., :512], hidden, scale=SCALE, key_rounding=key_rounding
                 )
-                for whole, piece in zip(want, part, strict=True):
-                    whole[own_rows] = piece
+                want.put(own_rows, part)
         return want
 
     def verify_output(self, device, out, lse=None):

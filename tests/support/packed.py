@@ -34,9 +34,7 @@ class Packed:
             rows, keys = self.step.rows(seq), slice(*self.key_sums[seq : seq + 2])
             hidden = causal & (np.arange(kv_len) > np.arange(kv_len - q_len, kv_len)[:, None])
             if q_len and kv_len:
-                part = reference.attend(self.q[rows], self.k[keys], self.v[keys], hidden)
-                for whole, piece in zip(result, part, strict=True):
-                    whole[rows] = piece
+                result.put(rows, reference.attend(self.q[rows], self.k[keys], self.v[keys], hidden))
         return result
 
     def verify(self, device, results, want):

@@ -14,6 +14,10 @@ class Attention(NamedTuple):
     out_slack: np.ndarray  # how far the roundings of dequantised keys and of ALiBi's bias may move a row
     lse_slack: np.ndarray
 
+    def put(self, rows, part):
+        for whole, piece in zip(self, part, strict=True):
+            whole[rows] = piece
+
 
 def empty(tokens, heads, v_dim):
     """Padding: 0, with a log-sum-exp of -inf."""
@@ -168,8 +172,7 @@ def attention(
         k, v = key_cache[pages, :, places], value_cache[pages, :, places]
         distance = None if alibi_slopes is None else stand[keys] - row_at[:, None]
         part = attend(q[rows], k, v, hidden[..., keys], distance, slopes=alibi_slopes, **options)
-        for whole, piece in zip(result, part, strict=True):
-            whole[rows] = piece
+        result.put(rows, part)
     return result
 
 

@@ -7,14 +7,7 @@ import numpy as np
 import pytest
 from devices import BF16
 from masks import random_offsets
-from runner import (
-    Runner,
-    make_config,
-    random_cache,
-    random_norm,
-    random_output,
-    rope_table,
-)
+from runner import Runner, make_config, random_cache, random_norm, random_output, rope_table
 from signalling import MODES, instance_fixture  # noqa: F401
 
 import fd_attention as fda

@@ -190,8 +190,7 @@ LAYERS = {
 
 
 @pytest.mark.parametrize(
-    ("name", "mode"),
-    [*((name, "full_graph") for name in LAYERS), ("block_wise_fp8", "sot")],
+    ("name", "mode"), [*((name, "full_graph") for name in LAYERS), ("block_wise_fp8", "sot")]
 )
 def test_every_option_of_the_backend_reaches_the_op(name, mode, convert, ops_run):
     step = Step([(0, 20), (70, 1), (0, 0), (33, 4)], tokens=28)

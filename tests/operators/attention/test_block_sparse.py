@@ -215,8 +215,7 @@ class Ragged:
                 positions, keys, 6, 2, pattern
             )
             part = reference.attend(self.q[step.rows(seq)], self.k[own], self.v[own], hidden, scale=scale)
-            for whole, piece in zip(want, part, strict=True):
-                whole[step.rows(seq)] = piece
+            want.put(step.rows(seq), part)
         assert_output(out, want, step)
 
 

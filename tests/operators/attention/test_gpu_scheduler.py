@@ -12,13 +12,7 @@ from paths import ROOT, SUPPORT
 )
 def test_every_key_of_every_unit_is_scheduled_once(tmp_path, source):
     program = tmp_path / "scheduler_check"
-    flags = [
-        "-std=c++17",
-        "-O1",
-        "-fsanitize=undefined",
-        "-fno-sanitize-recover",
-        f"-I{ROOT}/custom_ops",
-    ]
+    flags = ["-std=c++17", "-O1", "-fsanitize=undefined", "-fno-sanitize-recover", f"-I{ROOT}/custom_ops"]
     subprocess.run([os.environ.get("CXX", "c++"), *flags, SUPPORT / source, "-o", program], check=True)
 
     result = subprocess.run([program], capture_output=True, text=True, check=False)

@@ -183,7 +183,7 @@ def test_the_sm80_family_alone_serves_the_ops_beside_flash_attention_2(built_by)
 @pytest.mark.long
 @needs_nvcc
 def test_the_sm80_family_on_hopper_takes_an_a100s_branches_on_the_host_too(tmp_path, monkeypatch):
-    """cuda/launch.cuh goes by the list on the host to ask for a dependent launch."""
+    """cuda/common/launch.cuh goes by the list on the host to ask for a dependent launch."""
     (tmp_path / "tiny.cu").write_text(AS_SM80)
     monkeypatch.setattr(compile_cache, "SOURCES", tmp_path)
     library = Variant("bfloat16", 128, 128).libraries("sm80", 90)["attend"]

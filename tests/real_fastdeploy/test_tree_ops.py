@@ -1,4 +1,4 @@
-"""FastDeploy's own tests and stock backends, on our ops. docs/ops.md lists what does not pass."""
+"""FastDeploy's own tests and stock backends, on our ops. The contributors' coverage.md has the rest."""
 
 import re
 from fnmatch import fnmatch

@@ -2,6 +2,7 @@
 // through a function's address. The first argument of a call is always a tensor on the call's device, because
 // tvm-ffi takes the framework's current stream from it.
 #include "binding/attention.h"
+#include "binding/copy.h"
 #include "binding/merge.h"
 #include "binding/mla.h"
 #include "cpu/common/families.h"

@@ -5,6 +5,7 @@ from typing import Any
 from fd_attention import ops, transfer
 from fd_attention.core.batch import Batch
 from fd_attention.core.blocks import BlockSparse
+from fd_attention.distributed.context import ContextParallel
 from fd_attention.integrations.fastdeploy.backend import FlashAttentionBackend, FlashAttentionMetadata
 from fd_attention.integrations.fastdeploy.dsa import DSAAttentionBackend
 from fd_attention.integrations.fastdeploy.flash import flash_attn_func, init_flash_attn_version
@@ -19,7 +20,10 @@ from fd_attention.operators.attention.rope import Rope
 from fd_attention.operators.attention.scratch import scratch_bytes
 from fd_attention.operators.merge import merge_states
 from fd_attention.operators.mla.calls import mla_attention, select_top_k, write_mla_cache
-from fd_attention.serving.pages import OutOfPagesError, PagedSequence, PagePool
+from fd_attention.serving.buffers import StepBuffers
+from fd_attention.serving.drafts import DraftTree
+from fd_attention.serving.pools import OutOfPagesError, PagePool, PoolGroup
+from fd_attention.serving.sequences import PagedSequence
 from fd_attention.serving.step import Step
 
 __version__ = "0.2.0"
@@ -30,15 +34,19 @@ _LAYERS = ("DeepseekV32MLAAttention", "LocalStridedBlockSparseAttn", "PagedAtten
 __all__ = [
     "Batch",
     "BlockSparse",
+    "ContextParallel",
     "DSAAttentionBackend",
+    "DraftTree",
     "FlashAttentionBackend",
     "FlashAttentionMetadata",
     "MLAAttentionBackend",
     "OutOfPagesError",
     "PagePool",
     "PagedSequence",
+    "PoolGroup",
     "Rope",
     "Step",
+    "StepBuffers",
     "flash_attn_func",
     "forward_context",
     "init_flash_attn_version",

@@ -97,11 +97,16 @@ class Batch:
 
     @classmethod
     def fixed(
-        cls, cu_seqlens_q: Tensor, kv_lens: Tensor, block_tables: Tensor, guard: Guard | None = None
+        cls,
+        cu_seqlens_q: Tensor,
+        kv_lens: Tensor,
+        block_tables: Tensor,
+        guard: Guard | None = None,
+        tree: Tensor = None,
     ) -> "Batch":
         """From the tensors of Batch(), which will not change."""
         lengths = Lengths(LengthsForm.BATCH, cu_seqlens_q, kv_lens)
-        return cls.of(CALLER, lengths, Metadata(block_tables), guard=guard)
+        return cls.of(CALLER, lengths, Metadata(block_tables, tree=tree), guard=guard)
 
     @classmethod
     def packed(

@@ -70,6 +70,15 @@ def zeros(like: Tensor, shape: Sequence[int], dtype: str) -> Tensor:
     return framework.zeros(shape, dtype=getattr(framework, dtype), device=device)
 
 
+def host_bytes(like: Tensor, shape: Sequence[int]) -> Tensor:
+    """Uninitialised uint8 on the host, and pinned if `like` is on a GPU."""
+    framework, device = _framework(like)
+    if not on_gpu(like):
+        return empty(like, shape, "uint8")
+    device = device if is_paddle(like) else "cpu"  # Paddle names the GPU that it is pinned for
+    return framework.empty(list(shape), dtype=framework.uint8, device=device, pin_memory=True)
+
+
 def full(like: Tensor, shape: Sequence[int], value: float) -> Tensor:
     """In float32."""
     framework, device = _framework(like)

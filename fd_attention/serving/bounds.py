@@ -10,20 +10,22 @@ from collections.abc import Iterator
 from typing import Any
 
 from fd_attention.core.layout import Layout
+from fd_attention.core.masks import MaskRule
 from fd_attention.runtime import frameworks
 from fd_attention.runtime.frameworks import Tensor
-from fd_attention.serving.pages import PagePool
+from fd_attention.serving.pools import PagePool
 
 
 class Bounds:
-    """The Guard of a step's batches: its pool (None if it is empty), its tokens and its longest sequence.
+    """The Guard of a step's batches: its pool (None if it is empty), its rows, its longest sequence,
+    and the rows that it left out because another slot computes them.
 
     Attributes:
         refusal: why a layer did not write the step. It stays after the error has been raised.
     """
 
-    def __init__(self, pool: PagePool | None, tokens: int, longest: int) -> None:
-        self._pool, self._tokens, self._longest = pool, tokens, longest
+    def __init__(self, pool: PagePool | None, tokens: int, longest: int, skipped: int = 0) -> None:
+        self._pool, self._tokens, self._longest, self._skipped = pool, tokens, longest, skipped
         self.refusal: str | None = None
 
     @contextlib.contextmanager
@@ -52,10 +54,10 @@ class Bounds:
         """For a field of a ForwardMeta. The backend checks all that does not depend on the lengths."""
         shape = list(getattr(value, "shape", ()))
         if name == "caches":
-            if not isinstance(value, list | tuple) or not value:
+            if not isinstance(value, list | tuple) or all(cache is None for cache in value):
                 raise TypeError(f"{call}: caches must be a list of each layer's key cache and value cache")
             for index, cache in enumerate(value):
-                if cache is not None or not index:
+                if cache is not None:
                     self.check_cache(call, f"caches[{index}]", cache)
         elif name == "rotary_embs" and len(shape) >= 5:
             _check_count(call, name, shape[-3], "positions", self._longest)
@@ -76,10 +78,26 @@ class Bounds:
                 f"{call}: the cache has {layout.num_pages} pages of {layout.page_size} tokens, but the "
                 f"step's pool has {pool.num_pages} of {pool.page_size}"
             )
+        if pool and pool.window and layout.attends and not _stays_within(layout.mask, pool.window):
+            raise ValueError(
+                f"{call}: the pool keeps a window of {pool.window}, but this layer sees further back, or has "
+                "sink tokens or offsets; give it a pool without a window, in a fda.PoolGroup"
+            )
+        if self._skipped and (layout.tokens == self._tokens + self._skipped or not layout.mask.causal):
+            raise ValueError(
+                f"{call}: the step's prompts share {self._skipped} tokens, so the layer must be causal, with "
+                f"a row for each of the {self._tokens} in step.token_ids; or pass Step(share_prefixes=False)"
+            )
         _check_count(call, "the input", layout.tokens, "rows", self._tokens)
         _check_count(
             call, "the RoPE table or max_model_len", layout.max_positions, "positions", self._longest
         )
+
+
+def _stays_within(mask: MaskRule, window: int) -> bool:
+    return (0 < mask.window <= window or 0 < mask.chunk <= window) and not (
+        mask.sink_keys or mask.follows_ranges
+    )
 
 
 def _check_count(call: str, name: str, count: int, unit: str, needed: int) -> None:

@@ -26,8 +26,8 @@ from collections.abc import Callable
 from typing import Any, Literal, TypeVar
 
 from fd_attention.core.checks import positive_number
+from fd_attention.runtime.cuda_driver import CudaError
 from fd_attention.transfer._agent import Agent
-from fd_attention.transfer._events import CudaError
 from fd_attention.transfer._layout import CacheLayout
 
 State = Literal["running", "done", "failed"]

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from fd_attention.core.checks import whole_number
 from fd_attention.runtime import frameworks
+from fd_attention.runtime.cuda_driver import Event
 from fd_attention.runtime.frameworks import Tensor
-from fd_attention.transfer._events import Event
 
 _CALL = "CacheLayout"
 Ints = NDArray[np.int64]

@@ -1,64 +1,23 @@
 """Two ranks under paddle.distributed, each with half the heads, against one rank with all of them.
 
-Paddle's store listens on every interface, so the ranks get a network namespace that has only loopback. Their
-message queues vanish with an IPC namespace. As a program, this file is the ranks' launcher, or one rank.
+As a program, this file is one rank.
 """
 
-import fcntl
 import os
-import shutil
-import socket
-import struct
-import subprocess
-import sys
 
-ISOLATED = ["unshare", "--map-root-user", "--net", "--ipc"]
-RANKS, DIM, TIMEOUT_SECONDS = 2, 64, 300
+from ranks import run_ranks
+
+RANKS, DIM = 2, 64
 # The last has one KV head, which both ranks then hold.
 MODELS = [((8, 4), "none"), ((8, 2), "cache_int8"), ((4, 2), "block_wise_fp8"), ((4, 1), "none")]
 
 
 def test_two_ranks_with_half_the_heads_equal_one_rank():
-    import pytest
-
-    pytest.importorskip("paddle")
-    if not shutil.which("unshare") or subprocess.run([*ISOLATED, "true"]).returncode:
-        pytest.skip("needs a network namespace")
-    from paths import ROOT, SUPPORT
-
-    path = os.pathsep.join([str(ROOT), str(SUPPORT), os.environ.get("PYTHONPATH", "")])
-    done = subprocess.run(
-        [*ISOLATED, sys.executable, __file__],
-        capture_output=True,
-        text=True,
-        env=os.environ | {"PYTHONPATH": path},
-    )
-    assert done.stdout.count("equal\n") == RANKS * len(MODELS), done.stdout + done.stderr
-
-
-def launch():
-    with socket.socket() as any_socket:  # SIOCSIFFLAGS with IFF_UP
-        fcntl.ioctl(any_socket, 0x8914, struct.pack("16sH22x", b"lo", 1))
-    endpoints = [f"127.0.0.1:{6170 + rank}" for rank in range(RANKS)]
-    shared = os.environ | {
-        "PADDLE_DISTRI_BACKEND": "gloo", "GLOO_SOCKET_IFNAME": "lo", "PADDLE_MASTER": endpoints[0],
-        "PADDLE_TRAINERS_NUM": str(RANKS), "PADDLE_TRAINER_ENDPOINTS": ",".join(endpoints),
-        "FLAGS_fmt_write_cache_completed_signal": "1", "INFERENCE_MSG_QUEUE_ID": "77",
-        "FDA_ALL_INSTANCES": "1", "FDA_NUM_THREADS": "1", "FD_DETERMINISTIC_MODE": "1",
-    }  # fmt: skip
-    ranks = [
-        subprocess.Popen(
-            [sys.executable, __file__, "rank"],
-            env=shared | {"PADDLE_TRAINER_ID": str(rank), "PADDLE_CURRENT_ENDPOINT": endpoint},
-        )
-        for rank, endpoint in enumerate(endpoints)
-    ]
-    try:
-        for process in ranks:
-            process.wait(TIMEOUT_SECONDS)
-    finally:
-        for process in ranks:
-            process.kill()
+    printed = run_ranks(
+        RANKS, __file__, FLAGS_fmt_write_cache_completed_signal="1", INFERENCE_MSG_QUEUE_ID="77",
+        FDA_ALL_INSTANCES="1", FD_DETERMINISTIC_MODE="1",
+    )  # fmt: skip
+    assert printed.count("equal\n") == RANKS * len(MODELS), printed
 
 
 def run_rank():
@@ -117,4 +76,4 @@ def run_rank():
 
 
 if __name__ == "__main__":
-    run_rank() if sys.argv[1:] else launch()
+    run_rank()

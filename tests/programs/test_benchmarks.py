@@ -10,7 +10,7 @@ import pytest
 pytest.importorskip("torch")
 
 import fd_attention as fda
-from benchmarks import attention, block_sparse, mla, previous, report, workloads
+from benchmarks import attention, block_sparse, books, context, mla, previous, report, workloads
 from benchmarks.results import OURS, Record, Result, Row, comparisons, summary
 from benchmarks.runner import OUR_ERROR_LIMIT
 from benchmarks.step import CALLS, Step
@@ -87,3 +87,18 @@ def test_the_report_has_a_table_for_every_suite_and_a_chart(tmp_path, monkeypatc
     lines = [line.replace("|", "").split() for line in capsys.readouterr().out.splitlines() if "row_" in line]
     assert [(line[0], line[-1]) for line in lines] == [(row.workload, "2.50") for row in rows]
     assert "row_of_main" in chart.read_text()
+
+
+@pytest.mark.parametrize("kind", ["GQA", "MLA"])
+def test_the_context_benchmark_runs_every_share_and_counts_the_bytes(kind):
+    layer = context.Layer(kind, 1024, "cpu")
+    for rows in (1, 5):
+        runs, received = layer.runs(rows, 4)
+        out, lse = runs["merge"](0)
+        assert out.shape == runs["alone"](0).shape and lse.isfinite().all()
+        assert len(runs) == 6 and received == 3 * (out.nbytes + lse.nbytes)
+
+
+@pytest.mark.parametrize("buffered", [False, True])
+def test_the_books_benchmark_runs_its_steps(buffered):
+    assert books.step_ms(sys.modules["torch"], "cpu", [100, 3], buffered) > 0

@@ -12,7 +12,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from fd_attention.transfer import CacheLayout, Receiver, Sender, _events
+from fd_attention.runtime import cuda_driver
+from fd_attention.transfer import CacheLayout, Receiver, Sender
 
 PATIENCE = 20
 ERRORS = {
@@ -167,8 +168,8 @@ def cuda(monkeypatch):
 
     cuda.layout, cuda.default = layout, "gpu:0"
     monkeypatch.delenv("UCX_NET_DEVICES", raising=False)
-    monkeypatch.setattr(_events, "_driver", lambda: cuda.library)
-    monkeypatch.setattr(_events, "_context", _events._context.__wrapped__)
+    monkeypatch.setattr(cuda_driver, "_driver", lambda: cuda.library)
+    monkeypatch.setattr(cuda_driver, "_context", cuda_driver._context.__wrapped__)
     yield cuda
     gc.collect()  # its events go while it is still the driver
     assert not cuda.events and (cuda.thread.contexts, cuda.thread.mode) == ([], 0)

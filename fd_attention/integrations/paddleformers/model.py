@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 
 from fd_attention.core.checks import UnsupportedOptionError, refuse_options
 from fd_attention.core.layout import check_head_and_page
-from fd_attention.integrations.paddleformers.cache import PagedCache, StoredLayer, Window
-from fd_attention.integrations.paddleformers.pages import PAGE_SIZE
+from fd_attention.integrations.paddleformers import generation
+from fd_attention.integrations.paddleformers.cache import PAGE_SIZE, PagedCache, StoredLayer, Window
 from fd_attention.runtime import frameworks
 from fd_attention.runtime.frameworks import Tensor
 
@@ -59,8 +59,9 @@ def _install(model: Any) -> None:
         if config.model_type == "gpt_oss":
             _wrap(layer.mlp.experts, "forward", _run_experts, layer.mlp.experts)
     _wrap(decoder, "forward", _forward, decoder)
-    _wrap(model, "prepare_inputs_for_generation", _prepare_inputs)
-    _wrap(model, "update_model_kwargs_for_generation", _keep_cache)
+    _wrap(model, "prepare_inputs_for_generation", generation.prepare_inputs)
+    _wrap(model, "expand_inputs_for_generation", generation.expand_inputs, model)
+    _wrap(model, "update_model_kwargs_for_generation", generation.keep_cache)
 
 
 def _wrap(owner: Any, name: str, wrapper: Callable[..., Any], *args: Any) -> None:
@@ -189,19 +190,3 @@ def _run_experts(stock: Callable[..., Any], experts: Any, /, *args: Any, **kwarg
     """After eval(), gpt-oss's experts take other tokens' routing weights. Their other path has no dropout."""
     experts.training = True
     return stock(*args, **kwargs)
-
-
-def _prepare_inputs(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """generate() takes each row's next token from the last column, so that must be no padding."""
-    mask = kwargs.get("attention_mask")
-    if mask is not None and mask.ndim == 2 and not mask[:, -1].astype("bool").all():
-        raise ValueError(f"{_CALL}: a prompt ends in padding; generate() needs padding_side='left'")
-    return stock(*args, **kwargs)
-
-
-def _keep_cache(stock: Callable[..., Any], outputs: Any, *args: Any, **kwargs: Any) -> Any:
-    """Stock drops the cache of ERNIE and gpt-oss, and so computes their whole text again for each token."""
-    model_kwargs = stock(outputs, *args, **kwargs)
-    if getattr(outputs, "past_key_values", None) is not None:
-        model_kwargs["past_key_values"] = outputs.past_key_values
-    return model_kwargs

@@ -183,8 +183,7 @@ def write_and_attend(
     if tracing.is_traced(q):
         tracing.leave_sot(recursive=True)
     call, caches = _FUSED.call, (key_cache, value_cache)
-    if not isinstance(rope, Rope | None):
-        raise TypeError(f"{call}: rope must be a fd_attention.Rope, not {type(rope).__name__}")
+    more = prologue(call, rope, norm_eps, norm_after_rope)
     scales = quantisation(
         call, caches, cache_format, k_scale=k_scale, v_scale=v_scale, k_zero=k_zero, v_zero=v_zero
     )
@@ -192,11 +191,7 @@ def write_and_attend(
         q, k, v, *caches, **scales.operands, rope=None if rope is None else rope.cos_sin, q_norm=q_norm,
         k_norm=k_norm, sinks=sinks, slopes=alibi_slopes, key_ranges=key_ranges,
     )  # fmt: skip
-    eps = positive_number(call, "norm_eps", norm_eps)
-    more = scales.options | {"q_eps": eps, "k_eps": eps, "norm_first": not norm_after_rope}
-    more |= {"flat": False, "stores": k is not None or v is not None}
-    if rope is not None:
-        more |= {"rope_form": "joined", "neox": bool(rope.neox), "rope_axes": rope.axes}
+    more |= scales.options | {"flat": False, "stores": k is not None or v is not None}
     options = _options(
         call, causal, scale, window, sink_tokens, chunk, block_sparse, soft_cap, invariant, more
     )
@@ -204,6 +199,17 @@ def write_and_attend(
         _FUSED, check_batch(call, batch), operands, options, out, return_lse
     )
     return (out, lse) if return_lse else out
+
+
+def prologue(call: str, rope: Any, norm_eps: Any, norm_after_rope: Any) -> dict[str, Any]:
+    """The Options of RoPE and the norms."""
+    if not isinstance(rope, Rope | None):
+        raise TypeError(f"{call}: rope must be a fd_attention.Rope, not {type(rope).__name__}")
+    eps = positive_number(call, "norm_eps", norm_eps)
+    options = {"q_eps": eps, "k_eps": eps, "norm_first": not norm_after_rope}
+    if rope is None:
+        return options
+    return {**options, "rope_form": "joined", "neox": bool(rope.neox), "rope_axes": rope.axes}
 
 
 def _options(

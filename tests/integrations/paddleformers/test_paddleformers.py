@@ -149,15 +149,80 @@ def test_a_cache_and_its_copy_continue_apart(duplicate):
     assert_close(got, run(stock, ids).logits[:, 15:], mask[:, 15:])
 
 
-def test_every_layers_caches_hold_every_page_of_its_table():
-    model, cache = pair("phi3")[1], None
-    for columns in (1, 200, 1, 64, 300):
-        cache = run(
-            model, prompts(columns, columns)[0], use_cache=True, past_key_values=cache
-        ).past_key_values
-        cache.reorder_cache(paddle.to_tensor([1, 1]))
-        for layer, window in enumerate(cache.windows):
-            assert min(pages.shape[0] for pages in cache._pages[layer]) > cache._tables[window].max()
+def test_rows_that_fork_and_grow_stay_right_on_few_pages():
+    (stock, ours), rng, cache = pair("phi3"), np.random.default_rng(0), None
+    text = np.zeros((4, 0), np.int64)
+    for columns in (1, 200, 1, 64, 7, 1, 130, 1, 63, 1):
+        new = rng.integers(1, VOCABULARY, (4, columns))
+        out = run(ours, paddle.to_tensor(new), use_cache=True, past_key_values=cache)
+        text, cache, origins = np.concatenate([text, new], 1), out.past_key_values, rng.integers(0, 2, 4)
+        assert_close(
+            out.logits, run(stock, paddle.to_tensor(text)).logits[:, -columns:], paddle.to_tensor(new > 0)
+        )
+        cache.reorder_cache(paddle.to_tensor(origins))
+        text = text[origins]
+    held = {window: pool.num_pages - pool.num_free for window, pool in cache._pools.items()}
+    assert held[WINDOW] <= 6 and held[None] <= 16  # of 4 rows of 8 pages
+
+
+@pytest.mark.parametrize("family", ["llama", "phi3"])
+@pytest.mark.parametrize("kept", [-3, 100, 101, 128, 500])
+def test_a_cropped_cache_continues_from_there_and_its_twin_row_too(family, kept):
+    (stock, ours), (ids, mask) = pair(family), prompts(150, 45)
+    cache = run(ours, ids[:, :100], mask[:, :100], use_cache=True).past_key_values
+    run(ours, ids[:, 100:140], mask[:, :140], past_key_values=cache)
+    cache.reorder_cache(rows := paddle.to_tensor([0, 1, 0]))
+    cache.crop(kept)
+    start, ids, mask = len(range(140)[:kept]), ids[rows], mask[rows]
+    ids[0, start:] = 5
+    got = run(ours, ids[:, start:], mask, past_key_values=cache).logits
+    assert_close(got, run(stock, ids, mask).logits[:, start:], mask[:, start:])
+
+
+def test_a_crop_behind_a_freed_window_is_refused_and_changes_no_row():
+    (stock, ours), (ids, mask) = pair("phi3"), prompts(120, 150)
+    cache = run(ours, ids[:, :100], mask[:, :100], use_cache=True).past_key_values
+    run(ours, ids[:, 100:101], mask[:, :101], past_key_values=cache)
+    with pytest.raises(ValueError, match="has been freed"):
+        cache.crop(70)
+    got = run(ours, ids[:, 101:], mask, past_key_values=cache).logits
+    assert_close(got, run(stock, ids, mask).logits[:, 101:], mask[:, 101:])
+
+
+def shapes_computed(model, *args, **options):
+    shapes = []
+    hook = model.model.norm.register_forward_pre_hook(lambda _, inputs: shapes.append(inputs[0].shape[:2]))
+    paddle.seed(0)
+    tokens = model.generate(*args, max_new_tokens=3, use_cache=True, **options)[0]
+    hook.remove()
+    return shapes, tokens.tolist()
+
+
+SEVERAL = [
+    {"decode_strategy": "sampling", "num_return_sequences": 3},
+    {"decode_strategy": "beam_search", "num_beams": 3},
+]
+
+
+@each_family
+@pytest.mark.parametrize("options", SEVERAL)
+def test_a_prompts_samples_or_beams_have_one_prefill(family, options):
+    ids, mask = prompts(70, 1)
+    shapes, _ = shapes_computed(pair(family)[1], ids, attention_mask=mask, **options)
+    assert shapes == [[2, 69], [6, 1], [6, 1], [6, 1]]
+
+
+@each_family
+@pytest.mark.parametrize("options", [{}, *SEVERAL])
+def test_a_second_turn_computes_only_its_own_tokens(family, options):
+    model, (ids, mask) = pair(family)[1], prompts(90, 50)
+    inputs = model.prepare_inputs_for_generation(ids[:, :60], attention_mask=mask[:, :60], use_cache=True)
+    cache = model(**inputs | {"return_dict": True}).past_key_values
+    shapes, got = shapes_computed(model, ids, attention_mask=mask, past_key_values=cache, **options)
+    assert got == shapes_computed(model, ids, attention_mask=mask, **options)[1]
+    assert shapes[0] == [2, 29 if options else 30]
+    with pytest.raises(ValueError, match=r"at least one more.*crop"):
+        model.generate(ids, attention_mask=mask, past_key_values=cache, use_cache=True)
 
 
 def test_padding_between_tokens_is_skipped_and_embeddings_may_stand_for_ids():

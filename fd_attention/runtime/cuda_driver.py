@@ -1,4 +1,4 @@
-"""CUDA events on the cache's GPU, from the driver.
+"""CUDA events and a side stream on the cache's GPU, from the driver.
 
 Paddle makes its own on whichever GPU the thread last used. And in either framework, asking about one would
 break a CUDA graph that another thread is capturing.
@@ -9,13 +9,13 @@ import ctypes
 import functools
 import weakref
 from collections.abc import Iterator
-from ctypes import byref, c_char_p, c_int, c_void_p
+from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 from typing import Any
 
 from fd_attention.runtime import frameworks
 from fd_attention.runtime.frameworks import Tensor
 
-_DISABLE_TIMING, _CAPTURE_MODE_RELAXED, _NOT_READY = 2, 2, 600  # of cuda.h
+_NON_BLOCKING, _DISABLE_TIMING, _CAPTURE_MODE_RELAXED, _NOT_READY = 1, 2, 2, 600  # of cuda.h
 
 
 class CudaError(RuntimeError):
@@ -23,11 +23,12 @@ class CudaError(RuntimeError):
 
 
 class Event:
-    """The end of the work that is queued now on the current stream of `like`'s framework and GPU."""
+    """The end of the work now queued on `side`, or on the current stream of `like`'s framework and GPU."""
 
-    def __init__(self, call: str, like: Tensor) -> None:
+    def __init__(self, call: str, like: Tensor, side: "SideStream | None" = None) -> None:
         self._gpu, self._handle, self._passed = like.get_device(), c_void_p(), False
-        stream = frameworks.module_of(like).cuda.current_stream(f"cuda:{self._gpu}")  # ctypes takes it as is
+        cuda = frameworks.module_of(like).cuda  # ctypes takes its streams as they are
+        stream = c_void_p(side.handle) if side else cuda.current_stream(f"cuda:{self._gpu}")
         with _on(self._gpu):
             _call("cuStreamIsCapturing", stream, byref(capturing := c_int()))
             if capturing.value:
@@ -45,6 +46,33 @@ class Event:
             with _on(self._gpu):
                 self._passed = _call("cuEventQuery", self._handle) != _NOT_READY
         return self._passed
+
+    def wait(self) -> None:
+        if not self._passed:
+            with _on(self._gpu):
+                _call("cuEventSynchronize", self._handle)
+            self._passed = True
+
+
+class SideStream:
+    """One that runs beside every framework's streams."""
+
+    def __init__(self, gpu: int) -> None:
+        with _on(gpu):
+            _call("cuStreamCreate", byref(stream := c_void_p()), _NON_BLOCKING)
+        self._gpu, self.handle = gpu, stream.value or 0
+
+    def wait_for(self, event: Event) -> None:
+        with _on(self._gpu):
+            _call("cuStreamWaitEvent", c_void_p(self.handle), event._handle, 0)
+
+    def copy(self, target: int, source: int, size: int) -> None:
+        """Between pinned host memory and the GPU's, in either direction."""
+        with _on(self._gpu):
+            _call("cuMemcpyAsync", c_void_p(target), c_void_p(source), c_size_t(size), c_void_p(self.handle))
+
+
+side_stream = functools.cache(SideStream)
 
 
 def _destroy(gpu: int, handle: c_void_p) -> None:

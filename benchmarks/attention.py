@@ -9,7 +9,7 @@ Suites:
   context    a decode and a chunk at 13k to 130k tokens, to compare with the floor
   formats    each quantised cache against our bf16, and on decode against XQA with an fp8 cache
   invariant  the bf16 rows in invariant mode, against our default
-  options    a soft cap, ALiBi, key ranges and trees, against our kernel without them
+  options    a soft cap, ALiBi, offsets, key ranges and trees, against our kernel without them
   masks      chunks, sink tokens and a window for each head, against full attention
   previous   the main rows against the commit that --previous holds
 
@@ -52,7 +52,8 @@ SUITES = {  # workloads and peers
 
 def _batch(step: Step) -> fda.Batch:
     """A fixed one: a Batch() would plan again whenever a cache came round."""
-    metadata = Metadata(step.table, tree=None if step.tree is None else ~step.tree)
+    offsets = step.offsets if step.adjustment == "offsets" else None  # FastDeploy's, which plan once a step
+    metadata = Metadata(step.table, offsets, None if step.tree is None else ~step.tree)
     return fda.Batch.of(CALLER, Lengths(LengthsForm.BATCH, step.cu_q, step.lens), metadata)
 
 
@@ -61,11 +62,12 @@ def ours(step: Step, kernels: str | None = None, invariant: bool = False) -> Run
         batch = _batch(step)
     out, k, v = step.new_output(), step.stored_k, step.stored_v
     soft_cap = SOFT_CAP if step.adjustment == "cap" else None
+    ranges = step.offsets if step.adjustment == "key_ranges" else None
     stored: dict[str, Any] = {}
     if k.format.startswith("int"):
         stored = {"cache_format": k.format, "k_zero": k.zero, "v_zero": v.zero}
     return lambda call: fda.paged_attention(
-        step.q, *step.cache(call), batch, out=out, key_ranges=step.offsets, chunk=step.chunk,
+        step.q, *step.cache(call), batch, out=out, key_ranges=ranges, chunk=step.chunk,
         window=step.window, sink_tokens=step.sink_tokens,
         k_scale=k.scale_of(call % step.copies), v_scale=v.scale_of(call % step.copies),
         alibi_slopes=step.slopes, soft_cap=soft_cap, invariant=invariant, **stored,
@@ -114,7 +116,7 @@ def _ours_by_suite(suite: str, checkout: Path, step: Step) -> dict[str, Contende
         drafts = 1 < step.q_lens[0] < step.kv_lens[0]
         return {"ours_plain": Contender("plain kernel", step, ours)} | {
             f"{OURS}+{name}": Contender(OURS, step.adjusted(name), ours)
-            for name in (["tree"] if drafts else ["cap", "alibi", "offsets"])
+            for name in (["tree"] if drafts else ["cap", "alibi", "offsets", "key_ranges"])
         }
     if suite == "masks":
         return {"ours_full": Contender("full attention", step, ours)} | {

@@ -97,13 +97,13 @@ class Step:
         return part
 
     def adjusted(self, adjustment: str) -> "Step":
-        """With a soft "cap", "alibi", the causal rule as "offsets", a binary "tree", or one of MASKS."""
+        """With a soft "cap", "alibi", causal "offsets" or "key_ranges", a binary "tree", or one of MASKS."""
         step = copy.copy(self)
         step.__dict__.pop("reference", None)
         step.adjustment = adjustment
         if adjustment == "alibi":
             step.slopes = 2 ** (-8 * torch.arange(1, self.q_heads + 1, device=self.device) / self.q_heads)
-        if adjustment == "offsets":
+        if adjustment in ("offsets", "key_ranges"):
             ends = self.last_tokens(self.cu_q)[1].int() + 1
             step.offsets = torch.stack([ends * 0, ends], 1)
         if adjustment == "tree":

@@ -22,7 +22,7 @@ DRAFTS = replace(MIXED, sequences=[(3, 6, 100)])
 
 @pytest.mark.parametrize(
     ("suite", "workload", "count"),
-    [("formats", MIXED, 6), ("invariant", MIXED, 2), ("options", MIXED, 4), ("options", DRAFTS, 2)],
+    [("formats", MIXED, 6), ("invariant", MIXED, 2), ("options", MIXED, 5), ("options", DRAFTS, 2)],
 )
 def test_each_contender_of_ours_matches_its_reference(suite, workload, count):
     contenders = attention.contenders(suite, [], None, workload, "cpu")

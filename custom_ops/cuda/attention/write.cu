@@ -153,7 +153,7 @@ FDA_DEVICE void store_codes(Format format, const Pages& cache, const TokenSlot& 
     reinterpret_cast<uint64_t*>(row)[threadIdx.x] = codes;
 }
 
-// Without kFused there is no Q and no prologue.
+// Without kFused there is no Q and no prologue. With it, a write that has no Q has a q_heads of 0.
 // kGeneral adds all that needs_general() names, which costs registers.
 template <class T, bool kFused, bool kGeneral>
 __global__ void __launch_bounds__(kThreads, kGeneral ? 2 : 3)
@@ -241,8 +241,9 @@ bool needs_general(const WriteArgs& args) {
 
 template <class T>
 auto kernel_for(const WriteArgs& args) {
-  if (needs_general(args)) return args.q.data ? write_kernel<T, true, true> : write_kernel<T, false, true>;
-  return args.q.data ? write_kernel<T, true, false> : write_kernel<__half, false, false>;
+  const bool fused = args.q.data || args.prologue.rotary_dim || args.prologue.k_norm.weight.data;
+  if (needs_general(args)) return fused ? write_kernel<T, true, true> : write_kernel<T, false, true>;
+  return fused ? write_kernel<T, true, false> : write_kernel<__half, false, false>;
 }
 
 }  // namespace
@@ -250,17 +251,19 @@ auto kernel_for(const WriteArgs& args) {
 
 using namespace fda;
 
-FDA_EXPORT const char* fda_write(const WriteArgs* args) {
+FDA_EXPORT const char* fda_write(const WriteArgs* given) {
   return guarded([&] {
-    const Shape& shape = args->shape;
-    DeviceGuard guard(args->launch.device);
+    WriteArgs args = *given;
+    if (!args.q.data) args.shape.q_heads = 0;
+    const Shape& shape = args.shape;
+    DeviceGuard guard(args.launch.device);
     int lanes = 1;
     while (lanes * 8 < std::max(shape.qk_dim, shape.v_dim)) lanes *= 2;
-    const int heads = (args->q.data ? shape.q_heads : 0) + (args->k.data ? 2 * shape.kv_heads : 0);
+    const int heads = shape.q_heads + (args.k.data ? 2 * shape.kv_heads : 0);
     const int threads = std::min<int>(kThreads, align_up(ceil_div(heads, kHeadsInFlight) * lanes, 32));
     const auto kernel =
-        shape.dtype == Dtype::kFloat16 ? kernel_for<__half>(*args) : kernel_for<__nv_bfloat16>(*args);
-    launch("writing the cache", kernel, shape.tokens, dim3(lanes, threads / lanes), 0, args->launch.stream,
-           *args);
+        shape.dtype == Dtype::kFloat16 ? kernel_for<__half>(args) : kernel_for<__nv_bfloat16>(args);
+    launch("writing the cache", kernel, shape.tokens, dim3(lanes, threads / lanes), 0, args.launch.stream,
+           args);
   });
 }

@@ -120,15 +120,16 @@ def translate(
 def with_full_heads(options: Options, full_columns: int) -> tuple[Options, ...]:
     """The options of each pass, if the output's first columns have no window.
 
-    FastDeploy lets those end inside a head. Only then are there two passes: one with that head whole, which
-    is the one that refuses more, and one with its window.
+    FastDeploy lets those end inside a head. Only then are there two passes: one with no window, which is
+    the one that refuses more, and one with the window.
     """
     if not (options.window and full_columns):
         return (options,)
     assert options.sizes and isinstance(options.window, int)
     heads, (whole, rest) = options.sizes[0], divmod(full_columns, options.v_dim or options.sizes[2])
-    counts = (whole + 1, whole) if rest else (whole,)
-    return tuple(options._replace(window=(None,) * n + (options.window,) * (heads - n)) for n in counts)
+    if rest:
+        return options._replace(window=None), options
+    return (options._replace(window=(None,) * whole + (options.window,) * (heads - whole)),)
 
 
 def attend_with_full_heads(

@@ -22,7 +22,7 @@ from disaggregated_engines import TIMEOUT, DecodeEngine, PrefillEngine
 from disaggregated_messages import ROUTER, Heartbeat, Mailbox, Message
 from formats import calibrate, needs_calibration, use_format
 from llama import Llama
-from serve import parse_arguments, tune_cpu_matmul
+from serve import make_parser, tune_cpu_matmul
 
 import fd_attention as fda
 
@@ -197,7 +197,7 @@ class Router:
 
 
 def main() -> int:
-    args = parse_arguments()
+    args = make_parser().parse_args()
     logging.getLogger().setLevel(logging.WARNING)
     args.threads = args.threads or min(max(len(os.sched_getaffinity(0)) // 3, 1), 8)
     with contextlib.closing(Router(args.max_batch)) as router:

@@ -10,6 +10,7 @@ import numpy as np
 import paddle
 import paddle.nn.functional as F
 from paddle import Tensor
+from rope import cos_sin
 from safetensors.paddle import load_file
 
 import fd_attention as fda
@@ -72,13 +73,13 @@ class Llama:
         return caches
 
     def __call__(self, step: fda.Step[Any], caches: list[Tensor], rows: Any = None) -> Tensor:
-        """Runs a step. Returns the logits [rows, vocabulary] of `rows`, or by default those of step.ready."""
+        """Runs a step. Returns the logits [rows, vocabulary] of `rows`, by default step.sampled_rows."""
         forward_meta = step.forward_meta(caches, self.rotary_embs)
         self.backend.init_attention_metadata(forward_meta)
         x = F.embedding(forward_meta.ids_remove_padding, self.embedding)  # [tokens, hidden], with no padding
         for layer in self.layers:
             x = layer(x, forward_meta)
-        x = x.index_select(paddle.to_tensor(step.last_rows if rows is None else rows))
+        x = x.index_select(paddle.to_tensor(step.sampled_rows if rows is None else rows))
         return paddle.matmul(rms_norm(x, self.norm, self.eps), self.head, transpose_y=True)
 
 
@@ -141,10 +142,5 @@ def is_neox(config: dict[str, Any]) -> bool:
 
 def rotary_table(config: dict[str, Any], head_dim: int) -> Tensor:
     """FastDeploy's table of cosines and sines, [2, 1, positions, 1, head_dim / 2], or for neox head_dim."""
-    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
-    if rope.get("rope_type", rope.get("type", "default")) != "default":
-        raise ValueError(f"this example has no RoPE scaling, but the model asks for {rope}")
-    theta = rope.get("rope_theta", config.get("rope_theta", 1e4 if is_neox(config) else 5e5))
-    frequencies = theta ** -(np.arange(0, head_dim, 2) / head_dim)
-    angles = np.outer(np.arange(config["max_position_embeddings"]), np.tile(frequencies, 1 + is_neox(config)))
-    return paddle.to_tensor(np.stack([np.cos(angles), np.sin(angles)])[:, None, :, None].astype(np.float32))
+    table = cos_sin(config, head_dim, default_theta=1e4 if is_neox(config) else 5e5)
+    return paddle.to_tensor(np.tile(table, 1 + is_neox(config))[:, None, :, None])

@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import math
 import os
 import sys
 import textwrap
@@ -43,7 +44,8 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def parse_arguments() -> argparse.Namespace:
+def make_parser() -> argparse.ArgumentParser:
+    """The options that disaggregated.py has too."""
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("prompts", nargs="*", default=PROMPTS, help="default: eight short questions")
@@ -60,7 +62,22 @@ def parse_arguments() -> argparse.Namespace:
     add("--calibration", type=Path, help="a text file to fit static scales to (default: from Python's docs)")
     add("--device", default="cpu", help="cpu, gpu or gpu:N (default: %(default)s)")
     add("--threads", type=positive, help="for Paddle's CPU matmul (default: the cores, up to 8)")
-    return parser.parse_args()
+    return parser
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = make_parser()
+    add = parser.add_argument
+    add("--samples", type=positive, default=1, help="answers to each prompt, which share its pages")
+    add("--temperature", type=float, help="default: 0, which is greedy, or 0.7 with several samples")
+    add("--drafts", type=positive, help="speculate: verify up to so many n-gram drafts in each step")
+    add("--swap", action="store_true", help="keep a preempted request's keys in host memory")
+    args = parser.parse_args()
+    if args.temperature is None:
+        args.temperature = 0.7 * (args.samples > 1)
+    if not 0 <= args.temperature < math.inf:
+        parser.error("--temperature must be 0 or more")
+    return args
 
 
 def tune_cpu_matmul(threads: int | None = None) -> None:
@@ -98,13 +115,14 @@ def main() -> int:
             ranges = calibrate(model, chat, args.cache_dtype, args.calibration)
         use_format(model, args.cache_format, args.cache_dtype, ranges)
         engine = Engine(model, pool, args.cache_dtype, args.chunk_size, args.max_batch)
+        engine.max_drafts, engine.temperature, engine.swaps = args.drafts or 0, args.temperature, args.swap
         engine.warm_up()
     except (OSError, ValueError) as error:
         sys.exit(f"error: {error}")
 
     accepted = []
     for number, prompt in enumerate(args.prompts, 1):
-        request = Request(chat.encode(prompt, args.system), args.max_tokens, chat.stop_tokens)
+        request = Request(chat.encode(prompt, args.system), args.max_tokens, chat.stop_tokens, args.samples)
         try:
             engine.submit(request)
             accepted.append((f"[{number}] {textwrap.shorten(prompt, 100)}", request))
@@ -115,12 +133,16 @@ def main() -> int:
     for title, request in accepted:
         print(f"\n{title}")
         stream(engine, chat, request)
+        for fork in request.forks:
+            print("-- or --")
+            stream(engine, chat, fork)
     seconds, stats = time.perf_counter() - start, engine.stats
     generated = stats["generated"]
     print(
         f"\n{len(accepted)} of {len(args.prompts)} requests answered in {stats['steps']} steps: "
         f"{stats['computed']} tokens computed, {stats['reused']} reused, {stats['preemptions']} preemptions\n"
-        f"{generated} tokens generated in {seconds:.1f} s: {generated / seconds:.1f} tokens/s"
+        f"{generated} tokens generated, {stats['accepted']} of them as drafts, in {seconds:.1f} s: "
+        f"{generated / seconds:.1f} tokens/s"
     )
     return int(len(accepted) < len(args.prompts))
 

@@ -395,6 +395,10 @@ class PagePool(Allocator):
         return self._page_size
 
     @property
+    def prefix_reuse(self) -> bool:
+        return self._prefix_reuse
+
+    @property
     def window(self) -> int | None:
         return self._window
 

@@ -1,15 +1,18 @@
-"""The example, on the real model, against transformers."""
+"""The example, on the real model, against transformers. As a program, this file is one of several ranks."""
 
 import importlib.util
 import json
+import os
 import re
 import subprocess
 import sys
 from collections import defaultdict
+from pathlib import Path
 
 import numpy as np
 import pytest
 from paths import EXAMPLES
+from ranks import run_ranks
 
 import fd_attention as fda
 
@@ -18,12 +21,13 @@ for module in ("paddle", "huggingface_hub", "jinja2", "safetensors", "tokenizers
 
 sys.path.append(str(EXAMPLES))
 
+import paddle  # noqa: E402
 import perplexity  # noqa: E402
 import serve  # noqa: E402
 from chat import DEFAULT_MODEL, Chat, model_folder  # noqa: E402
 from engine import Engine, Request  # noqa: E402
 from formats import FORMATS, calibrate, use_format  # noqa: E402
-from llama import Llama  # noqa: E402
+from llama import Llama, rms_norm  # noqa: E402
 
 pytestmark = pytest.mark.long  # a real model; test_example_families.py runs the example on small ones
 PAGE, NEW_TOKENS = 16, 32
@@ -56,7 +60,8 @@ for prompt in prompts:
     inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
     results.append(model.generate(**inputs, do_sample=False, max_new_tokens=new_tokens)[0].tolist())
 story = torch.tensor([results[1]])
-print(json.dumps([results, model(story, labels=story).loss.exp().item()]))
+beams = model.generate(**inputs, do_sample=False, max_new_tokens=10, num_beams=4, num_return_sequences=4)
+print(json.dumps([results, model(story, labels=story).loss.exp().item(), beams.tolist()]))
 """
 
 
@@ -78,7 +83,7 @@ def model(folder):
 
 @pytest.fixture(scope="module")
 def oracle(folder):
-    """What expected() gives, and the perplexity of the second of those."""
+    """What expected() gives, the perplexity of the second of those, and the last prompt's beams."""
     if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
         pytest.skip("needs torch and transformers")
     job = json.dumps([str(folder), PROMPTS, NEW_TOKENS])
@@ -166,6 +171,93 @@ def test_preempted_requests_resume_with_the_same_tokens_and_one_too_long_is_refu
     assert engine.stats["preemptions"]
 
 
+def test_drafts_give_the_same_tokens_in_fewer_steps(model, chat, expected):
+    steps = []
+    for most in (0, 4):
+        engine = Engine(model, fda.PagePool(32, PAGE), "float32", 200, 8)
+        engine.max_drafts = most
+        assert answer(engine, [chat.encode(PROMPTS[1])]) == expected[1:2]
+        steps.append(engine.stats["steps"])
+    assert steps[1] == steps[0] - engine.stats["accepted"] < steps[0]
+
+
+def test_swapped_requests_resume_with_the_same_tokens_and_compute_none_again(model, chat, expected):
+    engine, chosen = Engine(model, fda.PagePool(9, PAGE, prefix_reuse=False), "float32", 64, 8), [0, 2, 7]
+    engine.swaps = True
+    assert answer(engine, [chat.encode(PROMPTS[i]) for i in chosen]) == [expected[i] for i in chosen]
+    assert engine.stats["preemptions"]
+    assert engine.stats["computed"] == sum(len(expected[i]) - 1 for i in chosen)
+
+
+def test_beam_search_through_the_pool_gives_transformers_beams_and_computes_no_token_twice(
+    model, chat, oracle
+):
+    pool, prompt = fda.PagePool(16, PAGE), chat.encode(PROMPTS[-1])
+    caches, beams, scores, rows = model.new_caches(16, "float32"), [fda.PagedSequence(prompt)], np.zeros(1), 0
+    for _ in range(10):
+        for beam in beams:
+            pool.reserve(beam)
+        logits = model(step := fda.Step(beams), caches).numpy().astype(float)
+        step.commit()
+        totals = scores[:, None] + logits - np.logaddexp.reduce(logits, 1, keepdims=True)
+        parents, tokens = np.unravel_index(np.argsort(-totals, None)[:4], totals.shape)
+        forks = [pool.fork(beams[parent], caches) for parent in parents]
+        for beam in beams:
+            pool.release(beam)
+        for fork, token in zip(forks, tokens, strict=True):
+            fork.append(token)
+        beams, scores, rows = forks, totals[parents, tokens], rows + len(step.token_ids)
+    assert [beam.token_ids for beam in beams] == oracle[2] and rows == len(prompt) + 9 * 4
+
+
+def test_four_ranks_give_the_greedy_tokens_of_one(folder, expected):
+    lines = run_ranks(4, __file__, folder).splitlines()
+    assert [json.loads(line) for line in lines if line.startswith("[[")] == [expected[:3]] * 4
+
+
+def serve_as_a_rank(folder):
+    import paddle.distributed as dist
+    from rope import cos_sin
+
+    class Spread(Llama):
+        """It is its own layers' backend."""
+
+        def __call__(self, step, caches):
+            self.context, self.caches = fda.ContextParallel(step, caches[0]), caches
+            x = self.embedding[paddle.to_tensor(step.token_ids)]
+            for layer in self.layers:
+                layer.backend = self
+                x = layer(x, None)
+            x = rms_norm(x.index_select(paddle.to_tensor(step.sampled_rows)), self.norm, self.eps)
+            return paddle.matmul(x, self.head, transpose_y=True)
+
+        def forward(self, *args):
+            qkv, layer, kv_heads = args[3], args[6].layer_id, self.backend.kv_num_heads
+            q, k, v = qkv.reshape([len(qkv), -1, self.backend.head_dim]).split([-1, kv_heads, kv_heads], 1)
+            caches = self.caches[2 * layer : 2 * layer + 2]
+            return self.context.write_and_attend(q, k, v, *caches, rope=rope).flatten(1)
+
+    dist.init_parallel_env()
+    serve.tune_cpu_matmul(threads=1)
+    chat, model = Chat(folder), Spread(folder, PAGE)
+    table = cos_sin(json.loads((folder / "config.json").read_text()), model.backend.head_dim, 1e4)
+    rope = fda.Rope(paddle.to_tensor(np.hstack(table)))
+    engine = Engine(model, fda.PagePool(8, PAGE, ranks=4), "float32", 50, 8)
+    engine.max_drafts = 3
+    tokens = answer(engine, [chat.encode(prompt) for prompt in PROMPTS[:3]])
+    os.write(1, f"{json.dumps(tokens)}\n".encode())
+    dist.barrier()
+
+
+def test_the_command_gives_different_samples_from_one_prefill(folder):
+    options = ["--model", folder, "--samples", "3", "--drafts", "2", "--swap", "--max-tokens", "12"]
+    printed = subprocess.check_output([sys.executable, EXAMPLES / "serve.py", *options, STORY], text=True)
+    assert len({text.strip().split("\n")[0] for text in printed.split("-- or --")[1:]}) == 2
+    assert int(re.search(r"(\d+) tokens computed", printed)[1]) < 2 * len(
+        Chat(folder).encode(STORY, serve.SYSTEM)
+    )
+
+
 def test_perplexity_equals_transformers(model, oracle, monkeypatch):
     monkeypatch.setattr(perplexity, "CHUNK_SIZE", 40)
     tokens, want = oracle[0][1], oracle[1]
@@ -244,3 +336,7 @@ def test_the_command_answers_what_fits_and_names_what_does_not(folder):
     assert re.search(r"error: prompt 2: .* can never fit", result.stderr), result.stderr
     assert re.search(r"\[1\].*Paris.*\[3\].*Rome.*2 of 3 requests.* [\d.]+ tokens/s\n$", result.stdout, re.S)
     assert result.returncode == 1
+
+
+if __name__ == "__main__":
+    serve_as_a_rank(Path(sys.argv[1]))

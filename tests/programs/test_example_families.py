@@ -1,4 +1,4 @@
-"""The example on small random checkpoints of Qwen2.5, Qwen3 and ERNIE-4.5, against transformers."""
+"""The example against transformers, on small random Qwen2.5, Qwen3, ERNIE-4.5 and Llama with scaled RoPE."""
 
 import json
 import shutil
@@ -31,6 +31,14 @@ FAMILIES = {
     "qwen3": {"hidden_size": 96, "head_dim": 64, "tie_word_embeddings": True},
     "ernie4_5": {"hidden_size": 96, "head_dim": 64, "tie_word_embeddings": False},
 }
+SCALINGS = {
+    "llama3": {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32},
+    "yarn": {"original_max_position_embeddings": 32},
+    "linear": {},
+}
+for kind, fields in SCALINGS.items():
+    rope = {"rope_type": kind, "factor": 4.0, "rope_theta": 1e4, **fields}
+    FAMILIES[f"llama-{kind}"] = {"hidden_size": 256, "tie_word_embeddings": True, "rope_parameters": rope}
 TEMPLATE = "{% for message in messages %}{{ message.content }} {% endfor %}"
 TOLERANCE = 2e-5  # of a row's norm, as in test_models.py
 
@@ -43,8 +51,9 @@ def checkpoints(tmp_path_factory):
     torch.manual_seed(0)
     for family, options in FAMILIES.items():
         config = transformers.AutoConfig.for_model(
-            family, vocab_size=VOCABULARY, intermediate_size=48, num_hidden_layers=2, num_attention_heads=4,
-            num_key_value_heads=2, max_position_embeddings=128, rope_theta=1e6, **options,
+            family.partition("-")[0], vocab_size=VOCABULARY, intermediate_size=48, num_hidden_layers=2,
+            num_attention_heads=4, num_key_value_heads=2, max_position_embeddings=128, rope_theta=1e6,
+            **options,
         )  # fmt: skip
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
         for weight in model.requires_grad_(False).parameters():  # the default biases are 0, and norms 1
@@ -79,6 +88,23 @@ def test_logits_and_greedy_tokens_equal_transformers(checkpoints, family):
     assert (np.linalg.norm(got - want, axis=-1) / np.linalg.norm(want, axis=-1)).max() < TOLERANCE
 
 
+@pytest.mark.parametrize("pages", [4, 6, 32])
+@pytest.mark.parametrize("swaps", [False, True])
+def test_greedy_samples_with_drafts_equal_transformers_however_few_the_pages(checkpoints, pages, swaps):
+    folder, reference = checkpoints["qwen3"]
+    engine = Engine(Llama(folder, PAGE), fda.PagePool(pages, PAGE), "float32", 40, 8)
+    engine.max_drafts, engine.swaps = 3, swaps
+    requests = [Request(prompt, NEW_TOKENS, samples=3) for prompt in PROMPTS]
+    for request in requests:
+        engine.submit(request)
+    while engine.queue:
+        engine.step()
+    for request, prompt in zip(requests, PROMPTS, strict=True):
+        assert [r.token_ids for r in (request, *request.forks)] == [greedy(reference, prompt)] * 3
+    assert engine.stats["accepted"] and bool(engine.stats["preemptions"]) == (pages < 32)
+    assert (engine.stats["generated"], engine.pool.num_free) == (9 * NEW_TOKENS, pages)
+
+
 def test_the_command_answers_from_a_folder_up_to_its_stop_token(checkpoints, tmp_path, monkeypatch, capsys):
     source, reference = checkpoints["qwen2"]
     folder = shutil.copytree(source, tmp_path / "model")
@@ -104,7 +130,7 @@ def test_the_command_answers_from_a_folder_up_to_its_stop_token(checkpoints, tmp
         ({"use_bias": True}, "needs use_bias=False"),
         ({"use_sliding_window": True}, "needs use_sliding_window=False"),
         ({"quantization_config": {"quant_method": "fp8"}}, "needs quantization_config=None"),
-        ({"rope_parameters": None, "rope_scaling": {"type": "yarn"}}, "no RoPE scaling"),
+        ({"rope_parameters": None, "rope_scaling": {"type": "dynamic"}}, "linear, llama3 or plain yarn"),
         ({"model_type": "qwen3"}, "has no model.layers.0.self_attn.q_norm.weight"),
     ],
 )

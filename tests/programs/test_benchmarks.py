@@ -1,5 +1,6 @@
 """The benchmarks' inputs, reference and tables, on the CPU. Their timing needs a GPU."""
 
+import re
 import shutil
 import sys
 from dataclasses import replace
@@ -10,7 +11,7 @@ import pytest
 pytest.importorskip("torch")
 
 import fd_attention as fda
-from benchmarks import attention, block_sparse, books, context, mla, previous, report, workloads
+from benchmarks import attention, block_sparse, books, context, mla, previous, readme, report, workloads
 from benchmarks.results import OURS, Record, Result, Row, comparisons, summary
 from benchmarks.runner import OUR_ERROR_LIMIT
 from benchmarks.step import CALLS, Step
@@ -102,3 +103,14 @@ def test_the_context_benchmark_runs_every_share_and_counts_the_bytes(kind):
 @pytest.mark.parametrize("buffered", [False, True])
 def test_the_books_benchmark_runs_its_steps(buffered):
     assert books.step_ms(sys.modules["torch"], "cpu", [100, 3], buffered) > 0
+
+
+def test_the_readme_s_speeds_are_those_of_the_main_table():
+    text, performance = readme.README.read_text(), readme.PERFORMANCE.read_text()
+    assert text == readme.updated(text, performance), "run python -m benchmarks.readme"
+
+
+def test_a_changed_ratio_changes_the_readme_s_speeds():
+    text, performance = readme.README.read_text(), readme.PERFORMANCE.read_text()
+    changed = re.sub(r"^(\| mixed_chat .*\| )[\d.]+", r"\g<1>9.87", performance, count=1, flags=re.MULTILINE)
+    assert "to 9.87 |" in readme.updated(text, changed)

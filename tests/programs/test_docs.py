@@ -1,4 +1,4 @@
-"""The manual's Python runs as written, its links lead somewhere, and the README has its figures."""
+"""The manual's Python runs as written, and its links lead somewhere."""
 
 import re
 import runpy
@@ -6,7 +6,6 @@ import runpy
 import pytest
 from paths import ROOT
 
-from benchmarks import readme
 from fd_attention.core import layout
 from fd_attention.core.operator import forget_checks
 
@@ -43,14 +42,3 @@ def test_a_pages_links_lead_to_a_file_and_a_heading(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in headings], name
-
-
-def test_the_readme_s_speeds_are_those_of_the_main_table():
-    text, performance = readme.README.read_text(), readme.PERFORMANCE.read_text()
-    assert text == readme.updated(text, performance), "run python -m benchmarks.readme"
-
-
-def test_a_changed_ratio_changes_the_readme_s_speeds():
-    text, performance = readme.README.read_text(), readme.PERFORMANCE.read_text()
-    changed = re.sub(r"^(\| mixed_chat .*\| )[\d.]+", r"\g<1>9.87", performance, count=1, flags=re.MULTILINE)
-    assert "to 9.87 |" in readme.updated(text, changed)

@@ -1,7 +1,7 @@
 """Times a decode step's bookkeeping on the host, with no model: python -m benchmarks.books
 
 A step is reserve() for each sequence, Step(), its tensors, commit() and append(). Times are the mean over 64
-steps, in which each sequence fills four pages, and the best of three such runs.
+steps, or 16 without buffers, in which each sequence fills whole pages, and the best of three such runs.
 """
 
 import argparse

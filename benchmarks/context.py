@@ -25,7 +25,6 @@ class Layer:
         pages = context // PAGE_SIZE
         shapes = [(pages, PAGE_SIZE, 576)] if self.is_mla else [(pages, 8, PAGE_SIZE, 128)] * 2
         self.caches = [self._random(*shape) for shape in shapes]
-        self._sequences: dict[int, fda.PagedSequence] = {}
 
     def _random(self, *shape: int) -> torch.Tensor:
         return torch.randn(shape, dtype=torch.bfloat16, device=self.device)
@@ -53,14 +52,8 @@ class Layer:
         return runs | {"alone": alone, "merge": lambda _: fda.merge_states(outs, lses)}, received
 
     def _step(self, rows: int, ranks: int) -> fda.Step[fda.PagedSequence]:
-        if ranks not in self._sequences:
-            self._sequences[ranks] = fda.PagedSequence([0] * self.context)
-        sequence = self._sequences[ranks]
-        if sequence._pool:
-            sequence._pool.release(sequence)
-        fda.PagePool(self.context // PAGE_SIZE // ranks, PAGE_SIZE, prefix_reuse=False, ranks=ranks).reserve(
-            sequence
-        )
+        pool = fda.PagePool(self.context // PAGE_SIZE // ranks, PAGE_SIZE, prefix_reuse=False, ranks=ranks)
+        pool.reserve(sequence := fda.PagedSequence([0] * self.context))
         fda.Step([sequence], [self.context - rows]).commit()
         return fda.Step([sequence])
 

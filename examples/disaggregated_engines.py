@@ -90,9 +90,8 @@ class PrefillEngine(WatchedEngine):
         yield from (("first_token", job.number, job.answer[0]) for job, _ in chunks if job.done)
 
     def reserve(self, request: Request, younger: list[Request], tokens: int | None = None) -> bool:
-        return super().reserve(
-            request, []
-        )  # all at once, as none is preempted: its pages may be on their way
+        """All at once, as none is preempted: its pages may be on their way."""
+        return super().reserve(request, [])
 
     def finish(self, request: Request) -> None:
         self.queue.remove(request)  # its pages stay until they have left

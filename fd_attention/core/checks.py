@@ -36,6 +36,8 @@ def refuse_options(call: str, **options: Any) -> None:
 
 
 def whole_number(call: str, name: str, value: Any, low: int, high: int = INT32_MAX, hint: str = "") -> int:
+    if type(value) is int and low <= value <= high:  # every token comes here, and Integral is slow to ask
+        return value
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{call}: {name} must be a whole number, not {type(value).__name__}")
     if not low <= int(value) <= high:

@@ -20,6 +20,7 @@ from fd_attention.operators.attention.operands import Operands, Options
 from fd_attention.operators.attention.rope import Rope
 from fd_attention.operators.attention.scales import Scale, quantisation
 from fd_attention.operators.mla.calls import mla_attention, write_mla_cache
+from fd_attention.operators.mla.signature import MLA_DIM
 from fd_attention.runtime import frameworks
 from fd_attention.runtime.frameworks import Tensor
 from fd_attention.serving.pools import PagePool
@@ -47,7 +48,7 @@ class Shard:
         self._span = step._slots.pool._span if step._slots.pool else ranks
         self._page_size = self._span // ranks
         self._table = np.maximum(step._table(index), 0)  # a row's keys end before any entry that is no page
-        self._owners = np.repeat(np.arange(len(step._new)), step._new)
+        self._owners = step._owners()
         self._offsets, self._positions = self._upload(step._offsets), self._upload(step.positions)
         self._attending: dict[tuple[int | None, int | None], Batch] = {}
 
@@ -86,8 +87,10 @@ class Shard:
         if k is not None or v is not None:
             scales = quantisation(call, caches, cache_format, **stored)
             options = Options(**scales.options, **calls.prologue(call, rope, norm_eps, norm_after_rope))
-            operands = Operands(None, k, v, *caches, **scales.operands, k_norm=k_norm)
-            operators.write(_WRITE, self._writing, operands._replace(rope=rope and rope.cos_sin), options)
+            operands = Operands(
+                None, k, v, *caches, **scales.operands, rope=rope and rope.cos_sin, k_norm=k_norm
+            )
+            operators.write(_WRITE, self._writing, operands, options)
         out, lse = calls.write_and_attend(
             q, None, None, *caches, batch, rope=rope, q_norm=q_norm, norm_eps=norm_eps,
             norm_after_rope=norm_after_rope, scale=scale, sinks=None if self._rank else sinks,
@@ -109,7 +112,7 @@ class Shard:
         cos_sin: Tensor | None = None,
     ) -> Any:
         """A dense MLA layer, as fda.write_mla_cache() and then fda.mla_attention(), for up to 16,384 rows."""
-        check_shape(f"{CALL}.write_and_attend_mla", "q", q, len(self._owners), "heads", 576)
+        check_shape(f"{CALL}.write_and_attend_mla", "q", q, len(self._owners), "heads", MLA_DIM)
         batch, has_keys = self._by_row
         write_mla_cache(
             latent, k_rope, latent_cache, self._writing, k_scale=k_scale, norm=norm, eps=eps, cos_sin=cos_sin
@@ -150,7 +153,7 @@ class Shard:
                 ends - window if window else 0, (ends - 1) // chunk * chunk if chunk else 0 * ends
             )
             ranges = np.stack([self._held(starts), self._held(ends)], 1)
-            claimed = np.maximum(self._held(step._cached + step._new), step._new)
+            claimed = np.maximum(self._held(step._lengths), step._new)
             table = np.pad(
                 self._table, [(0, 0), (0, max(self._pages_for(claimed) - self._table.shape[1], 0))]
             )

@@ -94,10 +94,8 @@ class StepBuffers:
         self._pool, self._nodes = pool, (self._drafts + 1) * bool(trees)
         self._device = describe(_CALL, like=like).device
         self._tables = [_Table(like, slots, -(-self._length // pool._span)) for _ in pool._pools]
-        sizes = dict.fromkeys(
-            ("seq_lens_encoder", "seq_lens_decoder", "seq_lens_this_time", "kv_lens"), slots
-        )
-        sizes |= dict.fromkeys(("ids_remove_padding", "positions", "batch_id_per_token"), tokens)
+        # The other tensors have an entry for each slot.
+        sizes = dict.fromkeys(("ids_remove_padding", "positions", "batch_id_per_token"), tokens)
         sizes |= {"cu_seqlens_q": slots + 1, "sampled_rows": min(slots * (self._drafts + 1), tokens)}
         self._tensors, self._used = {}, {}  # the entries after those that are used hold 0
         for name, values in self._arrays(Step([])).items():
@@ -164,9 +162,7 @@ class StepBuffers:
         arrays = step._host_fields(self._nodes)
         arrays["cu_seqlens_q"] = np.full(self._slots + 1, step._offsets[-1], np.int32)
         arrays["cu_seqlens_q"][: len(step._offsets)] = step._offsets
-        arrays.update(
-            kv_lens=step._cached + step._new, positions=step.positions, sampled_rows=step.sampled_rows
-        )
+        arrays.update(kv_lens=step._lengths, positions=step.positions, sampled_rows=step.sampled_rows)
         if self._nodes:
             arrays["tree"] = step._tree(self._nodes)
             arrays["attn_mask"] = ~arrays["tree"]
@@ -181,8 +177,8 @@ class StepBuffers:
         for name, needed, most in (
             ("slots", len(step._new), self._slots),
             ("tokens", len(step.token_ids), self._tokens),
-            ("length", (step._cached + step._new).max(initial=0), self._length),
-            ("drafts", max(map(len, step._slots.drafts.values()), default=0), self._drafts),
+            ("length", step._lengths.max(initial=0), self._length),
+            ("drafts", step._slots.num_drafts.max(initial=0), self._drafts),
         ):
             if needed > most:
                 raise ValueError(f"{call}: the step needs {name}={needed}, but the buffers have {most}")

@@ -48,6 +48,7 @@ class Ledger:
             self.prepare_to_write(page)
             self.holders[page] = 1
             pages.append(page)
+        self._forget_copies()
         return pages
 
     def prepare_to_write(self, page: int) -> None:
@@ -55,7 +56,6 @@ class Ledger:
         for copying, pages in self._busy:
             if page in pages:
                 copying.wait()
-        self._forget_copies()
 
     def release(self, pages: Iterable[int], keep_offers: bool = True) -> None:
         """Earlier ones are evicted sooner."""

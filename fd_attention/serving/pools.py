@@ -146,7 +146,7 @@ class Allocator:
                 saved.append(Saved(row.first, host, tensors[pool].form))
             self._release_rows(sequence)
             sequence._rows, sequence._saved, sequence._room, sequence._shown = [], saved, 0, 0
-            sequence._loan, sequence._version = None, sequence._version + 1
+            sequence._outdate_steps()
 
     def swap_in(self, sequence: PagedSequence, caches: Sequence[Any]) -> None:
         """Brings a swapped-out sequence back. Pages that are still on offer are reused, and not copied.
@@ -222,8 +222,8 @@ class Allocator:
             if fresh:
                 row.put(len(row.pages), ledger.take(fresh))
         if hit > start:
-            sequence._num_cached, sequence._loan = cached, None
-            sequence._version += 1
+            sequence._num_cached = cached
+            sequence._outdate_steps()
         sequence._rows = rows
         self._settle(sequence)
 
@@ -262,15 +262,10 @@ class Allocator:
             elif is_reopened:
                 pool._ledger.prepare_to_write(row.pages[last])
         del sequence._digests[last:]
-        sequence._num_cached, sequence._offered = (
-            min(sequence._num_cached, length),
-            min(sequence._offered, last),
-        )
-        sequence._loan, sequence._version = None, sequence._version + 1
-        sequence._prefill_end, sequence._shown = (
-            min(sequence._prefill_end, length),
-            min(sequence._shown, kept),
-        )
+        sequence._num_cached = min(sequence._num_cached, length)
+        sequence._prefill_end = min(sequence._prefill_end, length)
+        sequence._offered, sequence._shown = min(sequence._offered, last), min(sequence._shown, kept)
+        sequence._outdate_steps()
         self._settle(sequence)
 
     def _copy_last_pages(

@@ -6,7 +6,7 @@ from array import array
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from fd_attention.core.checks import INT32_MAX, whole_number
+from fd_attention.core.checks import whole_number
 from fd_attention.operators.copy import Copying
 from fd_attention.runtime.frameworks import Tensor
 
@@ -81,9 +81,12 @@ class PagedSequence:
         self._digests: list[bytes] = []  # of the first full pages; each covers all the tokens before it too
         self._offered = 0  # pages
         self._shown = 0  # pages whose ids the caller has read, and which are therefore never exchanged
-        self._loan: Loan | None = None  # of its latest Step, until that is committed
         self._saved: list[Saved] = []
         self._arrivals: list[Copying] = []
+        self._outdate_steps()
+
+    def _outdate_steps(self) -> None:
+        self._loan: Loan | None = None  # of its latest Step, until that is committed
         self._version += 1
 
     def __getstate__(self) -> dict[str, Any]:
@@ -138,9 +141,7 @@ class PagedSequence:
 
     def append(self, token_id: int) -> None:
         """Adds a token. Call PagePool.reserve() again before its step."""
-        if type(token_id) is not int or not 0 <= token_id <= INT32_MAX:
-            token_id = whole_number("PagedSequence.append", "token_id", token_id, 0)
-        self._tokens.append(token_id)
+        self._tokens.append(whole_number("PagedSequence.append", "token_id", token_id, 0))
 
     def add_salt(self, salt: str | bytes, start: int) -> None:
         """Salts the tokens from position `start` on, as for an image there. Earlier pages stay shared.

@@ -10,8 +10,8 @@ from fd_attention.core.checks import whole_number
 from fd_attention.serving.drafts import DraftTree, listed
 from fd_attention.serving.pools import Allocator
 from fd_attention.serving.sequences import PagedSequence
+from fd_attention.serving.trees import Counts
 
-Counts = NDArray[np.int32]
 _IDLE = PagedSequence([0])  # stands in an empty slot
 _IDLE._num_cached = 1
 
@@ -27,6 +27,7 @@ class Slots(NamedTuple):
     is_ready: NDArray[np.bool_]
     is_prompt: NDArray[np.bool_]
     drafts: dict[int, DraftTree]
+    num_drafts: Counts
 
 
 def read_slots(sequences: Any, counts: Any, drafts: Any) -> Slots:
@@ -46,8 +47,9 @@ def read_slots(sequences: Any, counts: Any, drafts: Any) -> Slots:
     is_ready = is_live & (new == pending)
     trees = {} if drafts is None else _read_drafts(_by_slot("drafts", drafts, given), is_ready)
 
-    ends = (cached + new) * is_live
-    ends[list(trees)] += np.array(list(map(len, trees.values())), np.int32)
+    num_drafts = np.zeros_like(new)
+    num_drafts[list(trees)] = list(map(len, trees.values()))
+    ends = (cached + new + num_drafts) * is_live
     for slot in np.flatnonzero(ends > [sequence._room for sequence in filled]).tolist():
         remedy = (
             "swap_in()"
@@ -61,9 +63,8 @@ def read_slots(sequences: Any, counts: Any, drafts: Any) -> Slots:
     live = [filled[slot] for slot in numbers]
     _check_apart(numbers, live)
     is_prompt = is_live & (cached < [sequence._prefill_end for sequence in filled])
-    return Slots(
-        numbers, live, live[0]._pool if live else None, cached * is_live, new, is_ready, is_prompt, trees
-    )
+    pool = live[0]._pool if live else None
+    return Slots(numbers, live, pool, cached * is_live, new, is_ready, is_prompt, trees, num_drafts)
 
 
 def _by_slot(name: str, values: Any, sequences: list[Any]) -> list[Any]:
@@ -73,10 +74,11 @@ def _by_slot(name: str, values: Any, sequences: list[Any]) -> list[Any]:
 
 
 def _read_counts(counts: list[Any], pending: Counts) -> Counts:
-    for slot, (count, most) in enumerate(zip(counts, pending.tolist(), strict=True)):
-        if type(count) is not int or not 0 <= count <= most:
-            whole_number("Step", f"counts[{slot}]", count, 0, most, ", its pending tokens")
-    return np.array(counts, np.int32)
+    pairs = enumerate(zip(counts, pending.tolist(), strict=True))
+    hint = ", its pending tokens"
+    return np.array(
+        [whole_number("Step", f"counts[{i}]", n, 0, most, hint) for i, (n, most) in pairs], np.int32
+    )
 
 
 def _read_drafts(drafts: list[Any], is_ready: NDArray[np.bool_]) -> dict[int, DraftTree]:

@@ -19,8 +19,8 @@ from fd_attention.serving.forward_meta import ForwardMeta
 from fd_attention.serving.pools import PagePool, index_of, pool_lock
 from fd_attention.serving.sequences import Loan, PagedSequence
 from fd_attention.serving.sharing import find_loans
-from fd_attention.serving.slots import Counts, read_slots
-from fd_attention.serving.trees import read_trees
+from fd_attention.serving.slots import read_slots
+from fd_attention.serving.trees import Counts, ranges, read_trees
 
 _Sequence = TypeVar("_Sequence", bound=PagedSequence)  # a script may subclass it to hold a request
 _NO_DRAFTS = DraftTree([])
@@ -63,13 +63,13 @@ class Step(Generic[_Sequence]):
         self._recorded = slots.counts  # the tokens that commit() adds to each sequence's cached ones
         self._skipped = int((self._cached - slots.cached).sum())
         pending = slots.cached + slots.counts - self._cached
-        self._new = pending.copy()
-        self._new[list(slots.drafts)] += np.array(list(map(len, slots.drafts.values())), np.int32)
+        self._new = pending + slots.num_drafts
+        self._lengths = self._cached + self._new
         self._offsets = np.zeros(len(pending) + 1, np.int32)
         np.cumsum(self._new, out=self._offsets[1:])
 
         self.token_ids: NDArray[np.int64] = self._gather_tokens(pending)
-        self.positions: NDArray[np.int64] = _runs(self._cached, self._new)
+        self.positions: NDArray[np.int64] = ranges(self._cached, self._new)
         self._nodes = self._place_trees()
         self._ready_slots = np.flatnonzero(slots.is_ready)
         self.ready: list[_Sequence] = [
@@ -82,9 +82,7 @@ class Step(Generic[_Sequence]):
         self.last_rows: NDArray[np.int64] = (self._offsets[:-1] + pending - 1)[slots.is_ready].astype(
             np.int64
         )
-        self.sampled_rows: NDArray[np.int64] = _runs(
-            self.last_rows, (self._new - pending + 1)[slots.is_ready]
-        )
+        self.sampled_rows: NDArray[np.int64] = ranges(self.last_rows, slots.num_drafts[slots.is_ready] + 1)
         self._bounds: list[Bounds] = []
         self._batches: list[Batch] = []
 
@@ -122,7 +120,7 @@ class Step(Generic[_Sequence]):
         """
         index, bounds = self._guard("Step.batch", pool)
         bounds.check_cache("Step.batch", "the cache", cache)
-        arrays = (self._offsets, self._cached + self._new, self._table(index))
+        arrays = (self._offsets, self._lengths, self._table(index))
         offsets, lengths, tables = (frameworks.from_numpy(cache, values) for values in arrays)
         tree = frameworks.from_numpy(cache, self._tree(self._nodes)) if self._nodes else None
         self._batches.append(Batch.fixed(offsets, lengths, tables, bounds, tree))
@@ -255,8 +253,12 @@ class Step(Generic[_Sequence]):
             "seq_lens_decoder": self._cached,
             "seq_lens_this_time": self._new,
             "cu_seqlens_q": self._offsets,
-            "batch_id_per_token": np.repeat(np.arange(len(self._new), dtype=np.int32), self._new),
+            "batch_id_per_token": self._owners(),
         }
+
+    def _owners(self) -> Counts:
+        """Each row's slot."""
+        return np.repeat(np.arange(len(self._new), dtype=np.int32), self._new)
 
     def _table(self, pool_index: int) -> NDArray[np.int32]:
         slots = self._slots
@@ -278,7 +280,7 @@ class Step(Generic[_Sequence]):
                 f"{call}: the pool has ranks={own.ranks}, but this runs on {ranks}; a pool over several "
                 "ranks goes with fda.ContextParallel on a group of that size"
             )
-        longest = int((self._cached + self._new).max(initial=0))
+        longest = int(self._lengths.max(initial=0))
         self._bounds.append(Bounds(own, len(self.token_ids), longest, self._skipped))
         return index, self._bounds[-1]
 
@@ -344,9 +346,3 @@ class Step(Generic[_Sequence]):
                 f"{call}: the sequence in slot {slot} was committed or released after this step was made, or "
                 "has had its pages changed; make a new Step"
             )
-
-
-def _runs(starts: NDArray[Any], counts: Counts) -> NDArray[np.int64]:
-    """range(start, start + count) for each pair, joined."""
-    firsts = np.cumsum(counts, dtype=np.int64) - counts
-    return np.asarray(np.arange(counts.sum()) + np.repeat(starts - firsts, counts), np.int64)

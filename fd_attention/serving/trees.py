@@ -16,6 +16,12 @@ class Trees(NamedTuple):
     depths: NDArray[np.int64]  # of each token, from its slot's first
 
 
+def ranges(starts: NDArray[Any] | int, counts: Counts) -> NDArray[np.int64]:
+    """range(start, start + count) for each pair, joined."""
+    firsts = np.cumsum(counts, dtype=np.int64) - counts
+    return np.asarray(np.arange(counts.sum()) + np.repeat(starts - firsts, counts), np.int64)
+
+
 def read_trees(call: str, mask: Any, new: Counts, prompt: Counts) -> Trees:
     """The backend applies no tree to a prompt, so a slot whose mask hides a token stops being one.
 
@@ -24,7 +30,7 @@ def read_trees(call: str, mask: Any, new: Counts, prompt: Counts) -> Trees:
         new, prompt: seq_lens_this_time, and seq_lens_encoder as it is without trees.
     """
     starts = np.cumsum(new) - new
-    trees = Trees(prompt.copy(), new.copy(), np.arange(new.sum(), dtype=np.int64) - np.repeat(starts, new))
+    trees = Trees(prompt.copy(), new.copy(), ranges(0, new))
     if mask is None:
         return trees
     hidden = _on_host(call, mask, len(new))

@@ -5,6 +5,7 @@ import pytest
 from assertions import assert_same_bits
 from devices import BF16, FP32
 from latents import index_views
+from pools import computed
 from quantisation import FP8
 
 import fd_attention as fda
@@ -27,8 +28,8 @@ KINDS = {  # each one's dtype and shape, without pages
 
 
 class Model:
-    def __init__(self, device, **options):
-        self.device, self.pool, self.owned = device, fda.PagePool(PAGES, PAGE, **options), {}
+    def __init__(self, device):
+        self.device, self.pool, self.owned = device, fda.PagePool(PAGES, PAGE), {}
         self.scramble()
         self.caches = [self.view(kind, tensor) for kind, tensor in self.owned.items()]
 
@@ -56,14 +57,8 @@ class Model:
         return np.concatenate(parts, -1)
 
     def tokens(self, sequence, count=None):
-        return self.slots()[list(sequence._rows[0].pages)].reshape(-1, self.slots().shape[-1])[
-            : count or sequence.num_cached
-        ]
-
-    def computed(self, tokens):
-        self.pool.reserve(sequence := fda.PagedSequence(tokens))
-        fda.Step([sequence]).commit()
-        return sequence
+        pages = self.slots()[list(sequence._rows[0].pages)]
+        return pages.reshape(-1, pages.shape[-1])[: count or sequence.num_cached]
 
 
 @pytest.fixture
@@ -80,7 +75,7 @@ def launches(monkeypatch):
 
 
 def test_a_fork_gets_the_cached_part_of_the_last_page_in_one_launch_and_nothing_else_changes(model, launches):
-    parent, want = model.computed(range(21)), model.slots()
+    parent, want = computed(model.pool, range(21)), model.slots()
     fork = model.pool.fork(parent, [model.caches[:3], None, model.caches, model.caches[0]])
     want[fork.pages[1], :5] = want[parent.pages[1], :5]
     assert_same_bits(model.slots(), want)
@@ -88,7 +83,7 @@ def test_a_fork_gets_the_cached_part_of_the_last_page_in_one_launch_and_nothing_
 
 
 def test_truncation_into_a_shared_page_copies_it(model):
-    parent = model.computed(range(40))
+    parent = computed(model.pool, range(40))
     fork, want = model.pool.fork(parent, model.caches), model.tokens(parent)
     model.pool.truncate(fork, 19, model.caches)
     assert_same_bits(model.tokens(fork), want[:19])
@@ -96,7 +91,7 @@ def test_truncation_into_a_shared_page_copies_it(model):
 
 
 def test_accepted_paths_move_into_place_across_pages_in_one_launch(model, launches):
-    sequences = [model.computed([slot] * length) for slot, length in enumerate((13, 30))]
+    sequences = [computed(model.pool, [slot] * length) for slot, length in enumerate((13, 30))]
     for sequence in sequences:
         sequence.append(9)
         model.pool.reserve(sequence, drafts=6)
@@ -117,7 +112,7 @@ def test_a_swapped_sequence_returns_whole_to_a_cache_that_has_been_overwritten(
     model, monkeypatch, staging_bytes
 ):
     monkeypatch.setattr(copy, "STAGING_BYTES", staging_bytes)
-    sequence = model.computed(range(75))
+    sequence = computed(model.pool, range(75))
     want = model.tokens(sequence)
     model.pool.swap_out(sequence, model.caches)
     assert (model.pool.num_free, sequence.pages, sequence.is_swapped) == (PAGES, [], True)
@@ -132,7 +127,7 @@ def test_a_swapped_sequence_returns_whole_to_a_cache_that_has_been_overwritten(
 
 
 def test_a_swap_brings_back_only_the_pages_that_are_no_longer_on_offer(model):
-    sequence = model.computed(range(75))
+    sequence = computed(model.pool, range(75))
     want, pages = model.tokens(sequence), sequence.pages
     model.pool.swap_out(sequence, model.caches)
     model.pool.reserve(other := fda.PagedSequence([7] * PAGE * (PAGES - 2)))
@@ -180,7 +175,7 @@ def test_a_swap_follows_the_queued_work_and_blocks_neither_the_host_nor_later_wo
 )
 def test_bad_caches_are_refused_even_where_nothing_would_be_copied(best_cpu, caches, error, message):
     model = Model(best_cpu)
-    sequence, pool, bad = model.computed(range(32)), model.pool, caches(model.caches)
+    sequence, pool, bad = computed(model.pool, range(32)), model.pool, caches(model.caches)
     for use in (pool.fork, pool.swap_out, lambda s, c: pool.truncate(s, 16, c)):
         with pytest.raises(error, match=message):
             use(sequence, bad)
@@ -189,7 +184,7 @@ def test_bad_caches_are_refused_even_where_nothing_would_be_copied(best_cpu, cac
 
 def test_a_swapped_sequence_takes_only_its_own_kind_of_caches_or_a_release(best_cpu):
     model = Model(best_cpu)
-    sequence, pool = model.computed(range(20)), model.pool
+    sequence, pool = computed(model.pool, range(20)), model.pool
     with pytest.raises(ValueError, match="not swapped out"):
         pool.swap_in(sequence, model.caches)
     pool.swap_out(sequence, model.caches)

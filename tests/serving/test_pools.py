@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from devices import BF16
+from pools import computed, reserved
 
 import fd_attention as fda
 from fd_attention.serving import buffers as buffers_module
@@ -14,16 +15,6 @@ PAGE = 16
 
 def zeros(device, *shape):
     return device.tensor(np.zeros(shape, BF16))
-
-
-def reserved(pool, tokens, count=None, **options):
-    pool.reserve(sequence := fda.PagedSequence(tokens), count, **options)
-    return sequence
-
-
-def computed(pool, tokens):
-    fda.Step([sequence := reserved(pool, tokens)]).commit()
-    return sequence
 
 
 def reusable(pool, tokens):

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from pools import computed, reserved
 
 import fd_attention as fda
 
@@ -17,18 +18,6 @@ PAGE = 16
 
 def zeros(device, *shape):
     return device.tensor(np.zeros(shape, np.float16))
-
-
-def reserved(pool, tokens):
-    sequence = fda.PagedSequence(tokens)
-    pool.reserve(sequence)
-    return sequence
-
-
-def computed(pool, tokens, count=None):
-    sequence = reserved(pool, tokens)
-    fda.Step([sequence], None if count is None else [count]).commit()
-    return sequence
 
 
 def cached_then_released(pool, tokens):

@@ -2,7 +2,7 @@
 
 import numpy as np
 from devices import BF16, FP32
-from latents import cos_sin_table
+from latents import blank_latents, cos_sin_table
 
 import fd_attention as fda
 
@@ -35,14 +35,7 @@ class Layer:
         rng, own = np.random.default_rng(0), (heads.stop - heads.start) // 4
         shape, tensor = (PAGES, own, PAGE, DIM), device.tensor
         if self.is_mla:
-            tiled = kind == "fp8_ds_mla"
-            self.caches = [
-                tensor(
-                    np.full((PAGES, PAGE, 656), 255, np.uint8)
-                    if tiled
-                    else np.full((PAGES, PAGE, 576), np.nan, BF16)
-                )
-            ]
+            self.caches = [tensor(blank_latents("plain" if kind == "mla" else kind, PAGES, PAGE, BF16))]
             self.options = {
                 "cos_sin": tensor(cos_sin_table(256)),
                 "norm": tensor(rng.normal(1, 0.2, 512).astype(FP32)),

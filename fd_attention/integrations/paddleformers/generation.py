@@ -9,7 +9,7 @@ from fd_attention.integrations.paddleformers.cache import PagedCache
 from fd_attention.runtime import frameworks
 from fd_attention.runtime.frameworks import Tensor
 
-_CALL = "use_paged_attention"
+CALL = "use_paged_attention"
 
 
 def prepare_inputs(stock: Callable[..., Any], input_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -18,7 +18,7 @@ def prepare_inputs(stock: Callable[..., Any], input_ids: Tensor, *args: Any, **k
     past = kwargs.get("past_key_values")
     has_mask = mask is not None and mask.ndim == 2
     if has_mask and not mask[:, -1].astype("bool").all():  # each row's next token comes from there
-        raise ValueError(f"{_CALL}: a prompt ends in padding; generate() needs padding_side='left'")
+        raise ValueError(f"{CALL}: a prompt ends in padding; generate() needs padding_side='left'")
     if not isinstance(past, PagedCache):
         return stock(input_ids, *args, **kwargs)
     cached, columns = past.get_seq_length(), (mask if has_mask else input_ids).shape[1]
@@ -26,7 +26,7 @@ def prepare_inputs(stock: Callable[..., Any], input_ids: Tensor, *args: Any, **k
         return stock(input_ids, *args, **kwargs)
     if columns <= cached or columns != input_ids.shape[1]:
         raise ValueError(
-            f"{_CALL}: past_key_values has {cached} columns, so generate() needs input_ids with those and at "
+            f"{CALL}: past_key_values has {cached} columns, so generate() needs input_ids with those and at "
             f"least one more, but has {input_ids.shape[1]}; pass the whole text, or crop() the cache"
         )
     inputs = stock(input_ids, *args, **kwargs | {"past_key_values": None, "inputs_embeds": None})

@@ -20,7 +20,7 @@ from fd_attention.runtime import frameworks
 from fd_attention.runtime.frameworks import Tensor
 
 FAMILIES = ("llama", "ernie4_5", "ernie4_5_moe", "gpt_oss", "gemma3_text", "phi3")
-_CALL, _NAME = "use_paged_attention", "fd_attention"
+_CALL, _NAME = generation.CALL, "fd_attention"
 # The fused RoPE starts at position 0 in every step. paddleformers accepts the last two, and drops them.
 _REFUSED = ("sequence_parallel", "apply_rope_fusion", "attn_logit_softcapping", "use_bidirectional_attention")
 _Model = TypeVar("_Model")

@@ -12,7 +12,10 @@ inline Launch launch_on(DLDevice device, int workers) {
   return {device.device_id, TVMFFIEnvGetStream(device.device_type, device.device_id), 0, workers};
 }
 
-inline Shape shape_of(const Layout& l, int num_seqs) {
+inline Shape shape_of(const Layout& l, const Planner& planner) {
+  const bool may_share = l.attends && !l.invariant && !l.blocks && !l.mask.head_windows &&
+                         l.page_size != kContiguousPage && 1 < planner.num_seqs &&
+                         planner.num_seqs <= kMaxSharingSeqs;
   return {l.dtype,
           l.tokens,
           l.q_heads,
@@ -22,9 +25,10 @@ inline Shape shape_of(const Layout& l, int num_seqs) {
           Divisor::of(l.page_size),
           __builtin_ctz(l.page_size),
           l.num_pages,
-          num_seqs,
+          planner.num_seqs,
           l.format,
-          l.invariant};
+          l.invariant,
+          may_share ? planner.sharing : Sharing::kNever};
 }
 
 // Plan.opening in fd_attention/core/plan.py.
@@ -35,7 +39,7 @@ struct Planned {
   Layout layout = r.unpack<Layout>();
   Metadata metadata = {r};
   Launch launch = launch_on(buffer.device(), planner.workers);
-  Shape shape = shape_of(layout, planner.num_seqs);
+  Shape shape = shape_of(layout, planner);
   void* plan = buffer.data();
 
   PageTable table() const {
@@ -62,8 +66,7 @@ inline FaultFlag read_flag(Reader& r) {
 }
 
 inline PlanArgs plan_args(const Planner& planner, const Layout& layout) {
-  PlanArgs args = {{planner.device, nullptr, planner.workers, planner.workers},
-                   shape_of(layout, planner.num_seqs)};
+  PlanArgs args = {{planner.device, nullptr, planner.workers, planner.workers}, shape_of(layout, planner)};
   args.max_positions = layout.max_positions;
   args.attends = layout.attends, args.allows_fewer_keys = layout.allows_fewer_keys;
   args.head_windows = reinterpret_cast<const int*>(layout.mask.head_windows);

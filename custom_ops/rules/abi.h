@@ -19,6 +19,9 @@ enum class Dtype : int { kFloat32, kFloat16, kBfloat16 };
 // How a cache holds its values, and what each scale covers. rules/format.h has the arithmetic.
 enum class Format : int { kPlain, kInt8, kInt8ByChannel, kFp8, kFp8ByToken, kInt4 };
 
+// Whether sequences that begin with the same pages read them once (rules/cascade.h).
+enum class Sharing : int { kNever, kAuto, kAlways };
+
 // Where a call runs: `device`, `stream` and `max_sms` (0 for all) on a GPU, `threads` on the CPU.
 struct Launch {
   int device;
@@ -61,7 +64,8 @@ struct Shape {
   int num_pages;
   int num_seqs;
   Format format;
-  bool invariant;  // a row's bits must depend on its own query and keys alone
+  bool invariant;   // a row's bits must depend on its own query and keys alone
+  Sharing sharing;  // kNever where the layer's options rule it out
 
   FDA_INLINE int group_size() const { return q_heads / kv_heads; }
   FDA_INLINE int page_size() const { return page.value; }
@@ -119,6 +123,7 @@ struct Mask {
   FDA_INLINE bool needs_reach() const {
     return may_see_any_key() || ranges || head_windows || ((tree || !causal) && (window || chunk));
   }
+  FDA_INLINE bool may_begin_late() const { return window || chunk; }
   FDA_INLINE bool is_plain() const { return !reach && !tree; }
 };
 

@@ -1,14 +1,15 @@
 // The part of a plan that every back end shares: the step's sequences, checked, and each token's place in the
 // cache. A sequence that fails a check is kept with no tokens, so no later kernel needs to check anything.
 //
-//   plan = Sequence[num_seqs] | TokenSlot[tokens] | Reach[tokens] | claims: int[2 * tokens]
+//   plan = Sequence[num_seqs] | Lineage[num_seqs] | TokenSlot[tokens] | Reach[tokens] | claims: int[2 *
+//   tokens]
 //          | FaultFlag | refused: bool[num_seqs] | Mask::head_windows | whatever the back end adds
 #pragma once
 
 #include <cstdint>
 
 #include "rules/abi.h"
-#include "rules/mask.h"
+#include "rules/lineage.h"
 
 namespace fda {
 
@@ -42,8 +43,11 @@ struct Placer {
 FDA_INLINE Sequence* plan_sequences(const void* plan) {
   return static_cast<Sequence*>(const_cast<void*>(plan));
 }
+FDA_INLINE Lineage* plan_lineages(const void* plan, const Shape& shape) {
+  return reinterpret_cast<Lineage*>(plan_sequences(plan) + shape.num_seqs);
+}
 FDA_INLINE TokenSlot* plan_slots(const void* plan, const Shape& shape) {
-  return reinterpret_cast<TokenSlot*>(plan_sequences(plan) + shape.num_seqs);
+  return reinterpret_cast<TokenSlot*>(plan_lineages(plan, shape) + shape.num_seqs);
 }
 FDA_INLINE Reach* plan_reach(const void* plan, const Shape& shape) {
   return reinterpret_cast<Reach*>(plan_slots(plan, shape) + shape.tokens);
@@ -54,7 +58,7 @@ FDA_INLINE int* plan_claims(const void* plan, const Shape& shape) {
 }
 FDA_INLINE int64_t plan_array_bytes(const Shape& shape) {
   constexpr int64_t kPerToken = sizeof(TokenSlot) + sizeof(Reach) + 2 * sizeof(int);
-  return align_up(shape.num_seqs * sizeof(Sequence) + shape.tokens * kPerToken, 16);
+  return align_up(shape.num_seqs * (sizeof(Sequence) + sizeof(Lineage)) + shape.tokens * kPerToken, 16);
 }
 // For what later kernels find.
 FDA_INLINE FaultFlag* plan_flag(const void* plan, const Shape& shape) {
@@ -220,30 +224,30 @@ FDA_INLINE void claim_slot(const PlanArgs& args, int token, Take take) {
   }
 }
 
-// Checks what resolve() cannot: the sequence's pages, slots and positions. `any(n, f)` is whether f(i) holds
-// for some i below n. With explicit slots, a sequence none of whose tokens has one is padding.
-template <class Any>
-FDA_INLINE void check_entries(const PlanArgs& args, int seq, Resolved& resolved, Any any) {
+// Checks what resolve() cannot: the sequence's pages, slots and positions.
+// With explicit slots, a sequence none of whose tokens has one is padding.
+template <class Team>
+FDA_INLINE void check_entries(const PlanArgs& args, int seq, Resolved& resolved, Team& team) {
   const Range rows = resolved.rows;
   if (args.slots.data && resolved.fault != Fault::kRows && rows.end <= args.described_tokens &&
-      !any(rows.size(), [&](int i) { return args.slots[rows.begin + i] >= 0; })) {
+      !team.any(rows.size(), [&](int i) { return args.slots[rows.begin + i] >= 0; })) {
     return resolved.drop(Fault::kNone);
   }
   if (resolved.sequence.q_len == 0) return;
   const Range needed = needed_entries(args, resolved.sequence);
-  if (any(needed.end, [&](int i) { return entry_is_bad(args, needed, i, args.table.row(seq)[i]); }))
+  if (team.any(needed.end, [&](int i) { return entry_is_bad(args, needed, i, args.table.row(seq)[i]); }))
     return resolved.drop(Fault::kPageId);
   const auto slot_is_bad = [&](int i) {
     return args.slots[rows.begin + i] >= int64_t(args.shape.num_pages) * args.shape.page_size();
   };
-  if (args.slots.data && any(rows.size(), slot_is_bad)) return resolved.drop(Fault::kSlot);
+  if (args.slots.data && team.any(rows.size(), slot_is_bad)) return resolved.drop(Fault::kSlot);
   const auto position_is_bad = [&](int i) {
     bool bad = false;
     for (int axis = 0; axis < args.positions.axes; ++axis)
       bad |= uint64_t(args.positions.at(axis, rows.begin + i)) >= uint64_t(args.max_positions);
     return bad;
   };
-  if (args.positions.data && any(rows.size(), position_is_bad)) resolved.drop(Fault::kPastRope);
+  if (args.positions.data && team.any(rows.size(), position_is_bad)) resolved.drop(Fault::kPastRope);
 }
 
 }  // namespace fda

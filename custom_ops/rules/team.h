@@ -3,6 +3,7 @@
 #pragma once
 
 #include <algorithm>
+#include <utility>
 
 namespace fda {
 
@@ -11,6 +12,22 @@ struct LoopTeam {
   template <class F>
   void each(int n, F f) {
     for (int i = 0; i < n; ++i) f(i);
+  }
+
+  // Whether f(i) holds for some i below n. It is called for all, and then comes a barrier.
+  template <class F>
+  bool any(int n, F f) {
+    bool found = false;
+    for (int i = 0; i < n; ++i) found |= f(i);
+    return found;
+  }
+
+  // The first i below n for which f(i) holds, or n.
+  template <class F>
+  int first(int n, F f) {
+    int i = 0;
+    while (i < n && !f(i)) ++i;
+    return i;
   }
 
   // store(i, the sum of the values before i, value(i)), then a barrier. Returns the sum of all.
@@ -28,6 +45,9 @@ struct LoopTeam {
   // Atomic within the team.
   void lower(int& target, int value) { target = std::min(target, value); }
   void raise(int& target, int value) { target = std::max(target, value); }
+  void add(int& target, int value) { target += value; }
+  // Sets a target that is 0, and returns what it was.
+  int take(int& target, int value) { return target ? target : std::exchange(target, value); }
 };
 
 }  // namespace fda

@@ -1,7 +1,7 @@
 """A step's plan for one kind of layer. Its arguments have been checked."""
 
 import enum
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 from fd_attention.core.layout import Layout
 from fd_attention.runtime import abi, frameworks, native, settings
@@ -62,6 +62,7 @@ class _Planner(NamedTuple):
     device: int
     workers: int  # threads on the CPU. On a GPU the most SMs to use, or 0 for all
     num_seqs: int
+    sharing: Annotated[str, abi.Enum("Sharing", settings.SHARING)]
 
 
 class Plan:
@@ -77,9 +78,8 @@ class Plan:
     def __init__(self, kernels: Kernels, device: Device, layout: Layout, num_seqs: int) -> None:
         self.binding = native.binding()
         workers = settings.max_sms() if kernels.arch else settings.cpu_threads()
-        planner = _Planner(
-            kernels.entry("plan_bytes"), kernels.entry("plan"), device.number, workers, num_seqs
-        )
+        entries = kernels.entry("plan_bytes"), kernels.entry("plan")
+        planner = _Planner(*entries, device.number, workers, num_seqs, settings.sharing())
         self._header = abi.pack_once(planner), layout.packed
         self.num_bytes: int = self.binding.plan_bytes(*self._header)
         self.num_seqs, self.tokens = num_seqs, layout.tokens

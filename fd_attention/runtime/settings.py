@@ -6,6 +6,8 @@ from pathlib import Path
 
 import platformdirs
 
+SHARING = ("never", "auto", "always")
+
 
 def switch(name: str, default: bool = False) -> bool:
     """An on/off variable."""
@@ -28,6 +30,14 @@ def nvcc_flags() -> list[str]:
 def forced_kernels() -> str:
     """The names of kernel families to use in place of the best ones, separated by commas."""
     return os.environ.get("FDA_KERNELS", "")
+
+
+def sharing() -> str:
+    """When sequences that begin with the same pages read them once."""
+    value = os.environ.get("FDA_SHARE_PREFIXES") or "auto"
+    if value not in SHARING:
+        raise ValueError(f"FDA_SHARE_PREFIXES={value!r}: use never, auto or always")
+    return value
 
 
 def _count(name: str) -> int:

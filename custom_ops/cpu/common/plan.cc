@@ -2,7 +2,6 @@
 #include "rules/plan.h"
 
 #include <algorithm>
-#include <utility>
 
 #include "rules/reach.h"
 #include "rules/team.h"
@@ -15,11 +14,6 @@ FDA_EXPORT const char* fda_plan_bytes(const PlanArgs* args, int64_t* bytes) {
 }
 
 FDA_EXPORT const char* fda_plan(const PlanArgs* args) {
-  const auto any = [](int n, auto holds) {
-    bool found = false;
-    for (int i = 0; i < n; ++i) found |= holds(i);
-    return found;
-  };
   TokenSlot* slots = plan_slots(args->plan, args->shape);
   std::fill_n(slots, args->shape.tokens, TokenSlot{kPadding, -1});
   if (args->head_windows)
@@ -32,7 +26,7 @@ FDA_EXPORT const char* fda_plan(const PlanArgs* args) {
   for (int seq = 0; seq < args->shape.num_seqs; ++seq) {
     start = fold_rows(args->lengths.form, start, row_term(*args, seq));
     Resolved resolved = resolve(*args, seq, start);
-    check_entries(*args, seq, resolved, any);
+    check_entries(*args, seq, resolved, team);
     const auto [sequence, rows, fault] = resolved;
     if (fault != Fault::kNone && !reported) {
       report(args->fault, fault, seq);
@@ -46,7 +40,7 @@ FDA_EXPORT const char* fda_plan(const PlanArgs* args) {
   }
   if (args->claims_slots && !reported) {
     std::fill_n(plan_claims(args->plan, args->shape), 2 * int64_t(args->shape.tokens), 0);
-    const auto take = [](int& entry, int value) { return entry ? entry : std::exchange(entry, value); };
+    const auto take = [&](int& entry, int value) { return team.take(entry, value); };
     for (int token = 0; token < args->shape.tokens; ++token) claim_slot(*args, token, take);
   }
   return nullptr;

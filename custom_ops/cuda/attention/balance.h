@@ -52,15 +52,15 @@ FDA_INLINE int wide_workers(const Tiling& t, Load wide, Load narrow) {
   return most(1, least(t.workers, int(ceilf(most(in_time, spare)))));
 }
 
-// The narrow units are laid end to end and cut into `shares`, or with 0 each is a ticket of its own.
-struct Sharing {
-  int shares;
+// The narrow units are laid end to end and cut into shares, or with a count of 0 each is a ticket of its own.
+struct Shares {
+  int count;
   bool tapered;  // shares shrink towards the end, so that workers who join late still finish together
 };
 
 // For a step with narrow work alone. Memory saturates before every worker is busy, so there is room to prefer
 // counts that cut units of like length at their ends or evenly, and that merge in one level or not at all.
-FDA_INLINE Sharing share_alone(const Tiling& t, Load load, int longest_tiles) {
+FDA_INLINE Shares share_alone(const Tiling& t, Load load, int longest_tiles) {
   const int units = load.units, workers = t.workers;
   const float soon_enough_ns = narrow_ns(t, load.tiles, workers) + kNarrowMergeNs;
   if (units <= workers && longest_tiles * t.narrow_tile_ns <= soon_enough_ns) return {};
@@ -70,7 +70,7 @@ FDA_INLINE Sharing share_alone(const Tiling& t, Load load, int longest_tiles) {
   return {one_level < shares && narrow_ns(t, load.tiles, one_level) <= soon_enough_ns ? one_level : shares};
 }
 
-FDA_INLINE Sharing share_beside_wide(const Tiling& t, Load load) {
+FDA_INLINE Shares share_beside_wide(const Tiling& t, Load load) {
   return {int(least(float(Schedule::max_shares(t)), most(load.tiles / kMinShareTiles, 2.f * t.workers))),
           true};
 }

@@ -64,10 +64,10 @@ class Scheduler {
     if (team_.publishes(kNarrow) && shape_.invariant) {
       narrow_tickets_ = split_narrow(kLongNarrowFraction * fast_divide(least_ns, tiling_.narrow_tile_ns));
     } else if (team_.publishes(kNarrow)) {
-      const Sharing sharing = !narrow_.units ? Sharing{}
-                              : wide_.units  ? share_beside_wide(tiling_, narrow_)
-                                             : share_alone(tiling_, narrow_, totals.longest_narrow);
-      narrow_tickets_ = cut_into_shares(sharing, narrow_.units, totals.narrow_cost);
+      const Shares cut = !narrow_.units ? Shares{}
+                         : wide_.units  ? share_beside_wide(tiling_, narrow_)
+                                        : share_alone(tiling_, narrow_, totals.longest_narrow);
+      narrow_tickets_ = cut_into_shares(cut, narrow_.units, totals.narrow_cost);
     }
     splitting_ = {};
     if (team_.publishes(kWide) && wide_.units) {
@@ -272,16 +272,16 @@ class Scheduler {
   }
 
   // Fills memory_.boundaries, and returns the number of shares that are not empty.
-  FDA_INLINE int cut_into_shares(Sharing sharing, int units, int64_t total_cost) {
-    const int shares = sharing.shares;
+  FDA_INLINE int cut_into_shares(Shares cut, int units, int64_t total_cost) {
+    const int shares = cut.count;
     if (shares == 0) return 0;
-    const float cost_per_step = fast_divide(float(total_cost), sharing.tapered ? shares * shares : shares);
+    const float cost_per_step = fast_divide(float(total_cost), cut.tapered ? shares * shares : shares);
     const int snap =
         least(2, int(fast_divide(float(total_cost), 10 * kTileCost * shares)));  // a tenth of a share
     const PackedBoundary end = boundary_at(units, 0);
     team_.each(shares, [&](int share) {
       const int64_t cost =
-          int64_t(cost_per_step * (sharing.tapered ? share * (2 * shares - share) : share) + 0.5f);
+          int64_t(cost_per_step * (cut.tapered ? share * (2 * shares - share) : share) + 0.5f);
       memory_.wanted[share] = cost < total_cost ? boundary_near(cost, snap) : end;
     });
     const auto wanted = [&](int share) { return share < shares ? memory_.wanted[share] : end; };

@@ -67,7 +67,7 @@ __device__ void check_sequence(const PlanArgs& args, const Schedule& schedule, T
   Resolved resolved = {{}, {int(least<int64_t>(start, args.shape.tokens)), args.shape.tokens}, Fault::kNone};
   if (seq < args.shape.num_seqs) {
     resolved = resolve(args, seq, start);
-    check_entries(args, seq, resolved, [&](int n, auto holds) { return team.any(n, holds); });
+    check_entries(args, seq, resolved, team);
     if (thread == 0) plan_sequences(args.plan)[seq] = resolved.sequence;
     if (thread == 0) plan_refused(args.plan, args.shape)[seq] = resolved.fault != Fault::kNone;
     if (thread == 0 && resolved.fault != Fault::kNone) report(args.fault, resolved.fault, seq);

@@ -19,13 +19,25 @@ class CtaTeam {
     __syncthreads();
   }
 
-  // Whether f(i) holds for some i below n.
   template <class F>
   __device__ bool any(int n, F f) {
     bool found = false;
 #pragma unroll 4
     for (int i = threadIdx.x; i < n; i += kThreads) found |= f(i);
     return __syncthreads_or(found);
+  }
+
+  template <class F>
+  __device__ int first(int n, F f) {
+    int found = n;
+#pragma unroll 4
+    for (int i = threadIdx.x; i < n; i += kThreads) found = min(found, f(i) ? i : n);
+    found = __reduce_min_sync(~0u, found);
+    if (threadIdx.x % 32 == 0) warp_sums_[threadIdx.x / 32][0].x = found;
+    __syncthreads();
+    found = __reduce_min_sync(~0u, warp_sums_[threadIdx.x % kWarps][0].x);
+    __syncthreads();
+    return found;
   }
 
   template <class Value, class Store>
@@ -53,6 +65,8 @@ class CtaTeam {
 
   __device__ void lower(int& target, int value) { atomicMin(&target, value); }
   __device__ void raise(int& target, int value) { atomicMax(&target, value); }
+  __device__ void add(int& target, int value) { atomicAdd(&target, value); }
+  __device__ int take(int& target, int value) { return atomicCAS(&target, 0, value); }
 
  private:
   // The value of a lane, or zero if `lane` is negative.

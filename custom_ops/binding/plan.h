@@ -13,7 +13,7 @@ inline Launch launch_on(DLDevice device, int workers) {
 }
 
 inline Shape shape_of(const Layout& l, const Planner& planner) {
-  const bool may_share = l.attends && !l.invariant && !l.blocks && !l.mask.head_windows &&
+  const bool may_share = l.may_share && l.attends && !l.invariant && !l.blocks && !l.mask.head_windows &&
                          l.page_size != kContiguousPage && 1 < planner.num_seqs &&
                          planner.num_seqs <= kMaxSharingSeqs;
   return {l.dtype,

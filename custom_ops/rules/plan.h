@@ -34,8 +34,12 @@ struct Placer {
   int64_t& bytes;
 
   template <class T>
-  void operator()(T*& array, int64_t count) const {
+  FDA_INLINE void operator()(T*& array, int64_t count) const {
+#ifdef __CUDA_ARCH__  // by way of an integer, shared memory would be taken for any
+    array = reinterpret_cast<T*>(static_cast<char*>(base) + bytes);
+#else
     array = reinterpret_cast<T*>(reinterpret_cast<uintptr_t>(base) + bytes);
+#endif
     bytes += align_up(count * sizeof(T), 256);
   }
 };

@@ -6,7 +6,7 @@
 #include <random>
 #include <vector>
 
-#include "cuda/mla/schedule.h"
+#include "cuda/mla/scheduler.h"
 #include "rules/team.h"
 
 using namespace fda;
@@ -42,11 +42,11 @@ void check(int seed) {
   std::copy(slots.begin(), slots.end(), plan_slots(args.plan, shape));
 
   const int sms = pick({1, 3, 78, 132, 264});
-  args.scratch = std::aligned_alloc(256, Schedule(args, sms).bytes);
-  const Schedule schedule(args, sms);
+  args.scratch = std::aligned_alloc(256, Schedule(args, sms, kTileRows).bytes);
+  const Schedule schedule(args, sms, kTileRows);
   LoopTeam team;
   Scheduler<LoopTeam>::Memory memory;
-  Scheduler<LoopTeam>(team, memory, args, schedule).run();
+  Scheduler<LoopTeam>(team, memory, schedule.workspace, args, schedule).run();
 
   const int heads = shape.q_heads;
   std::vector<int> reached(shape.tokens * heads);  // the end of the entries that each row has had
@@ -81,7 +81,7 @@ void check(int seed) {
     REQUIRE(merge.rows <= totals.most_merged_rows);
     for (int split = 0; split < merge.num_splits; ++split) {
       for (int i = 0; i < merge.rows; ++i) {
-        const auto found = row_of_split.extract(merge.split_row(split, totals.gang) + i);
+        const auto found = row_of_split.extract(RowSplits{i, merge.first_gang}.row_of(split, totals.gang));
         REQUIRE(found && found.mapped() == merge.first_row + i);
       }
     }

@@ -105,7 +105,7 @@ std::vector<Item> reached_items(const Step& step) {
   const Schedule schedule(plan.data(), step.shape, step.blocks, step.tiling);
   Loop team;
   const auto memory = std::make_unique<SchedulerMemory>();
-  Scheduler<Loop> scheduler(team, *memory, schedule.lists, step.sequences.data(), step.shape, step.mask,
+  Scheduler<Loop> scheduler(team, *memory, schedule.lists, {step.sequences.data(), step.shape.num_seqs}, step.shape, step.mask,
                             step.blocks, step.tiling, schedule, step.mask.head_windows);
   scheduler.run();
 

@@ -79,6 +79,8 @@ FDA_DEVICE Row row_of(const Params& p, const Item& item, int row) {
   const int tokens = tokens_before(p, item.first_head, row, false);
   return {item.first_token + tokens, (item.kv_head - tokens) * p.group_size + item.first_head + row};
 }
+FDA_DEVICE bool gives_parts(const Item& item) { return kShares && item.slot >= 0; }
+
 // Where the rows of an item are in q or out, as 32-bit counts of 16-byte chunks: Python limits their extent.
 class RowChunks {
  public:
@@ -93,6 +95,14 @@ class RowChunks {
 
   FDA_DEVICE uint32_t of(int row) const {
     return first_ + row * head_step_ + tokens_before(p_, first_head_, row, by_head_) * token_step_;
+  }
+
+  // The same for the q of an item that may be a prefix's.
+  FDA_DEVICE uint32_t of_query(const Item& item, int row) const {
+    if (!kShares || item.gathered < 0 || row >= item.rows) return of(row);
+    const int before = tokens_before(p_, first_head_, row, false);
+    const int token = p_.schedule.gathered[item.gathered + before];
+    return of(row) + (token - item.first_token - before) * uint32_t(p_.q.token_stride >> 3);
   }
 
  private:
@@ -174,7 +184,7 @@ FDA_DEVICE void copy_q(const Params& p, const Item& item, uint32_t tile, Range r
   const uint4* base = static_cast<const uint4*>(p.q.data) + lane % 8;
 #pragma unroll 1
   for (int first = rows.begin; first < rows.end; first += 32) {
-    const uint32_t own_chunk = chunks.of(first + lane),
+    const uint32_t own_chunk = chunks.of_query(item, first + lane),
                    offset = tile_offset<kTileRows>(first + lane / 8, lane % 8);
     const int rows_left = item.rows - first - lane / 8;
 #pragma unroll

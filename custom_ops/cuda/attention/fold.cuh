@@ -1,4 +1,4 @@
-// Invariant mode's way to join a row's segments (cuda/attention/schedule.h): a left fold, with the same
+// Invariant mode's way to sum a row's segments (cuda/attention/schedule.h): a left fold, with the same
 // arithmetic whether one worker ran them in turn or each had its own. It works on a warp's 16 rows, in the
 // layout of cuda/attention/wide.cuh, 8 rows at a time.
 // A stored strip is [half][value][lane] float4, then [half][lane] RowState.
@@ -46,10 +46,10 @@ class StoredRows {
 
 // The weights of two softmax states in their sum. The sum is the same whichever of them is `own`,
 // and an empty state changes nothing.
-struct Join {
+struct Blend {
   float own, other;
 
-  FDA_DEVICE Join(RowState& row, float2 state) {
+  FDA_DEVICE Blend(RowState& row, float2 state) {
     const float max = fmaxf(row.max, state.x);
     own = carry_factor(row.max, max), other = carry_factor(state.x, max);
     row.max = max;
@@ -73,9 +73,9 @@ FDA_DEVICE bool fold_segment(const Params& p, const Item& item, int strip, float
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       if (8 * r >= live_rows) break;
-      const Join join(rows[r], __ldcg(total.state(r)));
+      const Blend blend(rows[r], __ldcg(total.state(r)));
 #pragma unroll
-      for (int i = 0; i < StoredRows::kQuads; ++i) join.add(out + 8 * i + 2 * r, __ldcg(total.quad(r, i)));
+      for (int i = 0; i < StoredRows::kQuads; ++i) blend.add(out + 8 * i + 2 * r, __ldcg(total.quad(r, i)));
     }
   }
   if (item.next >= 0) total.store(out, rows, live_rows);
@@ -111,9 +111,9 @@ FDA_DEVICE bool fold_splits(const Params& p, const Item& item, int strip, float 
       }
 #pragma unroll
       for (const StoredRows::Eight& half : halves) {
-        const Join join(rows[r], half.state);
+        const Blend blend(rows[r], half.state);
 #pragma unroll
-        for (int i = 0; i < StoredRows::kQuads; ++i) join.add(out + 8 * i + 2 * r, half.quads[i]);
+        for (int i = 0; i < StoredRows::kQuads; ++i) blend.add(out + 8 * i + 2 * r, half.quads[i]);
       }
     }
   }

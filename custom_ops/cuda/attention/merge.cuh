@@ -16,12 +16,13 @@ FDA_DEVICE bool warp_arrives_last(unsigned* counter, unsigned members) {
 }
 
 // Pair i of `values` belongs to states[i % kStates]. Returns true if they now hold the whole unit's result.
-// The loads of kBatch splits are in flight together.
+// A narrow item's warp takes a strip for each state, from `strip` on. The loads of kBatch splits are in
+// flight together.
 template <Kind kKind, int kStripsPerSlot, int kBatch, int kValues, int kStates>
 FDA_DEVICE bool merge_splits(const Params& p, const Item& item, int strip, float (&values)[kValues],
                              RowState (&states)[kStates]) {
   constexpr int kPairs = kValues / 2, kStripPairs = strip_pairs(kKind, kVDim);
-  static_assert(kStripPairs == kPairs + kStates);
+  static_assert(kStripPairs * (kKind == kWide ? 1 : kStates) == kPairs + kStates);
   const auto index_of = [&](int split) { return item.slot_of(split) * kStripsPerSlot + strip; };
   const auto stored = [&](int split) {
     return reinterpret_cast<float2*>(p.schedule.partials[kKind]) + index_of(split) * (kStripPairs * 32) +

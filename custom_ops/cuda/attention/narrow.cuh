@@ -177,6 +177,12 @@ class NarrowWarp {
       for (int step = 4; step < 32; step *= 2)
         rows_[i / 2][i % 2].sum += __shfl_xor_sync(~0u, rows_[i / 2][i % 2].sum, step);
     }
+    // A warp ends the rows warp, warp + kAllWarps and so on. A lane has channels 64i + 2 * lane and the next.
+    constexpr int kOwn = 8 * kBlocks / kAllWarps;
+    float values[kOwn * kVDim / 32] = {};  // [i][row][channel of the pair]
+    RowState states[kOwn];
+#pragma unroll
+    for (RowState& state : states) state = {-INFINITY, 0};
 #pragma unroll
     for (int first_row = 0; first_row < 8 * kBlocks; first_row += kRows) {
       if (first_row >= item.rows) break;
@@ -190,42 +196,67 @@ class NarrowWarp {
           sums.states[slice][row] = rows_[b][0], sums.states[slice][row + 1] = rows_[b][1];
       }
       sync();
-#pragma unroll 1
-      for (int r = warp; r < min(kRows, item.rows - first_row); r += kAllWarps)
-        finish_one(p, item, sums, r, first_row + r);
+#pragma unroll
+      for (int own = first_row / kAllWarps; own * kAllWarps < first_row + kRows; ++own) {
+        const int r = own * kAllWarps + warp - first_row;
+        if (0 <= r && r < min(kRows, item.rows - first_row))
+          sum_row<kOwn>(sums, r, values + 2 * own, states[own]);
+      }
+    }
+    if (warp >= item.rows ||
+        !merge_splits<kNarrow, kNarrowRows, kMergeBatch>(p, item, warp * kOwn, values, states))
+      return;
+    const OutputScales scales(p, item);
+#pragma unroll
+    for (int own = 0; own < kOwn; ++own) {
+      if (own * kAllWarps + warp < item.rows)
+        store_row<kOwn>(p, item, scales, own * kAllWarps + warp, values + 2 * own, states[own]);
     }
   }
 
  private:
-  // A warp ends one row. A lane has channels 64i + 2 * lane and the next.
-  template <int kWarps, int kRows>
-  FDA_DEVICE static void finish_one(const Params& p, const Item& item, const NarrowSums<kWarps, kRows>& sums,
-                                    int r, int row) {
+  static constexpr int kMergeBatch = kBlocks * kVDim / kAllWarps > 32 ? 4 : 8;
+
+  template <int kOwn, int kRows>
+  FDA_DEVICE static void sum_row(const NarrowSums<kSlices, kRows>& sums, int r, float* values,
+                                 RowState& state) {
     const int lane = lane_id();
-    const OutputScales scales(p, item);
-    float values[kVDim / 32] = {};
-    RowState state[1] = {{-INFINITY, 0}};
 #pragma unroll
-    for (int w = 0; w < kWarps; ++w) state[0].max = fmaxf(state[0].max, sums.states[w][r].max);
+    for (int w = 0; w < kSlices; ++w) state.max = fmaxf(state.max, sums.states[w][r].max);
 #pragma unroll
-    for (int w = 0; w < kWarps; ++w) {
-      const float carry = carry_factor(sums.states[w][r].max, state[0].max);
-      state[0].sum += sums.states[w][r].sum * carry;
+    for (int w = 0; w < kSlices; ++w) {
+      const float carry = carry_factor(sums.states[w][r].max, state.max);
+      state.sum += sums.states[w][r].sum * carry;
 #pragma unroll
       for (int i = 0; i < kVDim / 64; ++i) {
         const float2 pair = reinterpret_cast<const float2*>(sums.values[w][r])[32 * i + lane];
-        values[2 * i] += pair.x * carry;
-        values[2 * i + 1] += pair.y * carry;
+        values[2 * kOwn * i] += pair.x * carry;
+        values[2 * kOwn * i + 1] += pair.y * carry;
       }
     }
-    if (!merge_splits<kNarrow, kNarrowRows, 8>(p, item, row, values, state)) return;
+  }
+
+  template <int kOwn>
+  FDA_DEVICE static void store_row(const Params& p, const Item& item, const OutputScales& scales, int row,
+                                   const float* values, RowState state) {
+    const int lane = lane_id();
+    const auto pair = [&](int i, float factor) {
+      return scales.of_own(i, {values[2 * kOwn * i], values[2 * kOwn * i + 1]}, state.sum, factor);
+    };
+    if (gives_parts(item)) {
+      float2* to = part_values(p, part_row(p, item, row)) + lane;
+#pragma unroll
+      for (int i = 0; i < kVDim / 64; ++i) __stcg(to + 32 * i, pair(i, head_scale(p.value_cache, item)));
+      if (lane == 0) store_part_state(p, item, row, state);
+      return;
+    }
     const Row at = row_of(p, item, row);
-    const float factor = finish_row(p, at, state[0], lane == 0) * head_scale(p.value_cache, item);
+    const float factor = finish_row(p, at, state, lane == 0) * head_scale(p.value_cache, item);
     uint32_t* target = reinterpret_cast<uint32_t*>(p.out.at<Element>(at.token, at.head));
 #pragma unroll
     for (int i = 0; i < kVDim / 64; ++i) {
-      if (64 * i + 2 * lane < p.shape.v_dim)
-        target[32 * i + lane] = scales.pack_own(i, {values[2 * i], values[2 * i + 1]}, state[0].sum, factor);
+      const float2 both = pair(i, factor);
+      if (64 * i + 2 * lane < p.shape.v_dim) target[32 * i + lane] = pack<Element>(both.x, both.y);
     }
   }
 

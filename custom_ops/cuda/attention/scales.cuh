@@ -140,28 +140,28 @@ class OutputScales {
         }) {}
 
   // For channel 64i + 2 * lane and the next.
-  FDA_DEVICE uint32_t pack_own(int i, float2 values, float sum, float factor) const {
-    return pack_pair(values, sum, factor, scales_.own[i], residues_.own[i]);
+  FDA_DEVICE float2 of_own(int i, float2 values, float sum, float factor) const {
+    return scaled(values, sum, factor, scales_.own[i], residues_.own[i]);
   }
   // For channel 8i + 2 * (lane % 4) and the next, in two rows: values 0 and 1, and 2 and 3.
-  FDA_DEVICE void pack_quad(int i, int lane, const float* values, const RowState (&rows)[2],
-                            const float (&factors)[2], uint32_t* pairs) const {
+  template <class Take>
+  FDA_DEVICE void of_quad(int i, int lane, const float* values, const RowState (&rows)[2],
+                          const float (&factors)[2], Take take) const {
     const float2 scales = kByChannel ? scales_.of_quad(i / 8, i % 8, lane) : float2{};
     const float2 residues = kHasZeros ? residues_.of_quad(i / 8, i % 8, lane) : float2{};
 #pragma unroll
     for (int r = 0; r < 2; ++r)
-      pairs[r] = pack_pair({values[2 * r], values[2 * r + 1]}, rows[r].sum, factors[r], scales, residues);
+      take(r, scaled({values[2 * r], values[2 * r + 1]}, rows[r].sum, factors[r], scales, residues));
   }
 
  private:
-  FDA_DEVICE static uint32_t pack_pair(float2 values, float sum, float factor, float2 scales,
-                                       float2 residues) {
+  FDA_DEVICE static float2 scaled(float2 values, float sum, float factor, float2 scales, float2 residues) {
     const auto finish = [&](float value, float scale, float residue) {
       if (kHasZeros) value = fmaf(residue, sum, value);
       if (kByChannel) value = __fmul_rn(value, scale);
       return kInvariant ? fmaf(value, factor, 0) : value * factor;  // the sum with 0 leaves one kind of zero
     };
-    return pack<Element>(finish(values.x, scales.x, residues.x), finish(values.y, scales.y, residues.y));
+    return {finish(values.x, scales.x, residues.x), finish(values.y, scales.y, residues.y)};
   }
 
   const ByChannel<kVDim> scales_, residues_;

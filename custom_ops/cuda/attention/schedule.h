@@ -8,12 +8,15 @@
 //   ticket   what a worker draws from its kind's queue: one wide item, or one share
 //   share    consecutive narrow key tiles, which may cross units (stream-K), as a chain of items
 //
-// runs.h says what a block-sparse pattern changes.
+// runs.h says what a block-sparse pattern changes. With shared prefixes, each piece of rules/cascade.h is
+// scheduled as a sequence.
 //
 //   plan = rules/plan.h | Queue[2] | counters | Item[] | scheduler's workspace | partial results
+//          | joins and parts
 #pragma once
 
-#include "rules/plan.h"
+#include "rules/cascade.h"
+#include "rules/softmax.h"
 
 namespace fda {
 
@@ -77,6 +80,9 @@ struct alignas(16) Item {
   int split, num_splits;
   int first_slot;  // with slot_of(), where the splits keep their partial results
   int next;        // the share's next item, or -1
+  int slot;        // for the part of row 0's token, or -1 if the unit gives results
+  int gathered;    // a prefix's tokens are Schedule::gathered[] from here on; otherwise -1
+  int reads_once;  // no other unit reads its keys, so memory bounds it
 
   // Invariant mode has no shares, and one worker takes the segments of an unsplit unit in turn. There
   //   split   is 0 in the first segment, and 1 in the others
@@ -104,6 +110,13 @@ struct alignas(16) Queue {
   unsigned drawn;
 };
 
+// See cuda/attention/join.cuh. The counters are 0 between launches.
+struct alignas(16) JoinQueue {
+  int joins;
+  unsigned done;  // tickets
+  unsigned left;  // workers that have stopped waiting
+};
+
 // Partial results are kept, counted and merged by *strip*: a warp's rows of a wide item, or one row of a
 // narrow one. A strip is stored as [value][lane] float pairs: each lane's accumulators, then its RowStates.
 FDA_INLINE constexpr int strip_pairs(Kind kind, int v_dim) {
@@ -127,6 +140,12 @@ struct Schedule {
   ListEntry* lists;
   float* partials[2];  // [slot][strip]
   float* totals;       // [worker][strip], in invariant mode: the fold of an unsplit unit so far
+  JoinQueue* join_queue;
+  Join* joins;
+  int* gathered;          // [slot]
+  float* part_values;     // [slot][head][channel]
+  RowState* part_states;  // [slot][head]
+  char* workspace;        // for sharing.h, where shared memory is too small
   int num_counters;
   int64_t plan_bytes;
 
@@ -139,6 +158,18 @@ struct Schedule {
   FDA_INLINE static int max_extra_tickets(const Shape& shape, const Tiling& tiling) {
     return shape.invariant ? least(32 * tiling.workers, 4096) : max_shares(tiling);
   }
+
+  // Prefixes' units besides those of their first splits.
+  FDA_INLINE static int max_prefix_splits(const Tiling& tiling) { return 3 * tiling.workers + 2; }
+  // Room for a wave of splits, and for all levels of sequences with up to 4 new tokens each.
+  FDA_INLINE static int part_slots(const Shape& shape, const Tiling& tiling) {
+    constexpr int kMaxPartRows = 1 << 16;
+    if (shape.sharing == Sharing::kNever) return 0;
+    const int tokens = least(shape.tokens, 4 * shape.num_seqs);
+    return least(tiling.workers * tiling.tile_rows / shape.q_heads + (kMaxLevels + 1) * tokens,
+                 kMaxPartRows / shape.q_heads);
+  }
+  static constexpr int kWorkspaceBytes = 384;  // for a sequence
 
   Schedule() = default;
   // Sizes depend on capacities alone, so a graph can replay with any lengths.
@@ -157,9 +188,16 @@ struct Schedule {
     const int64_t full_units = int64_t(shape.tokens) * shape.q_heads / tiling.tile_rows,
                   seqs = least(shape.num_seqs, shape.tokens);
     const int64_t by_head = blocks.phases > 1 ? least(seqs, full_units / shape.kv_heads) : 0;
-    const int64_t units = full_units + seqs * shape.kv_heads + by_head * (shape.q_heads - shape.kv_heads);
+    const int slots = part_slots(shape, tiling), part_rows = slots * shape.q_heads;
+    // So may a head, and a prefix.
+    const int64_t of_pieces = slots ? part_rows / tiling.tile_rows +
+                                          (seqs + shape.num_seqs) * shape.kv_heads + max_prefix_splits(tiling)
+                                    : 0;
+    const int64_t units =
+        full_units + seqs * shape.kv_heads + by_head * (shape.q_heads - shape.kv_heads) + of_pieces;
     num_counters = wide_strips + narrow_strips;
-    place(queues, 2);
+    place(queues, 3);
+    join_queue = reinterpret_cast<JoinQueue*>(queues + 2);
     place(counters[kWide], num_counters);
     counters[kNarrow] = counters[kWide] + wide_strips;
     place(items, tiling.workers + max_wide_splits(tiling) + max_extra_tickets(shape, tiling) + units);
@@ -167,6 +205,9 @@ struct Schedule {
     place(partials[kWide], floats(wide_strips, kWide));
     place(partials[kNarrow], floats(narrow_strips, shape.invariant ? kWide : kNarrow));
     place(totals, floats(shape.invariant ? tiling.workers * (tiling.tile_rows / kWarpRows) : 0, kWide));
+    place(joins, slots / 2), place(gathered, slots);
+    place(part_values, part_rows * tiling.v_dim), place(part_states, part_rows);
+    place(workspace, slots ? (shape.num_seqs + 8) * kWorkspaceBytes : 0);
   }
 };
 

@@ -25,19 +25,30 @@ struct SchedulerMemory {
   PackedBoundary boundaries[kMaxShares + 1];  // where each share starts, and where the last one ends
 };
 
+// What is to be scheduled: a step's sequences, or the pieces that rules/cascade.h has cut them into.
+struct Work {
+  const Sequence* sequences;
+  int count;
+  const Piece* pieces = nullptr;
+  int joins = 0;
+  int prefix_items = 0;  // that should all start at once
+};
+
 template <class Team>
 class Scheduler {
  public:
-  FDA_INLINE Scheduler(Team& team, SchedulerMemory& memory, ListEntry* lists, const Sequence* sequences,
+  FDA_INLINE Scheduler(Team& team, SchedulerMemory& memory, ListEntry* lists, const Work& work,
                        const Shape& shape, const Mask& mask, const BlockPattern& blocks, const Tiling& tiling,
                        const Schedule& schedule, bool has_head_windows)
       : team_(team),
         memory_(memory),
         lists_(lists),
+        work_(work),
         shape_(shape),
         tiling_(tiling),
         schedule_(schedule),
-        units_{sequences,
+        units_{work.sequences,
+               work.pieces,
                lists,
                mask,
                blocks,
@@ -59,7 +70,7 @@ class Scheduler {
     const int heads = units_.kv_heads;
     wide_ = {totals.row_tiles * heads, totals.wide_tiles * heads};
     narrow_ = {totals.narrow_seqs * heads, float(totals.narrow_cost) / kTileCost};
-    on_wide_ = wide_workers(tiling_, wide_, narrow_);
+    on_wide_ = most(wide_workers(tiling_, wide_, narrow_), least(work_.prefix_items, tiling_.workers));
     const float least_ns = step_ns(tiling_, wide_, narrow_);
     if (team_.publishes(kNarrow) && shape_.invariant) {
       narrow_tickets_ = split_narrow(kLongNarrowFraction * fast_divide(least_ns, tiling_.narrow_tile_ns));
@@ -109,29 +120,31 @@ class Scheduler {
 
   FDA_INLINE Totals list_sequences() {
     const auto measure = [&](int seq) -> Totals {
-      const Sequence s = seq < shape_.num_seqs ? units_.sequences[seq] : Sequence{};
+      const Sequence s = seq < work_.count ? units_.sequences[seq] : Sequence{};
       const int last = s.q_len - 1;
       if (s.q_len == 0) return {};
       if (s.q_len * units_.group_size <= tiling_.narrow_rows) {
-        const int tiles = units_.tiles_seen(s, 0, last);
+        const int tiles = units_.tiles_seen(seq, 0, last);
         if (!units_.differ_by_head(kNarrow)) return {cost_of(tiles) * units_.kv_heads, 1, tiles};
         int64_t cost = 0;
         for (int head = 0; head < units_.kv_heads; ++head) cost += units_.narrow_cost(seq, head);
         return {cost, 1, tiles};
       }
-      const int longest = units_.tiles_seen(s, last, last);
-      const float mean_tiles = 0.5f * (units_.tiles_seen(s, 0, 0) + longest);
-      return {0, 0, 0, 1, units_.row_tiles(s), longest, units_.row_tiles(s) * (mean_tiles + kWideItemTiles)};
+      const int longest = units_.tiles_seen(seq, last, last);
+      const float mean_tiles = 0.5f * (units_.tiles_seen(seq, 0, 0) + longest);
+      const bool is_prefix = units_.is_prefix(seq);  // and so is split already
+      const int units = units_.row_tiles(s) * (is_prefix ? work_.pieces[seq].splits : 1);
+      return {0, 0, 0, 1, units, is_prefix ? 0 : longest, units * (mean_tiles + kWideItemTiles)};
     };
     const Totals totals =
-        team_.scan(shape_.num_seqs + 1, measure, [&](int seq, const Totals& before, const Totals& own) {
-          if (own.narrow_seqs || seq == shape_.num_seqs) {
+        team_.scan(work_.count + 1, measure, [&](int seq, const Totals& before, const Totals& own) {
+          if (own.narrow_seqs || seq == work_.count) {
             lists_[before.narrow_seqs].narrow_seq = seq;
             lists_[before.narrow_seqs].narrow_start = before.narrow_cost;
           } else if (own.wide_seqs) {
             ListEntry& entry = lists_[before.wide_seqs];
             entry.wide_seq = seq;
-            entry.wide_length = own.longest_wide;
+            entry.wide_length = units_.is_prefix(seq) ? units_.tiles_seen(seq, 0, 0) : own.longest_wide;
             entry.wide_units = own.row_tiles * units_.kv_heads;
           }
         });
@@ -150,13 +163,15 @@ class Scheduler {
     }
   };
 
-  // Publishes a queue, which is the step's only one if `alone`.
+  // Publishes a queue, which is the step's only one if `alone`. With joins every ticket must be drawn.
   FDA_INLINE Places open(Kind kind, int region, int tickets, int workers, bool alone) {
-    const Places places = {region, tickets, alone ? least(tiling_.workers, tickets) : 0, tiling_.workers};
+    const Places places = {region, tickets, alone && !work_.joins ? least(tiling_.workers, tickets) : 0,
+                           tiling_.workers};
     const bool owns_first_items = kind == kWide ? tickets > 0 : alone;
     team_.publish(tiling_.workers, [&](int worker) {
       if (worker == 0)
         schedule_.queues[kind] = {region + places.starters, tickets - places.starters, workers, 0};
+      if (worker == 0 && kind == kWide) *schedule_.join_queue = {work_.joins};
       const int ticket = ceil_div(worker * places.starters, tiling_.workers);
       if (owns_first_items && (ticket == places.starters || places.of(ticket) != worker))
         schedule_.items[worker] = {};
@@ -226,8 +241,8 @@ class Scheduler {
   // Invariant mode: splits the narrow sequences of over `tiles`, while slots last. Returns the tickets.
   FDA_INLINE int split_narrow(float tiles) {
     const auto num_splits_of = [&](int i) -> int64_t {
-      const Sequence s = units_.sequences[lists_[i].narrow_seq];
-      const Range keys = units_.keys_seen(s, 0, s.q_len - 1);
+      const int seq = lists_[i].narrow_seq;
+      const Range keys = units_.keys_seen(seq, 0, units_.sequences[seq].q_len - 1);
       const bool is_long = units_.count_tiles(keys) > tiles && keys.size() > kSegmentKeys;
       return is_long ? count_segments(keys) : 0;
     };
@@ -318,6 +333,7 @@ class Scheduler {
   Team& team_;
   SchedulerMemory& memory_;
   ListEntry* lists_;
+  const Work work_;
   const Shape& shape_;
   const Tiling& tiling_;
   const Schedule& schedule_;

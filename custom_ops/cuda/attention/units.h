@@ -7,6 +7,7 @@ namespace fda {
 
 // Narrow costs count quarter tiles. Starting and finishing such an item takes about half a tile's time.
 constexpr int kTileCost = 4, kItemCost = 2;
+constexpr int kFewRowTiles = 4;
 
 FDA_INLINE int64_t cost_of(int tiles) { return int64_t(tiles) * kTileCost + kItemCost; }
 
@@ -20,6 +21,7 @@ FDA_INLINE int last_where(int count, Predicate holds) {
 
 struct Units {
   const Sequence* sequences;
+  const Piece* pieces;  // one for each of those, or null
   const ListEntry* lists;
   const Mask& mask;
   const BlockPattern& blocks;
@@ -37,21 +39,29 @@ struct Units {
 
   // Whether a sequence's heads each have their own units, because packed ones would have more vertical runs.
   FDA_INLINE bool by_head(const Sequence& s) const {
-    return blocks.phases > 1 && count_row_tiles(s.q_len * group_size) * int64_t(blocks.phases) >
-                                    count_row_tiles(s.q_len) * group_size;
+    return !pieces && blocks.phases > 1 &&
+           count_row_tiles(s.q_len * group_size) * int64_t(blocks.phases) >
+               count_row_tiles(s.q_len) * group_size;
   }
   // The units of one KV head.
   FDA_INLINE int row_tiles(const Sequence& s) const {
     return by_head(s) ? count_row_tiles(s.q_len) * group_size : count_row_tiles(s.q_len * group_size);
   }
 
+  FDA_INLINE bool is_prefix(int seq) const { return pieces && pieces[seq].is_prefix(); }
+
   // The keys that the tokens from `first` to `last` of a sequence visit, or under a pattern their layout.
-  FDA_INLINE Range keys_seen(const Sequence& s, int first, int last) const {
-    if (!blocks) return keys_of_any(mask, s, first, last);
-    return {0, RunLayout(blocks, mask, s, first, last, by_head(s), run_align).size()};
+  // A prefix's are those of its last split, which is as long as any.
+  FDA_INLINE Range keys_seen(int seq, int first, int last) const {
+    const Sequence s = sequences[seq];
+    if (is_prefix(seq)) return pieces[seq].keys_of_split(pieces[seq].splits - 1);
+    if (!pieces && blocks) return {0, RunLayout(blocks, mask, s, first, last, by_head(s), run_align).size()};
+    const Range keys = keys_of_any(mask, s, first, last);
+    return pieces ? Range{most(keys.begin, pieces[seq].keys.begin), least(keys.end, pieces[seq].keys.end)}
+                  : keys;
   }
-  FDA_INLINE int tiles_seen(const Sequence& s, int first, int last) const {
-    return count_tiles(keys_seen(s, first, last));
+  FDA_INLINE int tiles_seen(int seq, int first, int last) const {
+    return count_tiles(keys_seen(seq, first, last));
   }
 
   // Whether units differ in length by KV head. They cannot under a pattern, nor if narrow and invariant.
@@ -64,7 +74,7 @@ struct Units {
   }
 
   // `head` is a KV head, or a query head if the sequence goes by head.
-  FDA_INLINE Item item(Kind kind, int seq, int head, int first_row) const {
+  FDA_INLINE Item item(Kind kind, int seq, int head, int first_row, int split = 0) const {
     const Sequence s = sequences[seq];
     const bool alone = by_head(s);
     const int heads = alone ? 1 : group_size, rows = least(tile_rows, s.q_len * heads - first_row);
@@ -72,21 +82,25 @@ struct Units {
     const int kv_head = alone ? head / group_size : head;
     Item item = {rows,
                  kind,
-                 seq,
+                 pieces ? pieces[seq].seq : seq,
                  kv_head,
                  s.q_start + first,
                  alone ? head % group_size : first_row - first * heads,
                  s.first_position() + first,
-                 {s.kv_len},
-                 differ_by_head(kind) ? keys_of_any_in_group(mask, seq, s, first, last, kv_head)
-                                      : keys_seen(s, first, last),
-                 has_head_windows ? keys_of_all_in_group(mask, seq, s, first, last, kv_head)
-                                  : keys_of_all(mask, seq, s, first, last),
-                 0,
-                 1,
-                 0,
-                 -1};
-    if (blocks) item.run = Run(alone);
+                 {s.kv_len}};
+    item.num_splits = 1, item.next = item.slot = item.gathered = -1;
+    item.reads_once = s.q_len * group_size <= tile_rows;
+    if (pieces && pieces[seq].first_slot >= 0) item.slot = pieces[seq].first_slot + split * s.q_len + first;
+    if (is_prefix(seq)) {
+      item.keys = item.unmasked = pieces[seq].keys_of_split(split),
+      item.gathered = pieces[seq].first_slot + first;
+      return item;
+    }
+    item.keys = differ_by_head(kind) ? keys_of_any_in_group(mask, seq, s, first, last, kv_head)
+                                     : keys_seen(seq, first, last);
+    item.unmasked = has_head_windows ? keys_of_all_in_group(mask, seq, s, first, last, kv_head)
+                                     : keys_of_all(mask, item.seq, s, first, last);
+    if (!pieces && blocks) item.run = Run(alone);
     return item;
   }
 
@@ -98,13 +112,20 @@ struct Units {
   // Wide units go longest sequence first, so that the queue ends in short items. A sequence's heads go in
   // sections whose keys fit L2, and a section's row tiles from the last, which is the longest, to the first.
   // The last section is a full one, with enough units that its longest does not finish alone.
+  // A few row tiles over the same keys are neighbours instead, so that they start together and meet in L2.
   FDA_INLINE Item wide(int unit) const {
     const ListEntry& entry = lists[last_where(wide_seqs, [&](int i) { return lists[i].first_unit <= unit; })];
     const Sequence s = sequences[entry.sorted_seq];
     const int all_heads = by_head(s) ? kv_heads * group_size : kv_heads;
     const int tiles = count_row_tiles(by_head(s) ? s.q_len : s.q_len * group_size);
-    const int section_heads =
-        least(all_heads, most(section_tiles / tiles_seen(s, 0, s.q_len - 1), ceil_div(2 * workers, tiles)));
+    if (is_prefix(entry.sorted_seq) ||
+        (tiles <= kFewRowTiles && s.kv_len >= kFewRowTiles * s.q_len && !by_head(s))) {
+      const int within = unit - entry.first_unit, column = within / tiles, split = column / all_heads;
+      return item(kWide, entry.sorted_seq, column - split * all_heads, (within - column * tiles) * tile_rows,
+                  split);
+    }
+    const int key_tiles = tiles_seen(entry.sorted_seq, 0, s.q_len - 1);
+    const int section_heads = least(all_heads, most(section_tiles / key_tiles, ceil_div(2 * workers, tiles)));
     const int from_end = entry.first_unit + tiles * all_heads - 1 - unit;
     const int section = from_end / (section_heads * tiles),
               within = from_end - section * section_heads * tiles;

@@ -10,8 +10,9 @@ using Element = FDA_ELEMENT;
 constexpr int kQkDim = FDA_QK_DIM, kVDim = FDA_V_DIM;
 constexpr Format kFormat = Format(FDA_FORMAT);
 constexpr bool kInvariant = FDA_INVARIANT;
-constexpr bool kAdjusts = FDA_ADJUSTS;  // a soft cap, ALiBi, or a mask that is not plain
-constexpr bool kSparse = FDA_BLOCKS;    // a block-sparse pattern, which sink tokens use too
+constexpr bool kAdjusts = FDA_ADJUSTS;             // a soft cap, ALiBi, or a mask that is not plain
+constexpr bool kSparse = FDA_BLOCKS;               // a block-sparse pattern, which sink tokens use too
+constexpr bool kShares = !kInvariant && !kSparse;  // it may be given shared prefixes
 
 constexpr bool kQuantised = kFormat != Format::kPlain, kByChannel = by_channel(kFormat),
                kByToken = by_token(kFormat);

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "cuda/attention/fold.cuh"
-#include "cuda/attention/scales.cuh"
+#include "cuda/attention/join.cuh"
 #include "cuda/common/lazy_max.cuh"
 
 namespace fda {
@@ -267,7 +267,8 @@ FDA_DEVICE void store_rows(const Params& p, const Item& item, int first_row, con
       uint32_t pairs[4];
 #pragma unroll
       for (int i = 0; i < 2; ++i)
-        scales.pack_quad(first / 8 + 2 * block + i, lane, values + 4 * i, rows, factor, pairs + 2 * i);
+        scales.of_quad(first / 8 + 2 * block + i, lane, values + 4 * i, rows, factor,
+                       [&](int r, float2 pair) { pairs[2 * i + r] = pack<Element>(pair.x, pair.y); });
       store_block(staging, lane, 2 * block, pairs);
     }
     __syncwarp();
@@ -286,7 +287,27 @@ FDA_DEVICE void store_rows(const Params& p, const Item& item, int first_row, con
   }
 }
 
-// Ends a warp's rows of an unsplit item, once their sums are whole.
+FDA_DEVICE void store_parts(const Params& p, const Item& item, int first_row, const float (&out)[kVDim / 2],
+                            const RowState (&rows)[2]) {
+  const int lane = lane_id(), row = first_row + lane / 4;
+  const OutputScales scales(p, item);
+  const float scale = head_scale(p.value_cache, item), factors[2] = {scale, scale};
+  float2* to[2];
+#pragma unroll
+  for (int r = 0; r < 2; ++r) {
+    to[r] = part_values(p, part_row(p, item, row + 8 * r)) + lane % 4;
+    if (row + 8 * r < item.rows && lane % 4 == 0) store_part_state(p, item, row + 8 * r, rows[r]);
+  }
+  const int rows_left = item.rows - row;
+#pragma unroll
+  for (int i = 0; i < kVDim / 8; ++i) {
+    scales.of_quad(i, lane, out + 4 * i, rows, factors, [&](int r, float2 pair) {
+      if (8 * r < rows_left) __stcg(to[r] + 4 * i, pair);
+    });
+  }
+}
+
+// Ends a warp's rows of an unsplit item that gives results, once their sums are whole.
 template <int kTileRows, int kStagedColumns>
 FDA_DEVICE void finish_unsplit(const Params& p, const Item& item, int first_row, float (&out)[kVDim / 2],
                                RowState (&rows)[2], uint32_t staging) {
@@ -311,7 +332,9 @@ FDA_DEVICE void finish_wide(const Params& p, const Item& item, int first_row, fl
     whole = fold_splits<kStrips, 2 * kMergeBatch - 1>(p, item, strip, out, rows);
   else
     whole = fold_segment<kStrips>(p, item, strip, out, rows);
-  if (whole) store_rows<kStagedColumns>(p, item, first_row, out, rows, staging);
+  if (!whole) return;
+  if (uniform(gives_parts(item))) return store_parts(p, item, first_row, out, rows);
+  store_rows<kStagedColumns>(p, item, first_row, out, rows, staging);
 }
 
 }  // namespace fda

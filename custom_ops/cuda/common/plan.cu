@@ -1,7 +1,9 @@
 // Plans a step on the device. The first CTAs schedule it from its lengths, and beside them each of the others
 // checks one sequence in full and finds its tokens' slots. So a sequence may be scheduled and yet refused,
-// and the attention kernels pass over its items.
+// and the attention kernels pass over its items. Where prefixes may be shared, the checks also trace each
+// sequence's lineage, and a second launch schedules the pieces.
 #include "cuda/attention/scheduler.h"
+#include "cuda/attention/sharing.h"
 #include "cuda/common/launch.cuh"
 #include "cuda/common/team.cuh"
 #include "rules/reach.h"
@@ -11,23 +13,25 @@ namespace {
 
 constexpr int kThreads = 512;
 constexpr int kSlotsInFlight = 4;
-constexpr int kScheduleTeams = 32;  // half for each queue; all decide alike, and each writes some items
+// Teams for each queue, and for the joins. All decide alike, and each writes some of the results.
+constexpr int kRoleTeams = 16, kScheduleTeams = 2 * kRoleTeams, kSharingTeams = 3 * kRoleTeams;
+constexpr int kListsJoins = 2;  // the role that is no Kind
 // Longer lists live in the plan, which leaves room for one team only.
 constexpr int kMostSharedSeqs = 1279;
 constexpr int kStaticSharedBytes = kKiB;  // room for check_sequence()'s own array
 
 // One of the teams that scheduler.h asks for.
 struct Team : CtaTeam<kThreads> {
-  const unsigned count;  // 1 or kScheduleTeams
+  const unsigned count;  // 1, or kRoleTeams for each role
   unsigned next_warp = 0;
 
-  __device__ bool publishes(Kind kind) const { return count == 1 || blockIdx.x % 2 == kind; }
+  __device__ bool publishes(int role) const { return count == 1 || blockIdx.x / kRoleTeams == role; }
 
   // Each call starts at the warp after the last one's end, so that the two run side by side.
   template <class F>
   __device__ void publish(int n, F f) {
-    const unsigned teams = count == 1 ? 1 : kScheduleTeams / 2, warps = teams * kWarps;
-    const unsigned warp = (threadIdx.x / 32 * teams + blockIdx.x / 2 - next_warp) & (warps - 1);
+    const unsigned teams = count == 1 ? 1 : kRoleTeams, warps = teams * kWarps;
+    const unsigned warp = (threadIdx.x / 32 * teams + blockIdx.x % kRoleTeams - next_warp) & (warps - 1);
     for (int i = warp * 32 + threadIdx.x % 32; i < n; i += warps * 32) f(i);
     next_warp += ceil_div(n, 32);
   }
@@ -39,8 +43,21 @@ struct Shared {
   Sequence sequences[1];  // one for each, then ListEntry[num_seqs + 1]
 };
 
+__device__ Lineage lineage_of(const PlanArgs& args, Team& team, int seq, const Sequence& sequence) {
+  const Range keys = shareable_keys(args.mask, sequence);
+  return trace_lineage(team, args.shape, args.table, seq, keys, [&](int entry, int page) {
+    return team.first(seq, [&](int other) {
+      const int theirs = args.table.row(other)[entry];
+      const Claim claim = claim_of(args, other);
+      return theirs == page && claim.q_len > 0 && claim.kv_len > entry * args.shape.page_size() &&
+             claim.kv_len <= kMaxKvLen && first_shared_key(args.mask, int(claim.kv_len)) == keys.begin;
+    });
+  });
+}
+
 // The last CTA has no sequence: it takes the rows that no sequence owns.
-__device__ void check_sequence(const PlanArgs& args, const Schedule& schedule, Team& team, int seq) {
+__device__ void check_sequence(const PlanArgs& args, const Schedule& schedule, Team& team, int seq,
+                               bool traces) {
   __shared__ int64_t warp_starts[kThreads / 32];
   const int thread = threadIdx.x;
   for (int i = seq * kThreads + thread; i < schedule.num_counters; i += (args.shape.num_seqs + 1) * kThreads)
@@ -87,6 +104,10 @@ __device__ void check_sequence(const PlanArgs& args, const Schedule& schedule, T
     }
   }
   if (args.mask.reach && sequence.q_len > 0) find_reach(team, args.mask, seq, sequence);
+  if (traces && seq < args.shape.num_seqs) {
+    const Lineage lineage = lineage_of(args, team, seq, sequence);
+    if (thread == 0) plan_lineages(args.plan, args.shape)[seq] = lineage;
+  }
 }
 
 // fold_rows() as a sum. Its zero has the first form, and so takes that of whatever it meets.
@@ -112,11 +133,12 @@ __global__ void __launch_bounds__(kThreads, kHeadWindows ? 1 : 2)
   Scheduler<Team> scheduler(
       team, shared.memory,
       kOneTeam ? schedule.lists : reinterpret_cast<ListEntry*>(shared.sequences + num_seqs),
-      kOneTeam ? plan_sequences(args.plan) : shared.sequences, args.shape, args.mask, args.blocks, tiling,
-      schedule, kHeadWindows);
+      {kOneTeam ? plan_sequences(args.plan) : shared.sequences, num_seqs}, args.shape, args.mask, args.blocks,
+      tiling, schedule, kHeadWindows);
   wait_for_earlier();
   allow_later();
-  if (!kOneTeam && blockIdx.x >= teams) return check_sequence(args, schedule, team, blockIdx.x - teams);
+  if (!kOneTeam && blockIdx.x >= teams)
+    return check_sequence(args, schedule, team, blockIdx.x - teams, false);
   if (!kOneTeam && gridDim.x == teams) {
     team.each(num_seqs, [&](int seq) { shared.sequences[seq] = plan_sequences(args.plan)[seq]; });
   } else if (!kOneTeam) {
@@ -131,6 +153,48 @@ __global__ void __launch_bounds__(kThreads, kHeadWindows ? 1 : 2)
   scheduler.run();
 }
 
+// The checks alone.
+__global__ void __launch_bounds__(kThreads, 2)
+    check_kernel(const __grid_constant__ PlanArgs args, const __grid_constant__ Schedule schedule,
+                 bool traces) {
+  __shared__ Team::Memory memory;
+  Team team = {CtaTeam<kThreads>(memory), 1};
+  wait_for_earlier();
+  allow_later();
+  check_sequence(args, schedule, team, blockIdx.x, traces);
+}
+
+// Follows the checks. With one team, its memory is in the plan.
+template <bool kOneTeam>
+__global__ void __launch_bounds__(kThreads, 1)
+    sharing_kernel(const __grid_constant__ PlanArgs args, const __grid_constant__ Tiling tiling,
+                   const __grid_constant__ Schedule schedule) {
+  extern __shared__ uint4 shared_bytes[];
+  auto& shared = *reinterpret_cast<Shared*>(shared_bytes);
+  Team team = {CtaTeam<kThreads>(shared.team), gridDim.x};
+  const int num_seqs = args.shape.num_seqs;
+  const SharingMemory memory(kOneTeam ? static_cast<void*>(schedule.workspace) : shared.sequences, num_seqs,
+                             args.mask.may_begin_late());
+  const SharingCosts costs(args.shape, tiling);
+  Cascade<Team, SharingCosts> cascade(team, memory, costs, args.shape, args.mask);
+  __builtin_assume(memory.pieces != nullptr);
+  __builtin_assume(!args.shape.invariant);
+  wait_for_earlier();
+  allow_later();
+  team.each(num_seqs, [&](int seq) {
+    asm volatile("prefetch.global.L1 [%0];" ::"l"(plan_lineages(args.plan, args.shape) + seq));
+    memory.sequences[seq] = plan_sequences(args.plan)[seq];
+  });
+  const auto counts = cascade.cut(plan_lineages(args.plan, args.shape));
+  if (team.publishes(kListsJoins) && counts.joins)
+    team.publish(num_seqs, [&](int seq) { cascade.list_tokens(seq, schedule.joins, schedule.gathered); });
+  if (!team.publishes(kWide) && !team.publishes(kNarrow)) return;
+  const Work work = {memory.sequences, counts.pieces, memory.pieces, counts.joins, costs.prefix_items};
+  Scheduler<Team>(team, shared.memory, memory.lists, work, args.shape, args.mask, args.blocks, tiling,
+                  schedule, false)
+      .run();
+}
+
 __global__ void __launch_bounds__(kThreads) claim_kernel(const __grid_constant__ PlanArgs args) {
   wait_for_earlier();
   allow_later();
@@ -143,6 +207,42 @@ Tiling tiling_for(const PlanArgs& args) {
   Tiling tiling;
   if (const char* error = args.tiling(&args.launch, &tiling)) throw std::runtime_error(error);
   return tiling;
+}
+
+void launch_checks(const PlanArgs& args, const Schedule& schedule, bool traces) {
+  launch("planning", check_kernel, args.shape.num_seqs + 1, kThreads, 0, args.launch.stream, args, schedule,
+         traces);
+}
+
+void launch_plain(const PlanArgs& args, const Tiling& tiling, const Schedule& schedule) {
+  const int num_seqs = args.shape.num_seqs;
+  const auto shared_bytes = [](int seqs) {
+    return sizeof(Shared) + (seqs + 1) * (sizeof(Sequence) + sizeof(ListEntry));
+  };
+  const unsigned teams = num_seqs <= kMostSharedSeqs ? kScheduleTeams : 1;
+  const auto kernel = args.head_windows ? teams == 1 ? plan_kernel<true, true> : plan_kernel<false, true>
+                      : teams == 1      ? plan_kernel<true, false>
+                                        : plan_kernel<false, false>;
+  const size_t bytes = shared_bytes(teams > 1 ? num_seqs : 0);
+  if (bytes > kDefaultSharedBytes - kStaticSharedBytes)
+    allow_shared_bytes(kernel, shared_bytes(kMostSharedSeqs));
+  const bool checks_first = teams == 1 || args.mask.reach;  // the scheduler needs what they write
+  if (checks_first) launch_checks(args, schedule, false);
+  launch("planning", kernel, teams + (checks_first ? 0 : num_seqs + 1), kThreads, bytes, args.launch.stream,
+         args, tiling, schedule, teams);
+}
+
+void launch_sharing(const PlanArgs& args, const Tiling& tiling, const Schedule& schedule) {
+  const size_t most_bytes = device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, args.launch.device);
+  const size_t bytes =
+      sizeof(Shared) + SharingMemory(nullptr, args.shape.num_seqs, args.mask.may_begin_late()).bytes;
+  launch_checks(args, schedule, true);
+  if (bytes > most_bytes)
+    return launch("planning", sharing_kernel<true>, 1, kThreads, sizeof(Shared), args.launch.stream, args,
+                  tiling, schedule);
+  if (bytes > kDefaultSharedBytes) allow_shared_bytes(sharing_kernel<false>, most_bytes);
+  launch("planning", sharing_kernel<false>, kSharingTeams, kThreads, bytes, args.launch.stream, args, tiling,
+         schedule);
 }
 
 }  // namespace
@@ -160,31 +260,16 @@ FDA_EXPORT const char* fda_plan_bytes(const PlanArgs* args, int64_t* bytes) {
 FDA_EXPORT const char* fda_plan(const PlanArgs* args) {
   return guarded([&] {
     DeviceGuard guard(args->launch.device);
-    const int num_seqs = args->shape.num_seqs;
     const Tiling tiling = args->tiling ? tiling_for(*args) : Tiling{};
     const Schedule schedule =
         args->tiling ? Schedule(args->plan, args->shape, args->blocks, tiling) : Schedule();
-    const auto shared_bytes = [](int seqs) {
-      return sizeof(Shared) + (seqs + 1) * (sizeof(Sequence) + sizeof(ListEntry));
-    };
-    const auto run = [&](unsigned teams, int checkers) {
-      const auto kernel = teams && args->head_windows
-                              ? teams == 1 ? plan_kernel<true, true> : plan_kernel<false, true>
-                          : teams == 1 ? plan_kernel<true, false>
-                                       : plan_kernel<false, false>;
-      const size_t bytes = shared_bytes(teams > 1 ? num_seqs : 0);
-      if (bytes > kDefaultSharedBytes - kStaticSharedBytes)
-        allow_shared_bytes(kernel, shared_bytes(kMostSharedSeqs));
-      launch("planning", kernel, teams + checkers, kThreads, bytes, args->launch.stream, *args, tiling,
-             schedule, teams);
-    };
-    const unsigned teams = !args->tiling ? 0 : num_seqs <= kMostSharedSeqs ? kScheduleTeams : 1;
-    if (teams != 1 && !(teams && args->mask.reach)) {
-      run(teams, num_seqs + 1);
-    } else {
-      run(0, num_seqs + 1);  // the scheduler needs what these write
-      run(teams, 0);
-    }
+    const bool may_share = args->shape.sharing != Sharing::kNever;
+    if (!args->tiling)
+      launch_checks(*args, schedule, may_share);
+    else if (may_share && SharingCosts(args->shape, tiling).could_pay(args->table))
+      launch_sharing(*args, tiling, schedule);
+    else
+      launch_plain(*args, tiling, schedule);
     if (args->claims_slots && args->shape.tokens > 1)
       launch("claiming slots", claim_kernel, ceil_div(args->shape.tokens, kThreads), kThreads, 0,
              args->launch.stream, *args);

@@ -162,6 +162,13 @@ FDA_DEVICE bool arrive_last(unsigned* counter, unsigned total) {
   return before == total - 1;
 }
 
+// Adds to a counter and waits until it is `total`. It then sees all that the others wrote before adding.
+FDA_DEVICE void add_and_await(unsigned* counter, unsigned amount, unsigned total) {
+  asm volatile("red.release.gpu.global.add.u32 [%0], %1;" ::"l"(counter), "r"(amount) : "memory");
+  for (unsigned now = ~total; now != total;)
+    asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(now) : "l"(counter) : "memory");
+}
+
 FDA_DEVICE uint64_t l2_policy(bool evict_first) {
   uint64_t policy;
   if (evict_first)

@@ -41,9 +41,9 @@ class KeyFinder {
     next_key_ = read_index(p);
   }
 
-  FDA_DEVICE uint32_t live_bits() const { return __ballot_sync(~0u, key_ >= 0) % (1u << kKeys); }
+  FDA_DEVICE uint32_t live_bits() const { return __ballot_sync(~0u, offset_ >= 0) % (1u << kKeys); }
   FDA_DEVICE int page() const { return page_; }
-  FDA_DEVICE int offset(const Params& p) const { return p.shape.offset_of(max(key_, 0)); }
+  FDA_DEVICE int offset(const Params& p) const { return max(offset_, 0); }
   // Of no use for a key that is not live.
   FDA_DEVICE const uint8_t* token(const Params& p) const {
     const LatentPages& cache = p.latent_cache;
@@ -67,12 +67,15 @@ class KeyFinder {
   }
   FDA_DEVICE void read_page(const Params& p, const Item& item, int key) {
     if (__any_sync(~0u, key + 1u > kv_len_)) report(p.fault, Fault::kIndex, item.seq);
-    key_ = uint32_t(key) < kv_len_ ? key : -1;
-    page_ = load_if(key_ >= 0, pages_ + uint32_t(p.shape.entry_of(key_)), 0);
+    const bool live = uint32_t(key) < kv_len_;
+    const uint32_t entry = p.shape.entry_of(key);
+    page_ = load_if(live, pages_ + entry, 0);
+    offset_ = live ? key - int(entry) * p.shape.page_size() : -1;
   }
 
   const int *pages_, *indices_;
-  int entry_, end_, key_, page_, next_key_;
+  int entry_, end_, page_, next_key_;
+  int offset_;  // in the page, or -1 if the key is not live
   uint32_t kv_len_;
 };
 

@@ -1,5 +1,6 @@
-// Follows the attention kernel: merges each unit's splits, and answers padding with zeros. One worker
-// would take longer to read all splits of a row tile than the step takes, so this is a launch of its own.
+// Follows the attention kernel: merges each unit's splits and each join's parts, and answers padding with
+// zeros. One worker would take longer to read all splits of a row tile than the step takes, so this is a
+// launch of its own.
 #pragma once
 
 #include "cuda/common/launch.cuh"
@@ -42,37 +43,58 @@ struct MergedChunk {
   }
 };
 
-// A warp takes `chunks` chunks of a row. With fewer chunks than lanes, the lanes also divide the splits.
-FDA_DEVICE void merge_chunks(const Params& p, int gang, const Merge& merge, int row, int first_chunk,
-                             int chunks_log2) {
-  const int lane = lane_id(), chunks = 1 << chunks_log2, chunk = first_chunk + (lane & (chunks - 1));
-  const int step = 32 >> chunks_log2;
-  MergedChunk merged;
-  for (int first = lane >> chunks_log2; first < merge.num_splits; first += kSplitsInFlight * step) {
-    QuarterNote notes[kSplitsInFlight];
-    uint4 values[kSplitsInFlight];
-    float max = merged.state.max;
+// A warp takes some chunks of a row. With fewer chunks than lanes, the lanes also divide the splits.
+class RowMerger {
+ public:
+  FDA_DEVICE RowMerger(const Params& p, int gang, int first_chunk, int chunks_log2)
+      : p_(p),
+        gang_(gang),
+        chunks_log2_(chunks_log2),
+        chunk_(first_chunk + (lane_id() & ((1 << chunks_log2) - 1))) {}
+
+  FDA_DEVICE void add(RowSplits splits) {
+    const int step = 32 >> chunks_log2_;
+    for (int first = lane_id() >> chunks_log2_; first < splits.count; first += kSplitsInFlight * step) {
+      QuarterNote notes[kSplitsInFlight];
+      uint4 values[kSplitsInFlight];
+      float max = merged_.state.max;
 #pragma unroll
-    for (int i = 0; i < kSplitsInFlight; ++i) {
-      const int split = first + i * step, at = merge.split_row(split, gang) + row;
-      notes[i] = {-INFINITY, 0}, values[i] = {};
-      if (split >= merge.num_splits) continue;
-      notes[i] = p.schedule.split_notes[at * kQuarters + chunk * 8 / kQuarterColumns];
-      values[i] = reinterpret_cast<const uint4*>(p.schedule.split_values)[at * kRowChunks + chunk];
+      for (int i = 0; i < kSplitsInFlight; ++i) {
+        const int split = first + i * step, at = splits.row_of(split, gang_);
+        notes[i] = {-INFINITY, 0}, values[i] = {};
+        if (split >= splits.count) continue;
+        notes[i] = p_.schedule.split_notes[at * kQuarters + chunk_ * 8 / kQuarterColumns];
+        values[i] = reinterpret_cast<const uint4*>(p_.schedule.split_values)[at * kRowChunks + chunk_];
+      }
+      for (const QuarterNote& note : notes) max = fmaxf(max, note.lse);
+      merged_.raise_max(max);
+#pragma unroll
+      for (int i = 0; i < kSplitsInFlight; ++i)
+        if (first + i * step < splits.count) merged_.add(notes[i], values[i]);
     }
-    for (const QuarterNote& note : notes) max = fmaxf(max, note.lse);
-    merged.raise_max(max);
-#pragma unroll
-    for (int i = 0; i < kSplitsInFlight; ++i)
-      if (first + i * step < merge.num_splits) merged.add(notes[i], values[i]);
   }
-  for (int distance = chunks; distance < 32; distance *= 2) merged.add_lane(distance);
-  const Finish end = finish(merged.state, -INFINITY);
-  const auto pair = [&](int i) {
-    return pack<Element>(merged.sums[i] * end.factor, merged.sums[i + 1] * end.factor);
-  };
-  if (lane < chunks)
-    store_chunk(p, merge.first_row + row, chunk, {pair(0), pair(2), pair(4), pair(6)}, end.lse);
+
+  FDA_DEVICE void store(int row) {
+    const int chunks = 1 << chunks_log2_;
+    for (int distance = chunks; distance < 32; distance *= 2) merged_.add_lane(distance);
+    const Finish end = finish(merged_.state, -INFINITY);
+    const auto pair = [&](int i) {
+      return pack<Element>(merged_.sums[i] * end.factor, merged_.sums[i + 1] * end.factor);
+    };
+    if (lane_id() < chunks) store_chunk(p_, row, chunk_, {pair(0), pair(2), pair(4), pair(6)}, end.lse);
+  }
+
+ private:
+  const Params& p_;
+  const int gang_, chunks_log2_, chunk_;
+  MergedChunk merged_;
+};
+
+// Lane i finds a joined row's part i.
+FDA_DEVICE RowSplits own_part(const Params& p, int row) {
+  const unsigned heads = p.shape.q_heads;
+  const Join::Slots slots = p.schedule.joins[row / heads].slots[min(lane_id(), kMaxLevels)];
+  return slots.count ? splits_of_part(p.schedule, slots.first, row % heads, heads) : RowSplits{};
 }
 
 // The schedule is final once this has started: see cuda/common/launch.cuh.
@@ -81,16 +103,33 @@ __global__ void __launch_bounds__(kMergeWarps * 32, 1) merge_kernel(const __grid
   if (threadIdx.x < p.schedule.workers) merges[threadIdx.x] = p.schedule.merges[threadIdx.x];
   const Totals totals = *p.schedule.totals;
   const int warp = threadIdx.x / 32 * gridDim.x + blockIdx.x, warps = gridDim.x * kMergeWarps;
-  const int all_chunks = totals.merges * totals.most_merged_rows * kRowChunks, heads = p.shape.q_heads;
+  const int heads = p.shape.q_heads, merged_rows = totals.merges * totals.most_merged_rows;
+  const int all_chunks = (merged_rows + totals.joins * heads) * kRowChunks;
   int chunks_log2 = 5;
   while (chunks_log2 > 2 && all_chunks >> (chunks_log2 - 1) <= warps) --chunks_log2;
+  const auto part_at = [&](int at) {
+    return at < all_chunks && at / kRowChunks >= merged_rows ? own_part(p, at / kRowChunks - merged_rows)
+                                                             : RowSplits{};
+  };
+  RowSplits part = part_at(warp << chunks_log2);
   __syncthreads();
   wait_for_earlier();
   allow_later();
-  for (int at = warp << chunks_log2; at < all_chunks; at += warps << chunks_log2) {
+  for (int at = warp << chunks_log2; at < all_chunks; part = part_at(at += warps << chunks_log2)) {
+    RowMerger merger(p, totals.gang, at % kRowChunks, chunks_log2);
+    if (const int joined = at / kRowChunks - merged_rows; joined >= 0) {
+#pragma unroll 1
+      for (int i = 0; i <= kMaxLevels; ++i)
+        merger.add({__shfl_sync(~0u, part.row, i), __shfl_sync(~0u, part.first_gang, i),
+                    __shfl_sync(~0u, part.count, i)});
+      merger.store(p.schedule.joins[joined / heads].token * heads + joined % heads);
+      continue;
+    }
     const Merge& merge = merges[at / kRowChunks / totals.most_merged_rows];
     const int row = at / kRowChunks % totals.most_merged_rows;
-    if (row < merge.rows) merge_chunks(p, totals.gang, merge, row, at % kRowChunks, chunks_log2);
+    if (row >= merge.rows) continue;
+    merger.add({row, merge.first_gang, merge.num_splits});
+    merger.store(merge.first_row + row);
   }
   if (kFormat == LatentFormat::kFp8 && warp == warps - 1) refuses_scale(p, lane_id() == 0);
   for (int token = warp; totals.has_padding && token < p.shape.tokens; token += warps) {

@@ -106,8 +106,7 @@ class Pass {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       const int row = first_row_ + lane_ / 4 + 8 * r;
-      const unsigned own = item_.first_row + min(row, item_.rows - 1), heads = p_.shape.q_heads;
-      const Element* from = p_.q.at<Element>(own / heads, own % heads);
+      const Element* from = p_.query(item_.first_row + min(row, item_.rows - 1));
 #pragma unroll
       for (int i = 0; i < 2 * (kBlocks + 1); ++i) {
         const bool rotary = i / 2 == kBlocks, codes = kQuantised && !(rotary && kTiled);

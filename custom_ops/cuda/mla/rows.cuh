@@ -138,7 +138,7 @@ FDA_DEVICE void store_rows(const Params& p, const Item& item, int first_row, int
     to_half[r] = fast_divide(1, magnitude);
     QuarterNote* notes =
         p.schedule.split_notes + (split_row + 8 * r) * kQuarters + first_column / kQuarterColumns;
-    if (lane % 4 < 2 * kValues / kQuarterColumns)
+    if (lane % 4 < 2 * kValues / kQuarterColumns && 8 * r < rows_left)
       notes[lane % 4].scale = magnitude * (r ? factors.y : factors.x);
   }
   Writer::template write<__half>(out, {to_half[0], to_half[1]}, rows_left, [&](int r) {

@@ -22,6 +22,12 @@ constexpr float kCodeFactor = kCodeDivisor / kLatentDivisor;
 struct Params : MlaArgs {
   Schedule schedule;
 
+  FDA_DEVICE const Element* query(unsigned row) const {
+    const unsigned heads = shape.q_heads;
+    const int token = row / heads;
+    return q.at<Element>(token < shape.tokens ? token : schedule.gathered[token - shape.tokens],
+                         row - token * heads);
+  }
   FDA_DEVICE float cache_scale() const {
     return kFormat == LatentFormat::kFp8 ? load_float<Element>(latent_cache.scale, 0, latent_cache.number)
                                          : 1;

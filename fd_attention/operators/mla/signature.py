@@ -112,7 +112,7 @@ def check_call(arguments: Arguments, batch: BatchKind, options: Options, entry: 
         raise arguments.error(f"{cache.name} has {num_pages} pages, but needs at least one")
     layout = shared_layout(
         dtype, "plain", tokens, heads, 1, MLA_DIM, LATENT_DIM, page_size, num_pages,
-        max_positions=positions, invariant=options.invariant,
+        max_positions=positions, invariant=options.invariant, may_share=work == "attend" and not count,
     )  # fmt: skip
     k_scale = 1 if options.k_scale is None else positive_number(call, "k_scale", options.k_scale)
     kernels, variant = batch.kernels, LatentVariant(dtype, cache_format)

@@ -18,7 +18,7 @@ class Consumer {
     for (bool after_narrow = false;;) {
       shared_.item_ring.wait_full(item_at_);
       const int rows = uniform(item().rows);
-      if (rows == 0) return;
+      if (rows == 0) break;
       const bool wide = kInvariant || !uniform(runs_narrow(item()));
       if (!kTuned && wide && after_narrow) sync_consumers();  // the staging buffers lie over the sums
       after_narrow = !wide;
@@ -29,6 +29,8 @@ class Consumer {
       else
         run_narrow<2>();
     }
+    if (kShares && shared_.joins)
+      join_parts<kConsumerWarps>(p_, shared_.joins, shared_.tickets, thread_id() / 32 - 4, sync_consumers);
   }
 
  private:
@@ -328,9 +330,9 @@ class Consumer {
       Cursor<kItemStages> next_at = item_at_;
       next_at.advance();
       shared_.item_ring.wait_full(next_at);
-      const bool is_split = uniform(item().num_splits) > 1;
+      const bool drains = uniform(item().num_splits > 1 || gives_parts(item()));
       loop = loop_at(next_at);
-      if (is_split || loop.end == 0) {
+      if (drains || loop.end == 0) {
         issue_last_values(r, ends_short);
         retire_values<0>(r);
         break;

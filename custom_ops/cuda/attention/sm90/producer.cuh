@@ -8,6 +8,7 @@ namespace fda {
 // A ticket is drawn this many tiles before the loads of the last one end: early enough to hide three
 // dependent misses, and late enough that the worker who draws it is the next to be free.
 constexpr int kDrawAheadTiles = 3;
+constexpr int kItemWords = sizeof(Item) / sizeof(int);
 constexpr int kPrefetchTiles = 2;  // while the earlier kernel ends; 5% on decode_1x32k
 
 // The page of the box that starts at `key`. Boxes with no live key get -1, which TMA answers with zeros.
@@ -40,10 +41,11 @@ FDA_DEVICE void draw_items(const Params& p, Shared& shared) {
   if (!p.plan_settled) wait_for_earlier();
   Cursor<kItemStages> at;
   const auto item_word = [&](int index) {
-    return index >= 0 ? reinterpret_cast<const int*>(p.schedule.items + index)[lane % 16] : 0;
+    return index >= 0 ? reinterpret_cast<const int*>(p.schedule.items + index)[min(lane, kItemWords - 1)] : 0;
   };
-  int word = item_word(blockIdx.x);  // an item is 16 words, of which `rows` is the first
+  int word = item_word(blockIdx.x);  // `rows` is an item's first word
   Tickets tickets(p);
+  if (kShares) shared.joins = p.schedule.join_queue->joins;
   const auto draw = [&] { return item_word(uniform(lane == 0 ? tickets.draw(p) : 0)); };
   if (uniform(word) == 0) {
     wait_for_earlier();
@@ -53,7 +55,8 @@ FDA_DEVICE void draw_items(const Params& p, Shared& shared) {
   for (uint32_t draws = 0;;) {
     shared.item_ring.wait_empty(at);
     Item& item = shared.items[at.stage];
-    if (lane < 16) reinterpret_cast<int*>(&item)[lane] = word;
+    if (lane < kItemWords) reinterpret_cast<int*>(&item)[lane] = word;
+    if (kShares) shared.tickets = draws;
     __syncwarp();
     if (kInvariant && segment && lane == 0) item.keep_segment(segment, item.next);
     if (kInvariant) __syncwarp();
@@ -116,11 +119,11 @@ FDA_DEVICE void load_tiles(const Params& p, const CUtensorMap& map, Shared& shar
     if (item.rows == 0) return;
     const int head = uniform(item.kv_head), last_key = uniform(item.keys.end) - 1,
               end = (last_key | (kTileKeys - 1)) + 1;
-    const bool narrow = uniform(item.kind) == kNarrow;
-    const uint64_t policy = l2_policy(narrow);  // a narrow item's keys are read once
+    const bool narrow = uniform(item.kind) == kNarrow, once = uniform(item.reads_once);
+    const uint64_t policy = l2_policy(once);
     int key = uniform(item.keys.begin) & -kTileKeys;
     // The first tiles are asked for one by one: in a burst from every SM, the first would land with the last.
-    const int paced_end = first && !narrow ? key + To::kCount * kLoadKeys : 0;
+    const int paced_end = first && !once ? key + To::kCount * kLoadKeys : 0;
     int page = shared.first_pages[item_at.stage][lane_id()];
     const int draw_key =
         kIsK && item.next < 0 && !continues(item) ? max(key, end - (kDrawAheadTiles + 1) * kTileKeys) : -1;
@@ -134,7 +137,7 @@ FDA_DEVICE void load_tiles(const Params& p, const CUtensorMap& map, Shared& shar
 
     if (first) {
       // The earlier kernel may still be writing these pages, but L2 stays coherent with it.
-      if (p.plan_settled && lane_key < (narrow ? kPrefetchTiles : 1) * kTileKeys && page >= 0) {
+      if (p.plan_settled && lane_key < (once ? kPrefetchTiles : 1) * kTileKeys && page >= 0) {
         for (int column = 0; column < kDim; column += kBoxColumns)
           prefetch_box(map, {column, offset_of(key + lane_key), head, page}, policy);
       }

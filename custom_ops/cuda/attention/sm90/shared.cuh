@@ -39,7 +39,7 @@ constexpr int kNarrowWarps = kTileKeys / 16;
 // Shared memory is dealt out in this order: the small arrays, Q, the sums or the staging buffers, and then as
 // many stages of K, V and codes as fit. The assertion on kSharedBytes checks that the whole does.
 struct Budget {
-  static constexpr int kItems = kKiB;                           // Shared's items, loops and first_pages
+  static constexpr int kItems = kKiB + 64;                      // Shared's items, loops and first_pages
   static constexpr int kBarriers = 256;                         // of Shared's rings
   static constexpr int kCodeRings = kQuantised ? 512 : 0;       // CodeBuffers' barriers, counts and padding
   static constexpr int kRawScales = kByToken ? 4 * kKiB : 0;    // as TMA brings them
@@ -159,6 +159,7 @@ struct Shared {
   Ring<kKStages> k_ring;
   Ring<kVStages> v_ring;
   Barrier ticket_wanted;
+  int joins, tickets;  // of the step, and that this worker has drawn
 
   // Moves on to the item's next run, if it has one.
   FDA_DEVICE bool next_run(Cursor<kItemStages>& at) {

@@ -5,6 +5,7 @@
 namespace fda::mla {
 
 int workers_per_sm(const MlaArgs& args) { return narrow::workers_per_sm(args.launch); }
+int pass_rows(const MlaArgs&) { return kWarpRows; }
 void launch_attention(const Params& p) { narrow::launch_attention(p); }
 
 }  // namespace fda::mla

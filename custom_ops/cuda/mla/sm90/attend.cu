@@ -55,6 +55,7 @@ bool is_narrow(const MlaArgs& args) {
 }
 
 int workers_per_sm(const MlaArgs& args) { return is_narrow(args) ? narrow::workers_per_sm(args.launch) : 1; }
+int pass_rows(const MlaArgs& args) { return is_narrow(args) ? kWarpRows : kTileRows; }
 
 void launch_attention(const Params& p) {
   if (is_narrow(p)) return narrow::launch_attention(p);

@@ -28,8 +28,7 @@ FDA_DEVICE void copy_queries(const Params& p, const Item& item, int first, uint3
   for (int round = 0; round < 2; ++round) {
     const int i = 4 * round + lane / 8;
     const bool live = first + i < item.rows;
-    const unsigned row = item.first_row + (live ? first + i : 0), heads = p.shape.q_heads;
-    const uint4* from = reinterpret_cast<const uint4*>(p.q.at<Element>(row / heads, row % heads));
+    const uint4* from = reinterpret_cast<const uint4*>(p.query(item.first_row + (live ? first + i : 0)));
     const uint32_t to = group + tile_offset<kGroupRows>(i, lane % 8);
 #pragma unroll
     for (int block = 0; block < kRopeBlock; ++block) {

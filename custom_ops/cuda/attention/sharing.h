@@ -1,0 +1,102 @@
+// What sharing a prefix costs a GPU's attention kernel: the Costs of rules/cascade.h, in one worker's
+// nanoseconds for one KV head. The constants were chosen on an H100 SXM and an H200.
+#pragma once
+
+#include "cuda/attention/balance.h"
+
+namespace fda {
+
+constexpr float kJoinNs = 5000;         // waiting for the last item and merging the parts, with all workers
+constexpr float kJoinFraction = 0.03f;  // of a step, which runs as a mixed one
+constexpr float kPartNs = 80;           // reading one more part of a row there
+// A prefix's splits should end within this fraction of the step, since its members' own keys fill the gaps.
+constexpr float kPrefixFinishFraction = 0.7f;
+
+class SharingCosts {
+ public:
+  FDA_INLINE SharingCosts(const Shape& shape, const Tiling& tiling)
+      : max_tokens(tiling.tile_rows / 2 / shape.group_size()),
+        slots(Schedule::part_slots(shape, tiling)),
+        shape_(shape),
+        t_(tiling),
+        group_size_(shape.group_size()),
+        tiles_(kPrefixAlign / tiling.tile_keys) {
+    // A part is written and read, in twice the bytes of a key's V.
+    part_cost = t_.narrow_tile_ns * fast_divide(3.f * group_size_, t_.tile_keys) + kWideItemTiles * 100;
+    prefix_cost = kWideSplitTiles * t_.wide_tile_ns;
+  }
+
+  FDA_INLINE int row_tiles(int tokens) const {
+    const int rows = tokens * group_size_;
+    return rows <= t_.narrow_rows ? 0 : (rows + t_.tile_rows - 1) >> (t_.tile_rows == 128 ? 7 : 6);
+  }
+  FDA_INLINE int cost(int tokens) const {
+    const float unfilled = 2 * tokens * group_size_ <= t_.tile_rows ? 0.2f : 0;
+    const int tall = row_tiles(tokens);
+    return int(least(tiles_ * (tall ? (tall - unfilled) * t_.wide_tile_ns : t_.narrow_tile_ns), 1e9f));
+  }
+
+  // Whether any lengths and pages that these shapes allow could be worth sharing.
+  FDA_INLINE bool could_pay(const PageTable& table) const {
+    const float keys = float(table.width) * shape_.page_size() / kPrefixAlign;
+    const int tokens = least(ceil_div(shape_.tokens, shape_.num_seqs), max_tokens);
+    const float saved = (least(shape_.num_seqs, shape_.tokens) - 1) * keys * cost(tokens);
+    return max_tokens > 0 &&
+           (shape_.sharing == Sharing::kAlways || saved * shape_.kv_heads > kJoinNs * t_.workers);
+  }
+
+  FDA_INLINE int decide(const Tally& tally) const {
+    const float per_worker = fast_divide(shape_.kv_heads, t_.workers), tile_ns = tiles_ * t_.wide_tile_ns;
+    const float step_ns =
+        most(tally.cost * per_worker, tally.keys * shape_.kv_heads * tiles_ * t_.memory_tile_ns);
+    if (shape_.sharing == Sharing::kAuto && tally.saved * per_worker < kJoinNs + kJoinFraction * step_ns)
+      return 0;
+    if (tally.longest == 0) return 1;
+    // As if all were as long as the longest: the shorter ones fill the gaps.
+    const float units = fast_divide(tally.split_keys * shape_.kv_heads, tally.longest);
+    const float waves_each = fast_divide(units, t_.workers), overhead = kWideSplitTiles * t_.wide_tile_ns;
+    int best = 1;
+    float best_ns = INFINITY;
+    const auto consider = [&](float splits) {
+      const float wave_ns = ceilf(fast_divide(tally.longest - 0.5f, splits)) * tile_ns + overhead / 2;
+      const float ns = most(ceilf(waves_each * splits - 1e-3f) * wave_ns / kPrefixFinishFraction,
+                            step_ns + waves_each * splits * overhead / 2) +
+                       splits * kPartNs;
+      if (splits >= 1 && splits <= kMaxPrefixSplits && ns < best_ns) best = int(splits), best_ns = ns;
+    };
+    const float one_wave = floorf(fast_divide(1.001f, waves_each));
+    consider(1), consider(floorf(one_wave * 0.25f)), consider(floorf(one_wave * 0.5f)),
+        consider(floorf(one_wave * 0.75f));
+    consider(one_wave), consider(floorf(fast_divide(2.001f, waves_each))),
+        consider(floorf(fast_divide(3.001f, waves_each)));
+    consider(floorf(one_wave * 0.125f));
+    prefix_items = int(units * best + 0.5f);
+    const float fewest = fast_divide(tally.split_keys * shape_.kv_heads, Schedule::max_prefix_splits(t_) - 1);
+    return most(ceil_div(tally.longest, best), int(least(fewest, 1e8f)) + 1);
+  }
+
+  int max_tokens, slots;
+  float part_cost, prefix_cost;
+  mutable int prefix_items = 0;  // about how many decide() has made of the longest prefixes
+
+ private:
+  const Shape& shape_;
+  const Tiling& t_;
+  const int group_size_, tiles_;
+};
+
+// The memory of one team that schedules a step with shared prefixes.
+struct SharingMemory : CascadeMemory {
+  ListEntry* lists;  // over the groups
+  int64_t bytes = 0;
+
+  FDA_INLINE SharingMemory(void* base, int num_seqs, bool may_begin_late) {
+    const Placer place = {base, bytes};
+    static_assert(sizeof(Group) <= sizeof(ListEntry));
+    place_with(place, num_seqs, may_begin_late);
+    place(lists, max_pieces(num_seqs, may_begin_late) + 1);
+    groups = reinterpret_cast<Group*>(lists);
+  }
+};
+
+}  // namespace fda

@@ -13,28 +13,35 @@ Suites:
   masks      chunks, sink tokens and a window for each head, against full attention
   previous   the main rows against the commit that --previous holds
 
+  shared        families that share a prefix, against no sharing, FlashInfer's cascade and any --previous
+  shared_sweep  families off those shapes, many near break-even, against no sharing
+  traffic       models' drafts, small batches on one KV head, short turns and a mixed step
+  windows       gpt-oss's window of 128 with learned sinks, against any --previous
+
 Each contender is a CUDA graph of 32 calls. Ours plans once in it, FlashInfer plans outside it.
 """
 
 import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import fd_attention as fda
-from benchmarks import previous, workloads
-from benchmarks.peers import PEERS
-from benchmarks.results import OURS
+from benchmarks import previous, traffic, workloads
+from benchmarks.cascade import CASCADES, MIXED_CASCADES, side_by_side
+from benchmarks.peers import PEERS, Peer
+from benchmarks.results import OURS, UNSHARED
 from benchmarks.runner import Contender, Runner, make_parser, peer_kind
 from benchmarks.step import MASKS, SOFT_CAP, Step
-from benchmarks.timing import Run
+from benchmarks.timing import Run, without_sharing
 from benchmarks.workloads import Workload
 from fd_attention.core.batch import CALLER
 from fd_attention.core.plan import Lengths, LengthsForm, Metadata
 
+ALL_PEERS = PEERS | CASCADES | MIXED_CASCADES
 SUITES = {  # workloads and peers
     "main": (list(workloads.MAIN.values()), list(PEERS)),
     "pages16": (workloads.BF16, []),
@@ -47,7 +54,12 @@ SUITES = {  # workloads and peers
     "options": (workloads.ADJUSTED, []),
     "masks": (workloads.MASKED, []),
     "previous": (list(workloads.MAIN.values()), []),
+    "shared": (traffic.SHARED, ["fi_decode", "fi_xqa", "fi_fa2", "fi_persistent", *CASCADES]),
+    "shared_sweep": (traffic.SHARED_SWEEP, []),
+    "traffic": (traffic.OFF_GRID, list(PEERS)),
+    "windows": (traffic.WINDOWS, []),
 }
+_WITH_PREVIOUS = ("previous", "shared", "windows")
 
 
 def _batch(step: Step) -> fda.Batch:
@@ -68,10 +80,14 @@ def ours(step: Step, kernels: str | None = None, invariant: bool = False) -> Run
         stored = {"cache_format": k.format, "k_zero": k.zero, "v_zero": v.zero}
     return lambda call: fda.paged_attention(
         step.q, *step.cache(call), batch, out=out, key_ranges=ranges, chunk=step.chunk,
-        window=step.window, sink_tokens=step.sink_tokens,
+        window=step.window, sink_tokens=step.sink_tokens, sinks=step.sinks,
         k_scale=k.scale_of(call % step.copies), v_scale=v.scale_of(call % step.copies),
         alibi_slopes=step.slopes, soft_cap=soft_cap, invariant=invariant, **stored,
     )  # fmt: skip
+
+
+def unshared(step: Step) -> Contender:
+    return Contender(UNSHARED, step, lambda step: without_sharing(ours(step)))
 
 
 def ours_at(checkout: Path, step: Step) -> Run:
@@ -81,8 +97,9 @@ def ours_at(checkout: Path, step: Step) -> Run:
     def run(call: int) -> object:
         k_scale, v_scale = (x.scale_of(call % step.copies) for x in (step.stored_k, step.stored_v))
         return package.paged_attention(
-            step.q, *step.cache(call), batch, out=out, k_scale=k_scale, v_scale=v_scale
-        )
+            step.q, *step.cache(call), batch, out=out, k_scale=k_scale, v_scale=v_scale,
+            window=step.window, sinks=step.sinks,
+        )  # fmt: skip
 
     with mock.patch.dict(os.environ, FDA_CACHE_DIR=str(checkout / "kernels")):
         batch = getattr(package.Batch, "fixed", package.Batch)(step.cu_q, step.lens, step.table)
@@ -90,12 +107,25 @@ def ours_at(checkout: Path, step: Step) -> Run:
     return run
 
 
-def peer(name: str, step: Step) -> Run | None:
-    attend = PEERS[name](step)
+def _run_of(peer: Peer, step: Step) -> Run | None:
+    attend = peer(step)
     return functools.partial(attend, step.q) if attend else None
 
 
-def _ours_by_suite(suite: str, checkout: Path, step: Step) -> dict[str, Contender]:
+def peer_contenders(peers: Mapping[str, Peer], step: Step) -> dict[str, Contender]:
+    """Each on the step in the order that it needs."""
+    arranged = functools.cache(functools.partial(side_by_side, step))
+    return {
+        name: Contender(
+            peer_kind(name),
+            arranged(name in MIXED_CASCADES) if name in CASCADES | MIXED_CASCADES else step,
+            functools.partial(_run_of, peer),
+        )
+        for name, peer in peers.items()
+    }
+
+
+def _ours_by_suite(suite: str, step: Step) -> dict[str, Contender]:
     workload = step.workload
     if suite == "pages16":
         return {
@@ -122,30 +152,25 @@ def _ours_by_suite(suite: str, checkout: Path, step: Step) -> dict[str, Contende
         return {"ours_full": Contender("full attention", step, ours)} | {
             f"{OURS}+{name}": Contender(OURS, step.adjusted(name), ours) for name in MASKS
         }
-    if suite == "previous":
-        return {
-            OURS: Contender(OURS, step, ours),
-            "ours_previous": Contender("previous build", step, functools.partial(ours_at, checkout)),
-        }
+    if suite in ("shared", "shared_sweep"):
+        return {OURS: Contender(OURS, step, ours), "ours_unshared": unshared(step)}
     return {OURS: Contender(OURS, step, functools.partial(ours, kernels="sm80" if suite == "sm80" else None))}
 
 
 def contenders(
-    suite: str, peers: Sequence[str], checkout: Path, workload: Workload, device: str = "cuda"
+    suite: str, peers: Sequence[str], checkout: Path | None, workload: Workload, device: str = "cuda"
 ) -> dict[str, Contender]:
     step = Step(workload, device)
-    own = _ours_by_suite(suite, checkout, step)
+    own = _ours_by_suite(suite, step)
+    if checkout and suite in _WITH_PREVIOUS:
+        own["ours_previous"] = Contender("previous build", step, functools.partial(ours_at, checkout))
     if suite == "formats":
         step = own[f"{OURS}+fp8"].step
-    return own | {
-        name: Contender(peer_kind(name), step, functools.partial(peer, name))
-        for name in peers
-        if name in SUITES[suite][1]
-    }
+    return own | peer_contenders({name: ALL_PEERS[name] for name in peers if name in SUITES[suite][1]}, step)
 
 
 def main() -> None:
-    parser = make_parser(__doc__)
+    parser = make_parser(__doc__, PEERS | CASCADES)
     parser.add_argument("--suites", nargs="+", choices=SUITES, default=["main"])
     parser.add_argument(
         "--previous",
@@ -154,11 +179,14 @@ def main() -> None:
         help="another commit's checkout; compiles into its kernels/",
     )
     options = parser.parse_args()
-    if ("previous" in options.suites) != bool(options.previous):
-        parser.error("the suite previous and --previous go together")
+    if "previous" in options.suites and not options.previous:
+        parser.error("the suite previous needs --previous")
+    if options.previous and not set(options.suites) & set(_WITH_PREVIOUS):
+        parser.error(f"--previous is for the suites {', '.join(_WITH_PREVIOUS)}")
     if options.previous and not (options.previous / "fd_attention/__init__.py").is_file():
         parser.error(f"{options.previous} is not a checkout of fd_attention")
-    runner = Runner(options, [workload for suite in options.suites for workload in SUITES[suite][0]])
+    chosen = [workload for suite in options.suites for workload in SUITES[suite][0]]
+    runner = Runner(options, chosen, PEERS | CASCADES)
     for suite in options.suites:
         make = functools.partial(contenders, suite, runner.peers, options.previous)
         runner.run_suite(suite, SUITES[suite][0], make)

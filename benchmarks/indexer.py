@@ -68,7 +68,7 @@ class IndexStep:
         ]
         self.key_counts = ints([keys for _, keys in self.owners])
         self.cu_q, self.lens = ints([0, *itertools.accumulate(self.new)]), ints(self.lengths)
-        self.table, num_pages = shuffled_table(self.lengths, device)
+        self.table, num_pages = shuffled_table([(1, 1, total) for total in self.lengths], device)
 
         self.bytes = sum(self.lengths) * 132
         self.flops = 2 * 128 * shape.heads * sum(keys for _, keys in self.owners)

@@ -2,7 +2,7 @@
 
 import argparse
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 
 import torch
 from torch import Tensor
@@ -10,16 +10,17 @@ from torch import Tensor
 import fd_attention as fda
 from benchmarks.runner import matching
 from benchmarks.step import CALLS, COLD_BYTES
+from benchmarks.tables import padded, shuffled_pages
+from benchmarks.workloads import Sequences, Workload
 from fd_attention.core.batch import Batch
 
 PAGE_SIZE = 64
 
 
-def shuffled_table(lengths: Sequence[int], device: str) -> tuple[Tensor, int]:
-    """A page table for these sequences, and the number of its pages."""
-    pages = [-(-total // PAGE_SIZE) for total in lengths]
-    order = torch.randperm(sum(pages), dtype=torch.int32, generator=torch.Generator().manual_seed(0))
-    return torch.nn.utils.rnn.pad_sequence(order.split(pages), batch_first=True).to(device), sum(pages)
+def shuffled_table(sequences: Sequences, device: str, prefixes: Sequences = ()) -> tuple[Tensor, int]:
+    """A page table for these fields of a Workload, and the number of its pages."""
+    rows, num_pages = shuffled_pages(Workload("", sequences, page_size=PAGE_SIZE, prefixes=prefixes))
+    return padded(rows, device), num_pages
 
 
 def calls_and_copies(flops: float, num_bytes: float, graph_flops: float) -> tuple[int, int]:

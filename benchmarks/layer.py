@@ -23,7 +23,9 @@ from benchmarks.peers import PEERS
 from benchmarks.results import OURS
 from benchmarks.runner import Contender, Runner, make_parser, peer_kind
 from benchmarks.step import CALLS, Output, Step
+from benchmarks.tables import padded, shuffled_pages
 from benchmarks.timing import Run, time_calls
+from benchmarks.traffic import PLANNED
 from benchmarks.workloads import MAIN, MIXED_256, Workload
 
 WORKLOADS = [MAIN["decode_8x1k"], *(workload for name, workload in MAIN.items() if name.startswith("mixed"))]
@@ -151,12 +153,21 @@ def contenders(peers: Sequence[str], workload: Workload) -> dict[str, Contender]
     }
 
 
-def planning_us(step: LayerStep, seconds: float) -> dict[str, float]:
+def planned_batch(workload: Workload, device: str = "cuda") -> fda.Batch:
+    """After one call. A plan reads no key, so one tensor of zeros stands for K and V."""
+    rows, pages = shuffled_pages(workload)
+    new, total = torch.tensor([(0, 0), *workload.lengths], dtype=torch.int32, device=device).unbind(1)
+    batch = fda.Batch(new.cumsum(0).int(), total[1:].clone(), padded(rows, device))
+    q = torch.zeros(int(new.sum()), workload.q_heads, workload.head_dim, dtype=torch.bfloat16, device=device)
+    cache = q.new_zeros(pages, workload.kv_heads, workload.page_size, workload.head_dim)
+    fda.paged_attention(q, cache, cache, batch)
+    return batch
+
+
+def planning_us(batch: fda.Batch, seconds: float) -> dict[str, float]:
     """GPU time of one plan: in a graph of nothing else, and between two kernels that it cannot overlap."""
-    batch = fda.Batch(step.cu_q, step.lens, step.table)
-    fda.paged_attention(step.q, *step.cache(0), batch)
     (plan,) = batch._plans[1].values()  # no public call plans alone
-    counter = torch.zeros(1, device="cuda")
+    counter = batch.kv_lens.new_zeros(1, dtype=torch.float32)
 
     def fill(_: int) -> None:
         plan.fill(batch._lengths, batch._metadata)
@@ -193,15 +204,19 @@ def host_us(step: LayerStep) -> float:
 
 
 def main() -> None:
-    options = make_parser(__doc__).parse_args()
-    runner = Runner(options, WORKLOADS)
-    runner.run_suite("layer", WORKLOADS, functools.partial(contenders, runner.peers))
-    runner.add_figure("Host time of an eager layer, decode_8x1k (us)", host_us(LayerStep(WORKLOADS[0])))
-    for workload in (MAIN["decode_256_ragged"], MIXED_256):
+    parser = make_parser(__doc__)
+    parser.add_argument("--plans-only", action="store_true", help="time only the plans, which needs no peer")
+    options = parser.parse_args()
+    runner, large = Runner(options, WORKLOADS), (MAIN["decode_256_ragged"], MIXED_256)
+    if not options.plans_only:
+        runner.run_suite("layer", WORKLOADS, functools.partial(contenders, runner.peers))
+        runner.add_figure("Host time of an eager layer, decode_8x1k (us)", host_us(LayerStep(WORKLOADS[0])))
+        for workload in large:
+            torch.cuda.empty_cache()
+            runner.add_figure(f"Plan and scratch, {workload.name} (MiB)", scratch_mib(LayerStep(workload)))
+    for workload in (*large, *PLANNED):
         torch.cuda.empty_cache()
-        step = LayerStep(workload)
-        runner.add_figure(f"Plan and scratch, {workload.name} (MiB)", scratch_mib(step))
-        for how, us in planning_us(step, options.seconds).items():
+        for how, us in planning_us(planned_batch(workload), options.seconds).items():
             runner.add_figure(f"GPU time of a plan {how}, {workload.name} (us)", us)
     runner.finish()
 

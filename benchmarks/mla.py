@@ -4,6 +4,8 @@ The peers are FlashMLA and FA3, which gets its keys without pages: pip install s
 fa3-fwd==0.0.3. Where a peer cannot read our cache it gets the same values in bfloat16, and where it needs 64
 heads it gets a padded q, both for free. Every contender plans outside its CUDA graph.
 
+The rows `shared*` have families that share a prefix. Their one rival is ours under FDA_SHARE_PREFIXES=never.
+
 The exit status is 1 if a result is wrong, or a row is below its `must`.
 """
 
@@ -23,7 +25,7 @@ from benchmarks.formats import FP8
 from benchmarks.latent_rows import PAGE_SIZE, batch_planned_once, calls_and_copies, run_rows, shuffled_table
 from benchmarks.results import OURS
 from benchmarks.runner import OUR_ERROR_LIMIT, PEER_ERROR_LIMITS
-from benchmarks.timing import Graph, Run, time_graphs
+from benchmarks.timing import Graph, Run, time_graphs, without_sharing
 from benchmarks.workloads import Sequences, ragged_decodes
 
 SCALE, FP8_SCALE = 576**-0.5, 2.0**-6
@@ -41,6 +43,12 @@ class Shape(NamedTuple):
     must: float = 0
     target: float = 0
     invariant: bool = False
+    prefixes: Sequences = ()  # as in Workload
+
+
+def _families(count: int, size: int, shared: int, own: int, heads: int) -> tuple[str, Shape]:
+    shape = Shape([(count * size, 1, shared + own)], heads, must=0.97, target=1, prefixes=[(count, shared)])
+    return f"shared_{count}x{size}_{shared}+{own}_h{heads}", shape
 
 
 _DECODES, _RAGGED = [(128, 1, 4096)], ragged_decodes(200)
@@ -65,7 +73,15 @@ ROWS = {
     "more_dense_invariant_h16": Shape(_DECODES, 16, invariant=True),
     "more_sparse_invariant_h128": _sparse([(128, 1, 16384)], 128, invariant=True),
     "more_sparse_prefill_h16": Shape([(1, 2048, 32768)], 16, top_k=2048),
-}
+} | dict(
+    _families(*family, heads)
+    for heads in (16, 32, 128)
+    # The last three are near break-even.
+    for family in [
+        (1, 64, 8192, 256), (4, 32, 16384, 2048), (16, 8, 2048, 1024),
+        (1, 128, 512, 1024), (24, 2, 3000, 500), (1, 4, 2000, 200),
+    ]
+)  # fmt: skip
 
 
 def _encode(format: str, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -99,13 +115,14 @@ class LatentStep:
                 self.lengths,
             )
         )
-        self.table, num_pages = shuffled_table(self.lengths, device)
+        self.table, num_pages = shuffled_table(shape.sequences, device, shape.prefixes)
         self.q = torch.randn(self.tokens, shape.heads, 576, dtype=torch.bfloat16, **random)
         stored, self._values = _encode(shape.format, torch.randn(_DISTINCT_TOKENS, 576, **random))
 
         keys = min(self.tokens * shape.top_k or math.inf, sum(self.lengths))
         pairs = self.tokens * shape.top_k or self.new * keys - self.tokens * (self.new - 1) // 2
-        self.bytes = keys * stored[0].nbytes + 2 * self.tokens * shape.heads * (576 + 512)
+        repeated = PAGE_SIZE * (sum(-(-total // PAGE_SIZE) for total in self.lengths) - num_pages)
+        self.bytes = (keys - repeated) * stored[0].nbytes + 2 * self.tokens * shape.heads * (576 + 512)
         self.flops = 2 * pairs * shape.heads * (576 + 512)
         self.calls, self.copies = calls_and_copies(self.flops, self.bytes, _GRAPH_FLOPS)
         self._ids = torch.randint(_DISTINCT_TOKENS, (self.copies, num_pages, PAGE_SIZE), **random)
@@ -228,10 +245,16 @@ def measure(step: LatentStep, graphs: Mapping[str, Graph], seconds: float = 0.05
     }
 
 
+def rivals(step: LatentStep, peers: list[str]) -> dict[str, Run | None]:
+    if step.shape.prefixes:
+        return {"unshared": without_sharing(ours(step))}
+    return {peer: PEERS[peer](step) for peer in peers}
+
+
 def _run_row(name: str, peers: list[str], seconds: float) -> bool:
     """Prints the row, and says whether it passed."""
     step = LatentStep(shape := ROWS[name])
-    runs = {OURS: ours(step)} | {peer: PEERS[peer](step) for peer in peers}
+    runs = {OURS: ours(step)} | rivals(step, peers)
     results = measure(step, {who: capture(step, run) for who, run in runs.items() if run}, seconds)
     failures = [f"WRONG {who} {result}" for who, result in results.items() if not result.is_right(who)]
     us, error, _ = results.pop(OURS)

@@ -18,11 +18,11 @@ from benchmarks.step import Output, Step
 Attend = Callable[[Tensor, int], Output]  # from q and the number of the call
 Peer = Callable[[Step], Attend | None]
 BF16 = torch.bfloat16
-_DECODE_SCALES = {"bf16": None, "fp8": FP8_SCALE}  # the formats that FlashInfer's decode kernels read
+SCALES = {"bf16": None, "fp8": FP8_SCALE}  # the formats that FlashInfer's decode and fa2 kernels read
 
 
 @functools.cache
-def _workspace(device: str, owner: str) -> Tensor:
+def workspace(device: str, owner: str) -> Tensor:
     """XQA needs one to itself, since it keeps counters there that must start at 0."""
     return torch.zeros(512 << 20, dtype=torch.uint8, device=device)
 
@@ -83,7 +83,7 @@ def flashinfer_prefill(step: Step, backend: str) -> Attend | None:
     if step.kv_dtype != BF16 or step.v_dim != step.head_dim:
         return None
     wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(
-        _workspace(step.device, "wrappers"), "HND", backend=backend
+        workspace(step.device, "wrappers"), "HND", backend=backend
     )
     wrapper.plan(
         step.cu_q, step.cu_pages, step.page_ids, step.last_page_lens,
@@ -95,7 +95,7 @@ def flashinfer_prefill(step: Step, backend: str) -> Attend | None:
 
 
 def _is_plain_decode(step: Step) -> bool:
-    return max(step.q_lens) == 1 and step.v_dim == step.head_dim and step.workload.kv_dtype in _DECODE_SCALES
+    return max(step.q_lens) == 1 and step.v_dim == step.head_dim and step.workload.kv_dtype in SCALES
 
 
 def flashinfer_decode(step: Step) -> Attend | None:
@@ -104,14 +104,14 @@ def flashinfer_decode(step: Step) -> Attend | None:
     if not _is_plain_decode(step):
         return None
     wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper(
-        _workspace(step.device, "wrappers"), "HND", use_tensor_cores=True, backend="fa2"
+        workspace(step.device, "wrappers"), "HND", use_tensor_cores=True, backend="fa2"
     )
     wrapper.plan(
         step.cu_pages, step.page_ids, step.last_page_lens,
         step.q_heads, step.kv_heads, step.head_dim, step.page_size,
         q_data_type=BF16, kv_data_type=step.kv_dtype,
     )  # fmt: skip
-    scale = _DECODE_SCALES[step.workload.kv_dtype]
+    scale = SCALES[step.workload.kv_dtype]
     return lambda q, call: wrapper.run(q, step.cache(call), k_scale=scale, v_scale=scale)
 
 
@@ -133,18 +133,19 @@ def flashinfer_xqa(step: Step) -> Attend | None:
 
     if not _is_plain_decode(step):
         return None
-    scale = _DECODE_SCALES[step.workload.kv_dtype] or 1.0
+    scale = SCALES[step.workload.kv_dtype] or 1.0
     scales = (scale * step.head_dim**-0.5, scale)  # of the two products
-    rest = (_workspace(step.device, "xqa"), step.table, step.lens, max(step.kv_lens), *scales)
+    rest = (workspace(step.device, "xqa"), step.table, step.lens, max(step.kv_lens), *scales)
     return lambda q, call: xqa_batch_decode_with_kv_cache(q, step.cache(call), *rest, kv_layout="HND")
 
 
-def in_two_launches(prefill_peer: Peer, decode_peer: Peer, step: Step) -> Attend | None:
-    """A mixed step whose prefill sequences come first. Joining the two results is free."""
-    count = sum(q_len > 1 for q_len in step.q_lens)
-    if count in (0, len(step.q_lens)) or 1 in step.q_lens[:count]:
+def in_two_launches(prefill_peer: Peer, decode_peer: Peer, step: Step, longest: int = 1) -> Attend | None:
+    """A mixed step whose prefills, of over `longest` tokens, come first. Joining the two results is free."""
+    count = sum(q_len > longest for q_len in step.q_lens)
+    if count in (0, len(step.q_lens)) or min(step.q_lens[:count]) <= longest:
         return None
-    prefill, decode = prefill_peer(step.part(0, count)), decode_peer(step.part(count, len(step.q_lens)))
+    decode = decode_peer(step.part(count, len(step.q_lens)))
+    prefill = prefill_peer(step.part(0, count)) if decode else None
     if prefill is None or decode is None:
         return None
     rows = sum(step.q_lens[:count])

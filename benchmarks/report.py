@@ -25,6 +25,10 @@ TITLES = {
     "options": "A soft cap, ALiBi, key ranges and trees against the plain kernel",
     "masks": "Chunks, sink tokens and a window for each head against full attention",
     "previous": "This build against the previous one",
+    "shared": "Shared prefixes",
+    "shared_sweep": "Shared prefixes off those shapes, against no sharing",
+    "traffic": "Drafts, small batches and short turns",
+    "windows": "A window of 128 with learned sinks",
     "layer": "A whole layer: plan, RoPE, cache write and attention",
 }
 

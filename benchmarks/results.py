@@ -8,7 +8,8 @@ from pathlib import Path
 
 OURS = "ours"
 PAGED, ANY = ("paged",), ("paged", "flat")
-CLIFF = 1.1  # our time over the best peer's
+UNSHARED = "plan without sharing"  # the kind of ours under FDA_SHARE_PREFIXES=never
+CLIFFS = {"sweep": 1.1, "shared_sweep": 1.03}  # by suite: our time over the rival's
 
 
 @dataclass
@@ -97,9 +98,9 @@ def _summary(rows: Sequence[Row]) -> list[str]:
         if decodes:
             text += f", {statistics.geometric_mean(decodes):.3f} on decode"
         lines.append(f"{text}; lowest {ratios[worst]:.3f} on {worst}.")
-        if rows[0].suite == "sweep":
-            cliffs = [f"{name} {ratio:.2f}" for name, ratio in ratios.items() if ratio < 1 / CLIFF]
-            lines.append(f"Over {CLIFF - 1:.0%} slower than the {label}: {', '.join(cliffs) or 'none'}.")
+        if cliff := CLIFFS.get(rows[0].suite):
+            cliffs = [f"{name} {ratio:.2f}" for name, ratio in ratios.items() if ratio < 1 / cliff]
+            lines.append(f"Over {cliff - 1:.0%} slower than the {label}: {', '.join(cliffs) or 'none'}.")
     return lines
 
 

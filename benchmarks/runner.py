@@ -7,13 +7,13 @@ import importlib.metadata
 import math
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
-from benchmarks.peers import PAGED, PEERS
+from benchmarks.peers import FLAT, PEERS
 from benchmarks.results import OURS, Record, Result, Row, summary
 from benchmarks.step import CALLS, Output, Step
 from benchmarks.timing import Eager, Graph, Run, time_graphs
@@ -33,7 +33,7 @@ class Contender(NamedTuple):
 
 
 def peer_kind(name: str) -> str:
-    return "paged" if name in PAGED else "flat"
+    return "flat" if name in FLAT else "paged"
 
 
 @contextlib.contextmanager
@@ -94,11 +94,11 @@ def measure(contenders: Mapping[str, Contender], seconds: float = 0.1) -> dict[s
     return {name: result for name, result in results.items() if not result.unsupported}
 
 
-def make_parser(description: str | None) -> argparse.ArgumentParser:
+def make_parser(description: str | None, peers: Collection[str] = PEERS) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
     add = parser.add_argument
     add("--workloads", nargs="+", default=["*"], metavar="GLOB", help="such as 'decode*'")
-    add("--peers", nargs="*", default=["*"], metavar="GLOB", help=f"none if empty; of {' '.join(PEERS)}")
+    add("--peers", nargs="*", default=["*"], metavar="GLOB", help=f"none if empty; of {' '.join(peers)}")
     add("--seconds", type=float, default=0.1, help="of replays, for each contender of a row")
     add("--json", type=Path, help="where to keep the results, for benchmarks.report")
     add("--tflops", type=float, default=775, help="for the floor; an H100's rate on a large bf16 product")
@@ -113,21 +113,25 @@ def matching(names: Iterable[str], patterns: Sequence[str]) -> list[str]:
 class Runner:
     """One run of a command: prints each row and saves the record as it goes."""
 
-    def __init__(self, options: argparse.Namespace, workloads: Sequence[Workload]) -> None:
-        for patterns, names in ((options.workloads, [w.name for w in workloads]), (options.peers, PEERS)):
+    def __init__(
+        self, options: argparse.Namespace, workloads: Sequence[Workload], peers: Collection[str] = PEERS
+    ) -> None:
+        for patterns, names in ((options.workloads, [w.name for w in workloads]), (options.peers, peers)):
             for pattern in patterns:
                 if not matching(names, [pattern]):
                     raise SystemExit(f"{pattern!r} matches none of {' '.join(names)}")
         if not torch.cuda.is_available():
             raise SystemExit("this benchmark needs a CUDA device, and torch finds none")
-        self.options, self.peers = options, matching(PEERS, options.peers)
+        self.options, self.peers = options, matching(peers, options.peers)
         setting = {"device": torch.cuda.get_device_name(), "torch": str(torch.__version__)}
         setting |= {
             package: found.version
             for package in ("fa3_fwd", "flashinfer_python")
             for found in importlib.metadata.distributions(name=package)
         }
-        setting |= {name: value for name, value in os.environ.items() if name == "FDA_KERNELS"}
+        setting |= {
+            name: value for name, value in os.environ.items() if name in ("FDA_KERNELS", "FDA_SHARE_PREFIXES")
+        }
         setting["floor"] = f"{options.tflops:g} TFLOP/s and {options.tbps:g} TB/s"
         self.record = Record(setting)
         print(", ".join(f"{key} {value}" for key, value in setting.items()), flush=True)
@@ -142,14 +146,23 @@ class Runner:
         start = time.monotonic()
         for workload in workloads:
             if matching([workload.name], self.options.workloads):
-                self._run_row(suite, contenders(workload))
-                # A capture cannot reclaim the pools of earlier graphs, and doing so on every row is slow.
-                if torch.cuda.memory_reserved() > torch.cuda.mem_get_info()[0]:
-                    torch.cuda.empty_cache()
+                for row in self.run_workload(suite, workload, contenders):
+                    print(row.line(), flush=True)
         lines = summary([row for row in self.record.rows if row.suite == suite])
         print(*lines, f"{suite} took {time.monotonic() - start:.0f} s", sep="\n", flush=True)
 
-    def _run_row(self, suite: str, contenders: Mapping[str, Contender]) -> None:
+    def run_workload(
+        self, suite: str, workload: Workload, contenders: Callable[[Workload], dict[str, Contender]]
+    ) -> list[Row]:
+        rows = list(self._measure_rows(suite, contenders(workload)))
+        self.record.rows += rows
+        self._save()
+        # A capture cannot reclaim the pools of earlier graphs, and doing so on every row is slow.
+        if torch.cuda.memory_reserved() > torch.cuda.mem_get_info()[0]:
+            torch.cuda.empty_cache()
+        return rows
+
+    def _measure_rows(self, suite: str, contenders: Mapping[str, Contender]) -> Iterator[Row]:
         """Contenders such as "ours+int4" are timed together, and each gets a row against the same rivals."""
         options = self.options
         results = measure(contenders, options.seconds)
@@ -158,10 +171,7 @@ class Runner:
             step = contenders[name].step
             floor_us = max(step.flops / options.tflops, step.bytes / options.tbps) / 1e6
             title = step.workload.name + name.removeprefix(OURS)
-            row = Row(suite, title, step.workload.kv_dtype, floor_us, {OURS: results[name]} | rivals)
-            self.record.rows.append(row)
-            print(row.line(), flush=True)
-        self._save()
+            yield Row(suite, title, step.workload.kv_dtype, floor_us, {OURS: results[name]} | rivals)
 
     def add_figure(self, name: str, value: float) -> None:
         self.record.figures[name] = value

@@ -5,13 +5,14 @@ import functools
 import itertools
 import math
 import random
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
 import torch
 from torch import Tensor
 
 from benchmarks.formats import store
+from benchmarks.tables import padded, shuffled_pages
 from benchmarks.workloads import Workload
 
 CALLS = 32  # in each timed graph: a model's layers
@@ -23,8 +24,19 @@ MASKS = ("chunk", "sinks", "head_windows")
 Output: TypeAlias = Tensor | tuple[Tensor, ...]  # several tensors hold consecutive rows
 
 
+def _pairs(tokens: int, window: int | None) -> int:
+    """The keys that a sequence's first tokens see, summed."""
+    rising = min(tokens, window or tokens)
+    return rising * (rising + 1) // 2 + (tokens - rising) * rising
+
+
 class Step:
-    """Random q and shuffled pages. Call i of a graph reads `cache(i)`, one of several unlike copies."""
+    """Random q and shuffled pages. Call i of a graph reads `cache(i)`, one of several unlike copies.
+
+    Attributes:
+        pages: each sequence's page ids, on the host.
+        bytes, flops: the least that it takes. A shared page counts once, and a key behind the window never.
+    """
 
     writes = False  # whether a contender has to store the new tokens itself
     adjustment: str | None = None  # see adjusted()
@@ -32,7 +44,8 @@ class Step:
     offsets: Tensor | None = None
     tree: Tensor | None = None  # [sequences, drafts, drafts]: true hides a draft from a row
     chunk: int | None = None
-    window: list[int | None] | None = None
+    window: int | list[int | None] | None = None
+    sinks: Tensor | None = None
     sink_tokens = 0
 
     def __init__(self, workload: Workload, device: str = "cuda") -> None:
@@ -40,17 +53,21 @@ class Step:
         self.q_heads, self.kv_heads = workload.q_heads, workload.kv_heads
         self.head_dim, self.v_dim = workload.head_dim, workload.v_dim or workload.head_dim
         self._generator = torch.Generator(device).manual_seed(0)
-        q_lens = [q for count, q, _ in workload.sequences for _ in range(count)]
-        kv_lens = [kv for count, _, kv in workload.sequences for _ in range(count)]
-        pages = sum(-(-kv // self.page_size) for kv in kv_lens)
-        self._describe(q_lens, kv_lens, torch.randperm(pages, generator=torch.Generator().manual_seed(0)))
+        q_lens, kv_lens = (list(lens) for lens in zip(*workload.lengths, strict=True))
+        rows, pages = shuffled_pages(workload)
+        self._describe(q_lens, kv_lens, rows)
+        self.window = workload.window
+        if workload.has_sinks:  # high enough that a result without them fails the check
+            self.sinks = self.random(self.q_heads).float() + 3
 
         channels = self.head_dim + self.v_dim
         bits = {"bf16": 16, "int4": 4}.get(workload.kv_dtype, 8)
         scale_bytes = 4 * (workload.kv_dtype == "fp8_by_token")
-        kv_bytes = sum(kv_lens) * self.kv_heads * (channels * bits // 8 + scale_bytes)
+        kv_bytes = self._distinct_keys(pages) * self.kv_heads * (channels * bits // 8 + scale_bytes)
         self.bytes = kv_bytes + 2 * sum(q_lens) * self.q_heads * channels
-        pairs = sum(q * kv - q * (q - 1) // 2 for q, kv in zip(q_lens, kv_lens, strict=True))
+        pairs = sum(
+            _pairs(kv, workload.window) - _pairs(kv - q, workload.window) for q, kv in workload.lengths
+        )
         self.flops = 2 * pairs * self.q_heads * channels
         self.copies = min(CALLS, max(2, math.ceil(COLD_BYTES / kv_bytes)))
         self.q = self.random(sum(q_lens), self.q_heads, self.head_dim)
@@ -62,18 +79,26 @@ class Step:
         self.keys, self.values = self.stored_k.codes, self.stored_v.codes
         self.kv_dtype = self.keys.dtype
 
-    def _describe(self, q_lens: list[int], kv_lens: list[int], page_ids: Tensor) -> None:
-        pages = [-(-kv // self.page_size) for kv in kv_lens]
-        self.q_lens, self.kv_lens, self._pages = q_lens, kv_lens, pages
+    def _distinct_keys(self, num_pages: int) -> int:
+        """A page is read from the first row that any sequence sees, to the last."""
+        size, window = self.page_size, self.workload.window
+        firsts, ends = torch.full((num_pages,), size), torch.zeros(num_pages, dtype=torch.int64)
+        for pages, (new, total) in zip(self.pages, self.workload.lengths, strict=True):
+            ids, starts = pages.long(), size * torch.arange(len(pages))
+            first = total - new + 1 - window if window else 0
+            firsts[ids] = firsts[ids].minimum((first - starts).clamp(0, size))
+            ends[ids] = ends[ids].maximum((total - starts).clamp(0, size))
+        return int((ends - firsts).sum())
+
+    def _describe(self, q_lens: list[int], kv_lens: list[int], pages: list[Tensor]) -> None:
+        self.q_lens, self.kv_lens, self.pages = q_lens, kv_lens, pages
         self.uniform = len(set(zip(q_lens, kv_lens, strict=True))) == 1
         self.cu_q, self.cu_kv, self.cu_pages = (
-            self.ints(itertools.accumulate(lens, initial=0)) for lens in (q_lens, kv_lens, pages)
+            self.ints(itertools.accumulate(lens, initial=0)) for lens in (q_lens, kv_lens, map(len, pages))
         )
         self.lens = self.ints(kv_lens)
         self.last_page_lens = (self.lens - 1) % self.page_size + 1
-        self.page_ids = page_ids.to(self.device, torch.int32, copy=True)
-        rows = list(page_ids.cpu().int().split(pages))
-        self.table = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True).to(self.device)
+        self.page_ids, self.table = torch.cat(pages).to(self.device), padded(pages, self.device)
         self._flat: tuple[Tensor, ...] = ()
 
     def ints(self, values: Iterable[int]) -> Tensor:
@@ -91,10 +116,19 @@ class Step:
     def part(self, start: int, stop: int) -> "Step":
         """These sequences as a step of their own, over the same caches."""
         part = copy.copy(self)
-        page_ids = self.page_ids[sum(self._pages[:start]) : sum(self._pages[:stop])]
-        part._describe(self.q_lens[start:stop], self.kv_lens[start:stop], page_ids)
+        part._describe(self.q_lens[start:stop], self.kv_lens[start:stop], self.pages[start:stop])
         part.q = self.q[sum(self.q_lens[:start]) : sum(self.q_lens[:stop])]
         return part
+
+    def reordered(self, order: Sequence[int]) -> "Step":
+        """The same sequences in another order, over the same caches."""
+        step, lists = copy.copy(self), (self.q_lens, self.kv_lens, self.pages)
+        step._describe(*([values[i] for i in order] for values in lists))
+        by_sequence = torch.arange(len(self.q)).split(self.q_lens)
+        source = torch.cat([by_sequence[i] for i in order]).to(self.device)
+        rows, want = self.reference
+        step.q, step.reference = self.q[source], (source.argsort()[rows], want)
+        return step
 
     def adjusted(self, adjustment: str) -> "Step":
         """With a soft "cap", "alibi", causal "offsets" or "key_ranges", a binary "tree", or one of MASKS."""
@@ -157,7 +191,7 @@ class Step:
         for i in sorted({0, count - 1, *longest, *rng.sample(range(count), min(count, 6))}):
             q_len, kv_len = self.q_lens[i], self.kv_lens[i]
             tokens = self.ints(sorted({0, q_len - 1, *rng.sample(range(q_len), min(q_len, 30))})).long()
-            pages = self.table[i, : self._pages[i]].long()
+            pages = self.table[i, : len(self.pages[i])].long()
             k, v = (
                 stored.read((CALLS - 1) % self.copies, pages).transpose(0, 1).flatten(1, 2)[:, :kv_len]
                 for stored in (self.stored_k, self.stored_v)
@@ -177,12 +211,15 @@ class Step:
             if self.chunk:
                 hidden |= keys // self.chunk != (keys - ahead) // self.chunk
             if self.window:
-                windows = self.ints(window or kv_len for window in self.window).view(self.kv_heads, -1, 1)
+                by_head = self.window if isinstance(self.window, list) else [self.window] * self.q_heads
+                windows = self.ints(window or kv_len for window in by_head).view(self.kv_heads, -1, 1)
                 scores.masked_fill_(
                     (-ahead[:, None, None] >= windows) & (keys >= self.sink_tokens), -math.inf
                 )
             self.hide_more(scores, tokens + kv_len - q_len)
             weights = scores.masked_fill_(hidden[:, None, None], -math.inf).softmax(-1)
+            if self.sinks is not None:
+                weights *= (scores.logsumexp(-1, True) - self.sinks.view(self.kv_heads, -1, 1)).sigmoid()
             results.append(torch.einsum("thgn,hnd->thgd", weights, v).flatten(1))
         return torch.cat(rows), torch.cat(results)
 

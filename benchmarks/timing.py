@@ -2,10 +2,12 @@
 
 import functools
 import gc
+import os
 import random
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -14,6 +16,16 @@ from benchmarks.step import CALLS
 Run = Callable[[int], Any]  # from the number of the call, 0 to CALLS - 1
 _MIN_ROUNDS, _MAX_ROUNDS = 5, 60
 _HOPELESS_RATIO, _LONG_CALL_US = 1.4, 150
+
+
+def without_sharing(run: Run) -> Run:
+    """Around every call, since the setting is read when a plan is made, which a capture does anew."""
+
+    def unshared(call: int) -> Any:
+        with mock.patch.dict(os.environ, FDA_SHARE_PREFIXES="never"):
+            return run(call)
+
+    return unshared
 
 
 class Graph:

@@ -12,7 +12,12 @@ FORMATS = ("bf16", "fp8", "fp8_by_token", "int8", "int8_by_channel", "int4")
 
 @dataclass(frozen=True)
 class Workload:
-    """One causal step. Each entry of `sequences` is (count, new tokens, total tokens)."""
+    """One causal step. Each entry of `sequences` is (count, new tokens, total tokens).
+
+    Each entry of `prefixes` is (families, keys). The sequences with so many keys before their new tokens are
+    dealt out to the families in turn, and each family shares the full pages of those keys. To nest them, give
+    a later entry more keys and a multiple of the families.
+    """
 
     name: str
     sequences: Sequences
@@ -22,6 +27,15 @@ class Workload:
     v_dim: int | None = None  # head_dim by default
     kv_dtype: str = "bf16"  # one of FORMATS
     page_size: int = 64
+    prefixes: Sequences = ()
+    page_ids: Sequence[int] | None = None  # sequence after sequence, if a pool has decided what they share
+    window: int | None = None
+    has_sinks: bool = False  # a learned logit for each head
+
+    @property
+    def lengths(self) -> list[tuple[int, int]]:
+        """Each sequence's new and total tokens."""
+        return [(new, total) for count, new, total in self.sequences for _ in range(count)]
 
 
 MAIN = {

@@ -11,19 +11,40 @@ import pytest
 pytest.importorskip("torch")
 
 import fd_attention as fda
-from benchmarks import attention, block_sparse, books, context, mla, previous, readme, report, workloads
+from benchmarks import (
+    attention,
+    block_sparse,
+    books,
+    context,
+    layer,
+    mla,
+    previous,
+    readme,
+    report,
+    workloads,
+)
 from benchmarks.results import OURS, Record, Result, Row, comparisons, summary
 from benchmarks.runner import OUR_ERROR_LIMIT
 from benchmarks.step import CALLS, Step
 from benchmarks.workloads import Workload
+from fd_attention.runtime import settings
 
 MIXED = Workload("mixed", [(1, 70, 70), (2, 1, 200)], q_heads=4, kv_heads=2)
 DRAFTS = replace(MIXED, sequences=[(3, 6, 100)])
+NESTED = replace(MIXED, sequences=[(1, 70, 70), (6, 2, 300)], prefixes=[(1, 70), (2, 200)])
+WINDOWED = replace(MIXED, window=50, has_sinks=True)
 
 
 @pytest.mark.parametrize(
     ("suite", "workload", "count"),
-    [("formats", MIXED, 6), ("invariant", MIXED, 2), ("options", MIXED, 5), ("options", DRAFTS, 2)],
+    [
+        ("formats", MIXED, 6),
+        ("invariant", MIXED, 2),
+        ("options", MIXED, 5),
+        ("options", DRAFTS, 2),
+        ("shared_sweep", NESTED, 2),
+        ("windows", WINDOWED, 1),
+    ],
 )
 def test_each_contender_of_ours_matches_its_reference(suite, workload, count):
     contenders = attention.contenders(suite, [], None, workload, "cpu")
@@ -36,6 +57,49 @@ def test_a_kernel_that_ignored_an_option_would_fail_the_check(adjustment):
     step = Step(DRAFTS, "cpu")
     plain = attention.ours(step)(CALLS - 1)
     assert step.error(plain) < OUR_ERROR_LIMIT < step.adjusted(adjustment).error(plain)
+
+
+@pytest.mark.parametrize("option", ["window", "sinks"])
+def test_a_kernel_that_ignored_the_window_or_the_sinks_would_fail_the_check(option):
+    step, ignoring = Step(WINDOWED, "cpu"), Step(WINDOWED, "cpu")
+    setattr(ignoring, option, None)
+    assert step.error(attention.ours(ignoring)(CALLS - 1)) > 5 * OUR_ERROR_LIMIT
+
+
+def test_nested_families_share_whole_pages_and_are_not_neighbours():
+    table = Step(NESTED, "cpu").table
+    assert (table == table[1]).sum(1).tolist()[1:] == [5, 1, 3, 1, 3, 1]
+    assert table[0, 0] != table[1, 0]
+
+
+@pytest.mark.parametrize(
+    ("workload", "keys"), [(MIXED, 470), (NESTED, 70 + 64 + 2 * 128 + 6 * 108), (WINDOWED, 70 + 2 * 50)]
+)
+def test_the_floor_counts_each_key_that_is_seen_once(workload, keys):
+    step = Step(workload, "cpu")
+    assert step.bytes == keys * 2 * 2 * 128 * 2 + 2 * step.q.nbytes
+
+
+def test_the_unshared_contender_plans_under_its_setting_and_leaves_it(monkeypatch):
+    seen, sharing = [], settings.sharing
+    monkeypatch.setenv("FDA_SHARE_PREFIXES", "always")
+    monkeypatch.setattr(settings, "sharing", lambda: seen.append(sharing()) or seen[-1])
+    for contender in reversed(attention.contenders("shared_sweep", [], None, NESTED, "cpu").values()):
+        contender.prepare(contender.step)(0)
+    assert list(dict.fromkeys(seen)) == ["never", "always"]
+
+
+def test_shared_mla_rows_match_their_reference_with_no_peer():
+    step = mla.LatentStep(mla.Shape([(4, 1, 150)], 4, prefixes=[(2, 128)]), "cpu")
+    runs = [mla.ours(step), *mla.rivals(step, list(mla.PEERS)).values()]
+    assert step.caches.shape[1] == 2 * 2 + 4
+    assert [step.error(run(step.calls - 1)) < OUR_ERROR_LIMIT for run in runs] == [True, True]
+
+
+def test_a_planned_batch_has_the_workload_s_tensors():
+    batch, step = layer.planned_batch(NESTED, "cpu"), Step(NESTED, "cpu")
+    assert batch.cu_seqlens_q.equal(step.cu_q) and batch.kv_lens.equal(step.lens)
+    assert batch.block_tables.equal(step.table) and len(batch._plans[1]) == 1
 
 
 @pytest.mark.parametrize("name", workloads.FORMATS[1:])

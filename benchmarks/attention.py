@@ -41,7 +41,7 @@ from benchmarks.workloads import Workload
 from fd_attention.core.batch import CALLER
 from fd_attention.core.plan import Lengths, LengthsForm, Metadata
 
-ALL_PEERS = PEERS | CASCADES | MIXED_CASCADES
+ALL_PEERS = PEERS | CASCADES
 SUITES = {  # workloads and peers
     "main": (list(workloads.MAIN.values()), list(PEERS)),
     "pages16": (workloads.BF16, []),
@@ -170,7 +170,7 @@ def contenders(
 
 
 def main() -> None:
-    parser = make_parser(__doc__, PEERS | CASCADES)
+    parser = make_parser(__doc__, ALL_PEERS)
     parser.add_argument("--suites", nargs="+", choices=SUITES, default=["main"])
     parser.add_argument(
         "--previous",
@@ -186,7 +186,7 @@ def main() -> None:
     if options.previous and not (options.previous / "fd_attention/__init__.py").is_file():
         parser.error(f"{options.previous} is not a checkout of fd_attention")
     chosen = [workload for suite in options.suites for workload in SUITES[suite][0]]
-    runner = Runner(options, chosen, PEERS | CASCADES)
+    runner = Runner(options, chosen, ALL_PEERS)
     for suite in options.suites:
         make = functools.partial(contenders, suite, runner.peers, options.previous)
         runner.run_suite(suite, SUITES[suite][0], make)

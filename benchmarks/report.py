@@ -29,6 +29,9 @@ TITLES = {
     "shared_sweep": "Shared prefixes off those shapes, against no sharing",
     "traffic": "Drafts, small batches and short turns",
     "windows": "A window of 128 with learned sinks",
+    "trace_chat": "Sampled steps of many-turn chat",
+    "trace_documents": "Sampled steps of questions over long documents",
+    "trace_samples": "Sampled steps of 8 samples a prompt, with drafts",
     "layer": "A whole layer: plan, RoPE, cache write and attention",
 }
 
@@ -98,7 +101,7 @@ def main() -> None:
             if suite == options.chart_suite and comparisons(rows):
                 charted = (rows, record.setting["device"])
         if record.figures:
-            print(tabulate(record.figures.items(), ["figure", "value"], "github", floatfmt=".1f"), end="\n\n")
+            print(tabulate(record.figures.items(), ["figure", "value"], "github", floatfmt=".2f"), end="\n\n")
     if options.chart:
         if not charted:
             parser.error(f"no file has rows of the suite {options.chart_suite} to draw")

@@ -175,7 +175,7 @@ class Runner:
 
     def add_figure(self, name: str, value: float) -> None:
         self.record.figures[name] = value
-        print(f"{name}: {value:.1f}", flush=True)
+        print(f"{name}: {round(value, 2):g}", flush=True)
         self._save()
 
     def _save(self) -> None:

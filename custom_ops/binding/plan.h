@@ -14,7 +14,8 @@ inline Launch launch_on(DLDevice device, int workers) {
 
 inline Shape shape_of(const Layout& l, const Planner& planner) {
   const bool may_share = l.may_share && l.attends && !l.invariant && !l.blocks && !l.mask.head_windows &&
-                         l.page_size != kContiguousPage && 1 < planner.num_seqs &&
+                         l.page_size != kContiguousPage &&
+                         (!l.mask.window || l.mask.window > kMinPrefixKeys) && 1 < planner.num_seqs &&
                          planner.num_seqs <= kMaxSharingSeqs;
   return {l.dtype,
           l.tokens,
@@ -67,6 +68,7 @@ inline FaultFlag read_flag(Reader& r) {
 
 inline PlanArgs plan_args(const Planner& planner, const Layout& layout) {
   PlanArgs args = {{planner.device, nullptr, planner.workers, planner.workers}, shape_of(layout, planner)};
+  args.mask = {layout.mask.causal, layout.mask.window};  // all that a plan's size depends on
   args.max_positions = layout.max_positions;
   args.attends = layout.attends, args.allows_fewer_keys = layout.allows_fewer_keys;
   args.head_windows = reinterpret_cast<const int*>(layout.mask.head_windows);

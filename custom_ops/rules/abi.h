@@ -237,7 +237,8 @@ struct FaultFlag {
 };
 
 struct Tiling;  // cuda/attention/schedule.h
-using TilingFunction = const char*(const Launch* launch, Tiling* tiling);
+struct PlanArgs;
+using TilingFunction = const char*(const PlanArgs* args, Tiling* tiling);
 
 struct PlanArgs {
   Launch launch;

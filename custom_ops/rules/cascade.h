@@ -23,6 +23,7 @@ struct Piece {
   int first_slot;  // of [split][token], or -1 for a whole sequence
   int splits;      // of a prefix; otherwise 0
 
+  FDA_INLINE static Piece whole(int seq) { return {seq, {0, INT_MAX}, -1, 0}; }
   FDA_INLINE bool is_prefix() const { return splits; }
   FDA_INLINE Range keys_of_split(int split) const {
     const int tiles = keys.size() / kPrefixAlign;
@@ -103,9 +104,13 @@ class Cascade {
 
   // Fills the pieces. With no joins, they are the step's sequences.
   FDA_INLINE Counts cut(const Lineage* lineages) {
+    return cut(lineages, [](int) { return true; });
+  }
+  template <class IsLive>  // as in rules/prefixes.h
+  FDA_INLINE Counts cut(const Lineage* lineages, IsLive is_live) {
     const int count = shape_.num_seqs;
     split_keys_ = 0;
-    if (PrefixChooser<Team, Costs>(team_, m_, costs_, shape_, mask_, m_.sequences, lineages).run()) {
+    if (PrefixChooser<Team, Costs>(team_, m_, costs_, shape_, mask_, m_.sequences, lineages).run(is_live)) {
       const Tally tally = team_.scan(count, [&](int seq) { return tally_of(seq); }, [](int, Tally, Tally) {});
       if (tally.prefixes && tally.prefixes <= count) split_keys_ = costs_.decide(tally);
       // A prefix's further splits are fewer than its keys over those of one.
@@ -115,7 +120,7 @@ class Cascade {
                            ceil_div(tally.longest, kMaxPrefixSplits));
     }
     if (!split_keys_) {
-      team_.each(count, [&](int seq) { m_.pieces[seq] = whole(seq); });
+      team_.each(count, [&](int seq) { m_.pieces[seq] = Piece::whole(seq); });
       return {count, 0, 0};
     }
     const auto counts_of = [&](int seq) { return cut_sequence<false>(seq, {}); };
@@ -159,7 +164,6 @@ class Cascade {
   }
 
  private:
-  FDA_INLINE static Piece whole(int seq) { return {seq, {0, INT_MAX}, -1, 0}; }
   FDA_INLINE Range keys_seen(int seq) const {
     const Sequence s = m_.sequences[seq];
     return s.q_len ? keys_of_any(mask_, s, 0, s.q_len - 1) : Range{};
@@ -197,7 +201,7 @@ class Cascade {
   template <bool kKeeps>
   FDA_INLINE Counts cut_sequence(int seq, Counts at) const {
     const Member member = m_.members[seq];
-    if (kKeeps) m_.pieces[seq] = whole(seq);
+    if (kKeeps) m_.pieces[seq] = Piece::whole(seq);
     if (!member.shares()) return at;
     const auto add = [&](const Sequence& s, Range keys, int splits) {
       const int piece = shape_.num_seqs + at.pieces++;

@@ -239,7 +239,8 @@ FDA_INLINE void check_entries(const PlanArgs& args, int seq, Resolved& resolved,
   }
   if (resolved.sequence.q_len == 0) return;
   const Range needed = needed_entries(args, resolved.sequence);
-  if (team.any(needed.end, [&](int i) { return entry_is_bad(args, needed, i, args.table.row(seq)[i]); }))
+  if (team.first(needed.end, [&](int i) { return entry_is_bad(args, needed, i, args.table.row(seq)[i]); }) <
+      needed.end)
     return resolved.drop(Fault::kPageId);
   const auto slot_is_bad = [&](int i) {
     return args.slots[rows.begin + i] >= int64_t(args.shape.num_pages) * args.shape.page_size();

@@ -72,8 +72,10 @@ class PrefixChooser {
         lineages_(lineages) {}
 
   // Fills the members, their candidates' `shared`, and the prefixes. Returns whether there may be any.
-  FDA_INLINE bool run() {
-    const int levels = enrol(), count = shape_.num_seqs;
+  // is_live(seq) comes before any use of a lineage, and may drop the sequence from the step.
+  template <class IsLive>
+  FDA_INLINE bool run(IsLive is_live) {
+    const int levels = enrol(is_live), count = shape_.num_seqs;
     int level = 0;
     for (; level < levels; ++level) {
       team_.each(2 * count, [&](int i) { m_.groups[i] = {0, 0, 0, INT_MAX, INT_MAX, 0, 0}; });
@@ -95,7 +97,8 @@ class PrefixChooser {
   }
 
   // Admits sequences while slots last. Returns the levels that there are slots for.
-  FDA_INLINE int enrol() {
+  template <class IsLive>
+  FDA_INLINE int enrol(IsLive is_live) {
     const int own_parts = mask_.may_begin_late() ? 2 : 1, most_tokens = costs_.slots / (own_parts + 1);
     const auto tokens_of = [&](int seq) {
       const Sequence s = sequences_[seq];
@@ -107,6 +110,7 @@ class PrefixChooser {
       m_.members[seq] = {{-1, -1, -1}, before + own <= most_tokens ? own : 0};
     });
     const bool any_follows = team_.any(shape_.num_seqs, [&](int seq) {
+      if (!is_live(seq)) m_.members[seq].tokens = 0;
       if (!m_.members[seq].tokens) return false;
       const Lineage lineage = lineages_[seq];
       for (const Leader& leader : lineage.leaders)

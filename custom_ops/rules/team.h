@@ -22,12 +22,20 @@ struct LoopTeam {
     return found;
   }
 
-  // The first i below n for which f(i) holds, or n.
+  // The first i below n for which f(i) holds, or n. f changes nothing.
   template <class F>
   int first(int n, F f) {
     int i = 0;
     while (i < n && !f(i)) ++i;
     return i;
+  }
+
+  // The least of the ints f(i) for i below 32.
+  template <class F>
+  int least_of_32(F f) {
+    int least = f(0);
+    for (int i = 1; i < 32; ++i) least = std::min(least, f(i));
+    return least;
   }
 
   // store(i, the sum of the values before i, value(i)), then a barrier. Returns the sum of all.

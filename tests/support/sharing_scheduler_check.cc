@@ -120,8 +120,8 @@ bool check_attention() {
   REQUIRE(schedule.workspace + memory.bytes <= plan.get() + schedule.plan_bytes);
   std::copy(step.sequences.begin(), step.sequences.end(), memory.sequences);
   Loop team;
-  const SharingCosts costs(shape, tiling);
-  Cascade<Loop, SharingCosts> cascade(team, memory, costs, shape, step.mask);
+  const SharingCosts costs(team, shape, tiling);
+  Cascade<Loop, SharingCosts<Loop>> cascade(team, memory, costs, shape, step.mask);
   const auto counts = cascade.cut(step.lineages.data());
   REQUIRE(counts.slots <= costs.slots && 2 * counts.joins <= costs.slots);
   for (int seq = 0; counts.joins && seq < shape.num_seqs; ++seq) cascade.list_tokens(seq, schedule.joins, schedule.gathered);

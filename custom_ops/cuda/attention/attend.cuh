@@ -33,7 +33,8 @@ struct SmRates {
 
 // `prepare` readies the kernel on the current device and returns how many CTAs of it fit an SM.
 template <class Prepare>
-Tiling make_tiling(const Launch& launch, int tile_rows, int tile_keys, SmRates rates, Prepare prepare) {
+Tiling make_tiling(const Launch& launch, int tile_rows, int tile_keys, SmRates rates, Prepare prepare,
+                   bool whole_units = false) {
   struct Device {
     int ctas_per_sm;
     float clocks_per_ns, bytes_per_ns;
@@ -54,14 +55,15 @@ Tiling make_tiling(const Launch& launch, int tile_rows, int tile_keys, SmRates r
   const Device& device = devices[launch.device];
   const float tile_values = tile_keys * (kQkDim + kVDim);
   const float clocks_per_ns = device.clocks_per_ns / device.ctas_per_sm;
-  return {std::min(sms_for(launch) * device.ctas_per_sm, kMaxShares),
-          kNarrowRows,
+  return {std::min(sms_for(launch) * device.ctas_per_sm, whole_units ? INT_MAX : kMaxShares),
+          whole_units ? 0 : kNarrowRows,
           tile_rows,
           tile_keys,
           kVDim,
           2 * tile_values * tile_rows / rates.flop_per_clock / clocks_per_ns,
           tile_values / rates.narrow_values_per_clock / clocks_per_ns,
-          tile_values * kCacheBits / 8 / device.bytes_per_ns};
+          tile_values * kCacheBits / 8 / device.bytes_per_ns,
+          whole_units};
 }
 
 FDA_DEVICE Range uniform(Range range) { return {uniform(range.begin), uniform(range.end)}; }

@@ -1,7 +1,7 @@
 // An attention library's entry points. The file that includes this defines the two functions that they call.
 #pragma once
 
-#include "cuda/attention/attend.cuh"
+#include "cuda/attention/band.cuh"
 
 namespace fda {
 namespace {
@@ -9,17 +9,21 @@ namespace {
 Tiling tiling_for(const Launch& launch);
 void launch_attention(const Params& params, const Tiling& tiling);
 
+Tiling choose_tiling(const Launch& launch, const Shape& shape, const Mask& mask) {
+  return band::serves(shape, mask) ? band::tiling_for(launch, shape) : tiling_for(launch);
+}
+
 }  // namespace
 
-FDA_EXPORT const char* fda_tiling(const Launch* launch, Tiling* tiling) {
-  return guarded([&] { *tiling = tiling_for(*launch); });
+FDA_EXPORT const char* fda_tiling(const PlanArgs* args, Tiling* tiling) {
+  return guarded([&] { *tiling = choose_tiling(args->launch, args->shape, args->mask); });
 }
 
 FDA_EXPORT const char* fda_attend(const AttendArgs* args) {
   return guarded([&] {
     DeviceGuard guard(args->launch.device);
-    const Tiling tiling = tiling_for(args->launch);
-    launch_attention(Params(*args, tiling), tiling);
+    const Tiling tiling = choose_tiling(args->launch, args->shape, args->mask);
+    (tiling.whole_units ? band::launch_attention : launch_attention)(Params(*args, tiling), tiling);
   });
 }
 

@@ -34,51 +34,69 @@ FDA_DEVICE void store_part_state(const Params& p, const Item& item, int row, Row
   __stcg(part_state(p, part_row(p, item, row)), {state.max, state.sum});
 }
 
-// Merges 8 channels of a row, with the loads of kBatch parts in flight.
-FDA_DEVICE void merge_parts(const Params& p, const Join& join, int head, int chunk) {
-  constexpr int kBatch = 7;
-  RowState state = {-INFINITY, 0};
-  float sums[8] = {};
-#pragma unroll 1
-  for (int first = 0; first < join.parts; first += kBatch) {
-    float2 states[kBatch];
-    float4 values[kBatch][2];
+// A thread merges 16 channels of a row, in fours that lie side by side with those of the next threads.
+constexpr unsigned kRowThreads = kVDim / 16;
+
+// Adds up to kBatch parts from `first` on, whose loads are in flight together.
+template <int kBatch>
+FDA_DEVICE void add_parts(const Params& p, const Join& join, int first, int head, int thread, RowState& state,
+                          float4 (&sums)[4]) {
+  float2 states[kBatch];
+  float4 values[kBatch][4];
 #pragma unroll
-    for (int b = 0; b < kBatch; ++b) {
-      const int row = join.slot_of(first + b) * p.shape.q_heads + head;
-      const float4* from = reinterpret_cast<const float4*>(part_values(p, row)) + 2 * chunk;
-      states[b] = {-INFINITY, 0}, values[b][0] = values[b][1] = {};
-      if (first + b < join.parts)
-        states[b] = __ldcg(part_state(p, row)), values[b][0] = __ldcg(from), values[b][1] = __ldcg(from + 1);
-    }
-    float max = state.max;
+  for (int b = 0; b < kBatch; ++b) {
+    const int row = join.slot_of(min(first + b, join.parts - 1)) * p.shape.q_heads + head;
+    states[b] = __ldcg(part_state(p, row));
 #pragma unroll
-    for (const float2& theirs : states) max = fmaxf(max, theirs.x);
-    const float carry = carry_factor(state.max, max);
-    state = {max, state.sum * carry};
+    for (int i = 0; i < 4; ++i)
+      values[b][i] = __ldcg(reinterpret_cast<const float4*>(part_values(p, row)) + thread + i * kRowThreads);
+  }
+  float max = state.max;
 #pragma unroll
-    for (float& sum : sums) sum *= carry;
+  for (const float2& theirs : states) max = fmaxf(max, theirs.x);
+  const float carry = carry_factor(state.max, max);
+  state = {max, state.sum * carry};
 #pragma unroll
-    for (int b = 0; b < kBatch; ++b) {
-      const float weight = carry_factor(states[b].x, max);
-      state.sum += states[b].y * weight;
+  for (float4& s : sums) s = {s.x * carry, s.y * carry, s.z * carry, s.w * carry};
 #pragma unroll
-      for (int i = 0; i < 8; ++i) sums[i] += reinterpret_cast<const float*>(values[b])[i] * weight;
+  for (int b = 0; b < kBatch; ++b) {
+    const float weight = first + b < join.parts ? carry_factor(states[b].x, max) : 0;
+    state.sum += states[b].y * weight;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const float4 s = sums[i], v = values[b][i];
+      sums[i] = {s.x + v.x * weight, s.y + v.y * weight, s.z + v.z * weight, s.w + v.w * weight};
     }
   }
-  const float factor = finish_row(p, {join.token, head}, state, chunk == 0);
-  const auto pair = [&](int i) { return pack<Element>(sums[i] * factor, sums[i + 1] * factor); };
-  if (8 * chunk < p.shape.v_dim)
-    reinterpret_cast<uint4*>(p.out.at<Element>(join.token, head))[chunk] = {pair(0), pair(2), pair(4),
-                                                                            pair(6)};
+}
+
+FDA_DEVICE void merge_parts(const Params& p, const Join& join, int head, int thread) {
+  constexpr int kFew = 3, kMany = 7;
+  RowState state = {-INFINITY, 0};
+  float4 sums[4] = {};
+  const int most_parts = __reduce_max_sync(~0u, join.parts);
+  int first = 0;
+#pragma unroll 1
+  for (; first + kFew < most_parts; first += kMany)
+    add_parts<kMany>(p, join, first, head, thread, state, sums);
+  if (first < most_parts) add_parts<kFew>(p, join, first, head, thread, state, sums);
+  const float factor = finish_row(p, {join.token, head}, state, thread == 0);
+  uint2* to = reinterpret_cast<uint2*>(p.out.at<Element>(join.token, head));
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const float4 s = sums[i];
+    if (const int four = thread + i * kRowThreads; 4 * four < p.shape.v_dim)
+      to[four] = {pack<Element>(s.x * factor, s.y * factor), pack<Element>(s.z * factor, s.w * factor)};
+  }
 }
 
 // All kWarps warps of a worker that has ended its `tickets` call this, if the step has `joins`.
 template <int kWarps, class Sync>
 FDA_DEVICE void join_parts(const Params& p, int joins, int tickets, int warp, Sync sync) {
-  constexpr unsigned kChunks = kVDim / 8;
-  const unsigned heads = p.shape.q_heads, count = joins * heads * kChunks, step = gridDim.x * kWarps * 32;
-  const auto join_at = [&](unsigned at) { return p.schedule.joins[min(at, count - 1) / kChunks / heads]; };
+  const unsigned heads = p.shape.q_heads, count = joins * heads * kRowThreads, step = gridDim.x * kWarps * 32;
+  // Past the end, the last warp's lanes repeat the last thread's work.
+  const auto row_at = [&](unsigned at) { return min(at, count - 1) / kRowThreads; };
+  const auto join_at = [&](unsigned at) { return p.schedule.joins[row_at(at) / heads]; };
   JoinQueue& queue = *p.schedule.join_queue;
   const bool leads = warp == 0 && lane_id() == 0;
   unsigned at = (warp * gridDim.x + blockIdx.x) * 32 + lane_id();
@@ -88,10 +106,10 @@ FDA_DEVICE void join_parts(const Params& p, int joins, int tickets, int warp, Sy
   if (leads) add_and_await(&queue.done, tickets, all_tickets);
   sync();
 #pragma unroll 1
-  for (; at < count; at += step) {
+  for (; at - lane_id() < count; at += step) {
     const Join join = next;
     next = join_at(at + step);
-    merge_parts(p, join, at / kChunks % heads, at % kChunks);
+    merge_parts(p, join, row_at(at) % heads, min(at, count - 1) % kRowThreads);
   }
   if (leads && atomicInc(&queue.left, gridDim.x - 1) == gridDim.x - 1) queue.done = 0;
 }

@@ -15,56 +15,64 @@ FDA_DEVICE bool warp_arrives_last(unsigned* counter, unsigned members) {
   return uniform(last);
 }
 
-// Pair i of `values` belongs to states[i % kStates]. Returns true if they now hold the whole unit's result.
-// A narrow item's warp takes a strip for each state, from `strip` on. The loads of kBatch splits are in
-// flight together.
-template <Kind kKind, int kStripsPerSlot, int kBatch, int kValues, int kStates>
-FDA_DEVICE bool merge_splits(const Params& p, const Item& item, int strip, float (&values)[kValues],
-                             RowState (&states)[kStates]) {
-  constexpr int kPairs = kValues / 2, kStripPairs = strip_pairs(kKind, kVDim);
-  static_assert(kStripPairs * (kKind == kWide ? 1 : kStates) == kPairs + kStates);
-  const auto index_of = [&](int split) { return item.slot_of(split) * kStripsPerSlot + strip; };
-  const auto stored = [&](int split) {
-    return reinterpret_cast<float2*>(p.schedule.partials[kKind]) + index_of(split) * (kStripPairs * 32) +
-           lane_id();
-  };
-
-  int split = item.split;
-  for (int stride = 1; stride < item.num_splits; stride *= kMergeFanIn) {
-    const int first = split & -(stride * kMergeFanIn),
-              end = min(item.num_splits, first + stride * kMergeFanIn);
+// Takes a warp through the levels of its unit's merge: store(split) keeps its result, and load(first, stride,
+// members) replaces that by the merge of a group. Returns true if it now holds the whole unit's.
+template <class Counter, class Store, class Load>
+FDA_DEVICE bool climb_splits(const Item& item, Counter counter_of, Store store, Load load) {
+  const int num_splits = uniform(item.num_splits);
+  int split = uniform(item.split);
+#pragma unroll 1
+  for (int stride = 1; stride < num_splits; stride *= kMergeFanIn) {
+    const int first = split & -(stride * kMergeFanIn), end = min(num_splits, first + stride * kMergeFanIn);
     if (first + stride >= end) continue;  // alone in its group
+    store(split);
+    // A group uses its second member's counter. Its first member's would clash with the next level's group.
+    const int members = (end - first + stride - 1) >> (__ffs(stride) - 1);
+    if (!warp_arrives_last(counter_of(first + stride), members)) return false;
+    load(first, stride, members);
+    split = first;
+  }
+  return true;
+}
+
+// Pair i of `values` belongs to states[i % 2]. The loads of kBatch splits are in flight together.
+template <int kStripsPerSlot, int kBatch>
+FDA_DEVICE bool merge_wide(const Params& p, const Item& item, int strip, float (&values)[kVDim / 2],
+                           RowState (&states)[2]) {
+  constexpr int kPairs = kVDim / 4;
+  const auto index_of = [&](int split) { return (item.first_slot + split) * kStripsPerSlot + strip; };
+  const auto stored = [&](int split) {
+    return reinterpret_cast<float2*>(p.schedule.partials[kWide]) +
+           index_of(split) * (strip_pairs(kWide, kVDim) * 32) + lane_id();
+  };
+  const auto store = [&](int split) {
     float2* mine = stored(split);
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) __stcg(mine + i * 32, {values[2 * i], values[2 * i + 1]});
 #pragma unroll
-    for (int s = 0; s < kStates; ++s) __stcg(mine + (kPairs + s) * 32, {states[s].max, states[s].sum});
-
-    // A group uses its second member's counter. Its first member's would clash with the next level's group.
-    const int members = (end - first + stride - 1) >> (__ffs(stride) - 1);
-    if (!warp_arrives_last(p.schedule.counters[kKind] + index_of(first + stride), members)) return false;
-
+    for (int s = 0; s < 2; ++s) __stcg(mine + (kPairs + s) * 32, {states[s].max, states[s].sum});
+  };
+  const auto load = [&](int first, int stride, int members) {
 #pragma unroll
     for (float& value : values) value = 0;
-#pragma unroll
-    for (RowState& state : states) state = {-INFINITY, 0};
+    states[0] = states[1] = {-INFINITY, 0};
 #pragma unroll 1
-    for (int member = first; member < end; member += kBatch * stride) {
-      float carry[kStates], weights[kBatch][kStates];
+    for (int member = 0; member < members; member += kBatch) {
+      float carry[2], weights[kBatch][2];
       const float2* theirs[kBatch];
-      float2 their_states[kBatch][kStates];
+      float2 their_states[kBatch][2];
 #pragma unroll
       for (int b = 0; b < kBatch; ++b) {
-        const bool exists = b == 0 || member + b * stride < end;
-        theirs[b] = stored(exists ? member + b * stride : member);
+        const bool exists = b == 0 || member + b < members;
+        theirs[b] = stored(first + (exists ? member + b : member) * stride);
 #pragma unroll
-        for (int s = 0; s < kStates; ++s) {
+        for (int s = 0; s < 2; ++s) {
           their_states[b][s] = __ldcg(theirs[b] + (kPairs + s) * 32);
           if (!exists) their_states[b][s].x = -INFINITY;
         }
       }
 #pragma unroll
-      for (int s = 0; s < kStates; ++s) {
+      for (int s = 0; s < 2; ++s) {
         float max = states[s].max;
 #pragma unroll
         for (int b = 0; b < kBatch; ++b) max = fmaxf(max, their_states[b][s].x);
@@ -78,19 +86,115 @@ FDA_DEVICE bool merge_splits(const Params& p, const Item& item, int strip, float
       }
 #pragma unroll
       for (int i = 0; i < kPairs; ++i) {
-        values[2 * i] *= carry[i % kStates];
-        values[2 * i + 1] *= carry[i % kStates];
+        values[2 * i] *= carry[i % 2];
+        values[2 * i + 1] *= carry[i % 2];
 #pragma unroll
         for (int b = 0; b < kBatch; ++b) {
           const float2 pair = __ldcg(theirs[b] + i * 32);
-          values[2 * i] += pair.x * weights[b][i % kStates];
-          values[2 * i + 1] += pair.y * weights[b][i % kStates];
+          values[2 * i] += pair.x * weights[b][i % 2];
+          values[2 * i + 1] += pair.y * weights[b][i % 2];
         }
       }
     }
-    split = first;
-  }
-  return true;
+  };
+  return climb_splits(
+      item, [&](int split) { return p.schedule.counters[kWide] + index_of(split); }, store, load);
 }
+
+// Merges a warp's kRows rows of a narrow item, which take the strips from `strip` on. A small step waits for
+// this, so the loads of all members are in flight together, and lane i weighs member i.
+template <int kRows>
+class NarrowMerge {
+ public:
+  FDA_DEVICE NarrowMerge(const Params& p, const Item& item, int strip, float (&values)[kRows][kVDim / 32],
+                         RowState (&states)[kRows])
+      : p_(p),
+        item_(item),
+        first_index_(uniform(item.first_slot) * kNarrowRows + strip),
+        values_(values),
+        states_(states) {}
+
+  FDA_DEVICE bool run() {
+    return climb_splits(
+        item_, [&](int split) { return p_.schedule.counters[kNarrow] + index_of(split); },
+        [&](int split) { store(split); },
+        [&](int first, int stride, int members) {
+          members <= 4 ? load<4>(first, stride, members) : load<kMergeFanIn>(first, stride, members);
+        });
+  }
+
+ private:
+  static constexpr int kPairs = kVDim / 64, kStrip = strip_pairs(kNarrow, kVDim) * 32;
+
+  FDA_DEVICE int index_of(int split) const { return first_index_ + Item::narrow_slot(split) * kNarrowRows; }
+  FDA_DEVICE float2* stored(int split) const {
+    return reinterpret_cast<float2*>(p_.schedule.partials[kNarrow]) + index_of(split) * kStrip;
+  }
+
+  FDA_DEVICE void store(int split) const {
+    const int lane = lane_id();
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) {
+      float2* mine = stored(split) + r * kStrip;
+#pragma unroll
+      for (int i = 0; i < kPairs; ++i)
+        __stcg(mine + i * 32 + lane, {values_[r][2 * i], values_[r][2 * i + 1]});
+      if (lane == 0) __stcg(mine + kPairs * 32, {states_[r].max, states_[r].sum});
+    }
+  }
+
+  // Up to kMembers. The last one stands in for those that do not exist, with no weight.
+  template <int kMembers>
+  FDA_DEVICE void load(int first, int stride, int members) {
+    constexpr int kBatch = kRows * kPairs > 4 ? std::min(kMembers, 8) : kMembers;
+    const int lane = lane_id();
+    const float2* own = stored(first + min(lane % kMembers, members - 1) * stride);
+    const int own_offset = own - stored(0);
+    float2 own_states[kRows], theirs[kBatch][kRows][kPairs];
+    float weights[kRows];
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) own_states[r] = __ldcg(own + r * kStrip + kPairs * 32);
+#pragma unroll
+    for (int batch = 0; batch < kMembers; batch += kBatch) {
+#pragma unroll
+      for (int b = 0; b < kBatch; ++b) {
+        const float2* from = stored(0) + lane + __shfl_sync(~0u, own_offset, batch + b);
+#pragma unroll
+        for (int i = 0; i < kRows * kPairs; ++i)
+          theirs[b][i / kPairs][i % kPairs] = __ldcg(from + i / kPairs * kStrip + i % kPairs * 32);
+      }
+#pragma unroll
+      for (int r = 0; r < kRows * (batch == 0); ++r) {
+        float max = own_states[r].x;
+#pragma unroll
+        for (int step = 1; step < kMembers; step *= 2) max = fmaxf(max, __shfl_xor_sync(~0u, max, step));
+        weights[r] = lane % kMembers < members ? carry_factor(own_states[r].x, max) : 0;
+        states_[r] = {max, own_states[r].y * weights[r]};
+#pragma unroll
+        for (int step = 1; step < kMembers; step *= 2)
+          states_[r].sum += __shfl_xor_sync(~0u, states_[r].sum, step);
+#pragma unroll
+        for (float& value : values_[r]) value = 0;
+      }
+#pragma unroll
+      for (int b = 0; b < kBatch; ++b) {
+#pragma unroll
+        for (int r = 0; r < kRows; ++r) {
+          const float weight = __shfl_sync(~0u, weights[r], batch + b);
+#pragma unroll
+          for (int i = 0; i < kPairs; ++i)
+            values_[r][2 * i] += theirs[b][r][i].x * weight,
+                values_[r][2 * i + 1] += theirs[b][r][i].y * weight;
+        }
+      }
+    }
+  }
+
+  const Params& p_;
+  const Item& item_;
+  const int first_index_;
+  float (&values_)[kRows][kVDim / 32];
+  RowState (&states_)[kRows];
+};
 
 }  // namespace fda

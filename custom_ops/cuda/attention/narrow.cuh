@@ -179,7 +179,7 @@ class NarrowWarp {
     }
     // A warp ends the rows warp, warp + kAllWarps and so on. A lane has channels 64i + 2 * lane and the next.
     constexpr int kOwn = 8 * kBlocks / kAllWarps;
-    float values[kOwn * kVDim / 32] = {};  // [i][row][channel of the pair]
+    float values[kOwn][kVDim / 32] = {};
     RowState states[kOwn];
 #pragma unroll
     for (RowState& state : states) state = {-INFINITY, 0};
@@ -199,25 +199,20 @@ class NarrowWarp {
 #pragma unroll
       for (int own = first_row / kAllWarps; own * kAllWarps < first_row + kRows; ++own) {
         const int r = own * kAllWarps + warp - first_row;
-        if (0 <= r && r < min(kRows, item.rows - first_row))
-          sum_row<kOwn>(sums, r, values + 2 * own, states[own]);
+        if (0 <= r && r < min(kRows, item.rows - first_row)) sum_row(sums, r, values[own], states[own]);
       }
     }
-    if (warp >= item.rows ||
-        !merge_splits<kNarrow, kNarrowRows, kMergeBatch>(p, item, warp * kOwn, values, states))
-      return;
+    if (warp >= item.rows || !NarrowMerge<kOwn>(p, item, warp * kOwn, values, states).run()) return;
     const OutputScales scales(p, item);
 #pragma unroll
     for (int own = 0; own < kOwn; ++own) {
       if (own * kAllWarps + warp < item.rows)
-        store_row<kOwn>(p, item, scales, own * kAllWarps + warp, values + 2 * own, states[own]);
+        store_row(p, item, scales, own * kAllWarps + warp, values[own], states[own]);
     }
   }
 
  private:
-  static constexpr int kMergeBatch = kBlocks * kVDim / kAllWarps > 32 ? 4 : 8;
-
-  template <int kOwn, int kRows>
+  template <int kRows>
   FDA_DEVICE static void sum_row(const NarrowSums<kSlices, kRows>& sums, int r, float* values,
                                  RowState& state) {
     const int lane = lane_id();
@@ -230,18 +225,17 @@ class NarrowWarp {
 #pragma unroll
       for (int i = 0; i < kVDim / 64; ++i) {
         const float2 pair = reinterpret_cast<const float2*>(sums.values[w][r])[32 * i + lane];
-        values[2 * kOwn * i] += pair.x * carry;
-        values[2 * kOwn * i + 1] += pair.y * carry;
+        values[2 * i] += pair.x * carry;
+        values[2 * i + 1] += pair.y * carry;
       }
     }
   }
 
-  template <int kOwn>
   FDA_DEVICE static void store_row(const Params& p, const Item& item, const OutputScales& scales, int row,
                                    const float* values, RowState state) {
     const int lane = lane_id();
     const auto pair = [&](int i, float factor) {
-      return scales.of_own(i, {values[2 * kOwn * i], values[2 * kOwn * i + 1]}, state.sum, factor);
+      return scales.of_own(i, {values[2 * i], values[2 * i + 1]}, state.sum, factor);
     };
     if (gives_parts(item)) {
       float2* to = part_values(p, part_row(p, item, row)) + lane;

@@ -47,6 +47,7 @@ struct Tiling {
   float wide_tile_ns;        // one worker's time for a key tile of a wide item
   float narrow_tile_ns;      // the same for a narrow item, while memory is not saturated
   float memory_tile_ns;      // the whole device's time to read one key tile
+  bool whole_units;          // for band.cuh: all are wide and about as long, and none is split or drawn
 };
 
 // What an item has under a block-sparse pattern. The scheduler sets by_head(), and the kernel the others.
@@ -95,8 +96,9 @@ struct alignas(16) Item {
 
   // Where a split keeps its partial result. Only a share's first and last items can be splits, so each share
   // has two slots: the even one for a later split of a unit, and the odd one for a unit's split 0.
+  FDA_INLINE static int narrow_slot(int split) { return 2 * split + (split == 0); }
   FDA_INLINE int slot_of(int split_index) const {
-    return first_slot + (kind == kWide ? split_index : 2 * split_index + (split_index == 0));
+    return first_slot + (kind == kWide ? split_index : narrow_slot(split_index));
   }
 };
 
@@ -149,7 +151,9 @@ struct Schedule {
   int num_counters;
   int64_t plan_bytes;
 
-  FDA_INLINE static int max_wide_splits(const Tiling& tiling) { return 4 * tiling.workers; }
+  FDA_INLINE static int max_wide_splits(const Tiling& tiling) {
+    return tiling.whole_units ? 0 : 4 * tiling.workers;
+  }
   FDA_INLINE static int max_shares(const Tiling& tiling) {
     return 3 * tiling.workers < kMaxShares ? 3 * tiling.workers : kMaxShares;
   }

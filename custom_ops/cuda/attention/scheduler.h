@@ -81,7 +81,7 @@ class Scheduler {
       narrow_tickets_ = cut_into_shares(cut, narrow_.units, totals.narrow_cost);
     }
     splitting_ = {};
-    if (team_.publishes(kWide) && wide_.units) {
+    if (team_.publishes(kWide) && wide_.units && !tiling_.whole_units) {
       sort_wide_sequences();
       const float step_tiles = narrow_.units ? fast_divide(least_ns, tiling_.wide_tile_ns) : 0;
       if (totals.longest_wide > kShortWideFraction * step_tiles)
@@ -143,7 +143,7 @@ class Scheduler {
             lists_[before.narrow_seqs].narrow_start = before.narrow_cost;
           } else if (own.wide_seqs) {
             ListEntry& entry = lists_[before.wide_seqs];
-            entry.wide_seq = seq;
+            entry.wide_seq = entry.sorted_seq = seq, entry.first_unit = before.row_tiles * units_.kv_heads;
             entry.wide_length = units_.is_prefix(seq) ? units_.tiles_seen(seq, 0, 0) : own.longest_wide;
             entry.wide_units = own.row_tiles * units_.kv_heads;
           }
@@ -165,8 +165,9 @@ class Scheduler {
 
   // Publishes a queue, which is the step's only one if `alone`. With joins every ticket must be drawn.
   FDA_INLINE Places open(Kind kind, int region, int tickets, int workers, bool alone) {
-    const Places places = {region, tickets, alone && !work_.joins ? least(tiling_.workers, tickets) : 0,
-                           tiling_.workers};
+    const Places places = {
+        region, tickets, alone && !work_.joins && !tiling_.whole_units ? least(tiling_.workers, tickets) : 0,
+        tiling_.workers};
     const bool owns_first_items = kind == kWide ? tickets > 0 : alone;
     team_.publish(tiling_.workers, [&](int worker) {
       if (worker == 0)

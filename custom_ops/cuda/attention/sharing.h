@@ -12,15 +12,17 @@ constexpr float kPartNs = 80;           // reading one more part of a row there
 // A prefix's splits should end within this fraction of the step, since its members' own keys fill the gaps.
 constexpr float kPrefixFinishFraction = 0.7f;
 
+template <class Team>
 class SharingCosts {
  public:
-  FDA_INLINE SharingCosts(const Shape& shape, const Tiling& tiling)
+  FDA_INLINE SharingCosts(Team& team, const Shape& shape, const Tiling& tiling)
       : max_tokens(tiling.tile_rows / 2 / shape.group_size()),
         slots(Schedule::part_slots(shape, tiling)),
+        team_(team),
         shape_(shape),
         t_(tiling),
         group_size_(shape.group_size()),
-        tiles_(kPrefixAlign / tiling.tile_keys) {
+        tiles_(tiling.tile_keys == kPrefixAlign ? 1 : 2) {
     // A part is written and read, in twice the bytes of a key's V.
     part_cost = t_.narrow_tile_ns * fast_divide(3.f * group_size_, t_.tile_keys) + kWideItemTiles * 100;
     prefix_cost = kWideSplitTiles * t_.wide_tile_ns;
@@ -55,21 +57,17 @@ class SharingCosts {
     // As if all were as long as the longest: the shorter ones fill the gaps.
     const float units = fast_divide(tally.split_keys * shape_.kv_heads, tally.longest);
     const float waves_each = fast_divide(units, t_.workers), overhead = kWideSplitTiles * t_.wide_tile_ns;
-    int best = 1;
-    float best_ns = INFINITY;
-    const auto consider = [&](float splits) {
+    const float per_wave = fast_divide(1.001f, waves_each);
+    const auto ranked = [&](int i) {  // parts of one wave, and then whole waves
+      const float splits = least(most(floorf(per_wave * (i < 24 ? (i + 1) * (1.f / 24) : i - 22)), 1.f),
+                                 float(kMaxPrefixSplits));
       const float wave_ns = ceilf(fast_divide(tally.longest - 0.5f, splits)) * tile_ns + overhead / 2;
-      const float ns = most(ceilf(waves_each * splits - 1e-3f) * wave_ns / kPrefixFinishFraction,
+      const float ns = most(ceilf(waves_each * splits - 1e-3f) * wave_ns * (1 / kPrefixFinishFraction),
                             step_ns + waves_each * splits * overhead / 2) +
                        splits * kPartNs;
-      if (splits >= 1 && splits <= kMaxPrefixSplits && ns < best_ns) best = int(splits), best_ns = ns;
+      return int(least(ns * (1.f / 16), 8e6f)) << 8 | int(splits);
     };
-    const float one_wave = floorf(fast_divide(1.001f, waves_each));
-    consider(1), consider(floorf(one_wave * 0.25f)), consider(floorf(one_wave * 0.5f)),
-        consider(floorf(one_wave * 0.75f));
-    consider(one_wave), consider(floorf(fast_divide(2.001f, waves_each))),
-        consider(floorf(fast_divide(3.001f, waves_each)));
-    consider(floorf(one_wave * 0.125f));
+    const int best = team_.least_of_32(ranked) & 255;
     prefix_items = int(units * best + 0.5f);
     const float fewest = fast_divide(tally.split_keys * shape_.kv_heads, Schedule::max_prefix_splits(t_) - 1);
     return most(ceil_div(tally.longest, best), int(least(fewest, 1e8f)) + 1);
@@ -80,6 +78,7 @@ class SharingCosts {
   mutable int prefix_items = 0;  // about how many decide() has made of the longest prefixes
 
  private:
+  Team& team_;
   const Shape& shape_;
   const Tiling& t_;
   const int group_size_, tiles_;

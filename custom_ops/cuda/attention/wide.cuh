@@ -327,7 +327,7 @@ FDA_DEVICE void finish_wide(const Params& p, const Item& item, int first_row, fl
   const int strip = first_row / kWarpRows;
   bool whole;
   if constexpr (!kInvariant)
-    whole = merge_splits<kWide, kStrips, kMergeBatch>(p, item, strip, out, rows);
+    whole = merge_wide<kStrips, kMergeBatch>(p, item, strip, out, rows);
   else if (item.num_splits > 1)
     whole = fold_splits<kStrips, 2 * kMergeBatch - 1>(p, item, strip, out, rows);
   else

@@ -83,6 +83,14 @@ void launch(const char* doing, void (*kernel)(Parameters...), dim3 grid, dim3 bl
 }
 
 template <class Kernel>
+int resident_ctas(Kernel kernel, int threads, size_t shared_bytes) {
+  int ctas;
+  check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&ctas, kernel, threads, shared_bytes),
+        "reading occupancy");
+  return ctas;
+}
+
+template <class Kernel>
 void allow_shared_bytes(Kernel kernel, size_t bytes) {
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
         "reserving shared memory");

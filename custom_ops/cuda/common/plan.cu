@@ -1,17 +1,19 @@
 // Plans a step on the device. The first CTAs schedule it from its lengths, and beside them each of the others
 // checks one sequence in full and finds its tokens' slots. So a sequence may be scheduled and yet refused,
-// and the attention kernels pass over its items. Where prefixes may be shared, the checks also trace each
-// sequence's lineage, and a second launch schedules the pieces.
+// and the attention kernels pass over its items. Where prefixes may be shared, the schedulers are a second
+// launch, and the first also traces each sequence's lineage. They wait for it only if two sequences begin
+// alike.
 #include "cuda/attention/scheduler.h"
 #include "cuda/attention/sharing.h"
 #include "cuda/common/launch.cuh"
 #include "cuda/common/team.cuh"
 #include "rules/reach.h"
+#include "rules/team.h"
 
 namespace fda {
 namespace {
 
-constexpr int kThreads = 512;
+constexpr int kThreads = CtaTeam::kMostThreads, kWarps = kThreads / 32;
 constexpr int kSlotsInFlight = 4;
 // Teams for each queue, and for the joins. All decide alike, and each writes some of the results.
 constexpr int kRoleTeams = 16, kScheduleTeams = 2 * kRoleTeams, kSharingTeams = 3 * kRoleTeams;
@@ -21,7 +23,7 @@ constexpr int kMostSharedSeqs = 1279;
 constexpr int kStaticSharedBytes = kKiB;  // room for check_sequence()'s own array
 
 // One of the teams that scheduler.h asks for.
-struct Team : CtaTeam<kThreads> {
+struct Team : CtaTeam {
   const unsigned count;  // 1, or kRoleTeams for each role
   unsigned next_warp = 0;
 
@@ -32,6 +34,7 @@ struct Team : CtaTeam<kThreads> {
   __device__ void publish(int n, F f) {
     const unsigned teams = count == 1 ? 1 : kRoleTeams, warps = teams * kWarps;
     const unsigned warp = (threadIdx.x / 32 * teams + blockIdx.x % kRoleTeams - next_warp) & (warps - 1);
+#pragma unroll 1
     for (int i = warp * 32 + threadIdx.x % 32; i < n; i += warps * 32) f(i);
     next_warp += ceil_div(n, 32);
   }
@@ -43,43 +46,54 @@ struct Shared {
   Sequence sequences[1];  // one for each, then ListEntry[num_seqs + 1]
 };
 
-__device__ Lineage lineage_of(const PlanArgs& args, Team& team, int seq, const Sequence& sequence) {
-  const Range keys = shareable_keys(args.mask, sequence);
+// From the caller's lengths, since the checks run beside it.
+__device__ Lineage lineage_of(const PlanArgs& args, Team& team, int seq) {
+  const int64_t most_keys = least<int64_t>(int64_t(args.table.width) * args.shape.page_size(), kMaxKvLen);
+  const auto sequence_at = [&](int i) {
+    const Claim claim = claim_of(args, i);
+    const bool is_sound = 0 < claim.q_len && claim.q_len <= claim.kv_len && claim.kv_len <= most_keys;
+    return is_sound ? Sequence{0, int(claim.q_len), int(claim.kv_len)} : Sequence{};
+  };
+  const Range keys = shareable_keys(args.mask, sequence_at(seq));
   return trace_lineage(team, args.shape, args.table, seq, keys, [&](int entry, int page) {
-    return team.first(seq, [&](int other) {
-      const int theirs = args.table.row(other)[entry];
-      const Claim claim = claim_of(args, other);
-      return theirs == page && claim.q_len > 0 && claim.kv_len > entry * args.shape.page_size() &&
-             claim.kv_len <= kMaxKvLen && first_shared_key(args.mask, int(claim.kv_len)) == keys.begin;
+    if (!args.mask.may_begin_late())
+      return team.first(seq, [&](int i) { return args.table.row(i)[entry] == page; });
+    return team.first(seq, [&](int i) {
+      return (args.table.row(i)[entry] == page) &
+             (first_shared_key(args.mask, max(sequence_at(i).kv_len, 1)) == keys.begin);
     });
   });
 }
 
 // The last CTA has no sequence: it takes the rows that no sequence owns.
-__device__ void check_sequence(const PlanArgs& args, const Schedule& schedule, Team& team, int seq,
-                               bool traces) {
-  __shared__ int64_t warp_starts[kThreads / 32];
-  const int thread = threadIdx.x;
-  for (int i = seq * kThreads + thread; i < schedule.num_counters; i += (args.shape.num_seqs + 1) * kThreads)
+__device__ void check_sequence(const PlanArgs& args, const Schedule& schedule, Team& team, int seq) {
+  __shared__ int64_t warp_starts[kWarps];
+  const int thread = threadIdx.x, threads = blockDim.x;
+#pragma unroll 1
+  for (int i = seq * threads + thread; i < schedule.num_counters; i += (args.shape.num_seqs + 1) * threads)
     schedule.counters[kWide][i] = 0;
-  for (int i = seq * kThreads + thread; args.claims_slots && i < 2 * args.shape.tokens;
-       i += (args.shape.num_seqs + 1) * kThreads)
+#pragma unroll 1
+  for (int i = seq * threads + thread; args.claims_slots && i < 2 * args.shape.tokens;
+       i += (args.shape.num_seqs + 1) * threads)
     plan_claims(args.plan, args.shape)[i] = 0;
   if (seq == args.shape.num_seqs && thread == 0) *plan_flag(args.plan, args.shape) = args.fault;
   if (seq == args.shape.num_seqs && args.head_windows) {
-    for (int i = thread; i < count_head_windows(args.shape); i += kThreads)
+#pragma unroll 1
+    for (int i = thread; i < count_head_windows(args.shape); i += threads)
       plan_head_windows(args.plan, args.shape)[i] = args.head_windows[i];
   }
 
   int64_t start = 0;
-  for (int i = thread; i <= seq; i += kThreads)
-    start = fold_rows(args.lengths.form, start, row_term(args, i));
+#pragma unroll 1
+  for (int i = thread; i <= seq; i += threads) start = fold_rows(args.lengths.form, start, row_term(args, i));
   for (int step = 16; step; step /= 2)
     start = fold_rows(args.lengths.form, start, __shfl_xor_sync(~0u, start, step));
   if (thread % 32 == 0) warp_starts[thread / 32] = start;
   __syncthreads();
   start = 0;
-  for (int64_t warp_start : warp_starts) start = fold_rows(args.lengths.form, start, warp_start);
+#pragma unroll 1
+  for (int warp = 0; warp < threads / 32; ++warp)
+    start = fold_rows(args.lengths.form, start, warp_starts[warp]);
 
   Resolved resolved = {{}, {int(least<int64_t>(start, args.shape.tokens)), args.shape.tokens}, Fault::kNone};
   if (seq < args.shape.num_seqs) {
@@ -91,23 +105,20 @@ __device__ void check_sequence(const PlanArgs& args, const Schedule& schedule, T
   }
   const Sequence& sequence = resolved.sequence;
   TokenSlot* slots = plan_slots(args.plan, args.shape);
+#pragma unroll 1
   for (int first = (seq ? resolved.rows.begin : 0) + thread; first < resolved.rows.end;
-       first += kSlotsInFlight * kThreads) {
+       first += kSlotsInFlight * threads) {
     TokenSlot found[kSlotsInFlight];
 #pragma unroll
     for (int i = 0; i < kSlotsInFlight; ++i) {
-      found[i] = token_slot(args, seq, sequence, min(first + i * kThreads, resolved.rows.end - 1));
+      found[i] = token_slot(args, seq, sequence, min(first + i * threads, resolved.rows.end - 1));
     }
 #pragma unroll
     for (int i = 0; i < kSlotsInFlight; ++i) {
-      if (first + i * kThreads < resolved.rows.end) slots[first + i * kThreads] = found[i];
+      if (first + i * threads < resolved.rows.end) slots[first + i * threads] = found[i];
     }
   }
   if (args.mask.reach && sequence.q_len > 0) find_reach(team, args.mask, seq, sequence);
-  if (traces && seq < args.shape.num_seqs) {
-    const Lineage lineage = lineage_of(args, team, seq, sequence);
-    if (thread == 0) plan_lineages(args.plan, args.shape)[seq] = lineage;
-  }
 }
 
 // fold_rows() as a sum. Its zero has the first form, and so takes that of whatever it meets.
@@ -120,6 +131,18 @@ struct RowFold {
   }
 };
 
+// keep(seq, sequence) for each, by its lengths alone.
+template <class Keep>
+__device__ void resolve_all(const PlanArgs& args, Team& team, Keep keep) {
+  const auto term = [&](int seq) {
+    if (args.lengths.kv) asm volatile("prefetch.global.L1 [%0];" ::"l"(args.lengths.kv + seq));
+    return RowFold{row_term(args, seq), args.lengths.form};
+  };
+  team.scan(args.shape.num_seqs, term, [&](int seq, RowFold before, RowFold own) {
+    keep(seq, resolve(args, seq, (before + own).rows).sequence);
+  });
+}
+
 // With no CTA that checks, the sequences have been checked already. With one team, the lists are in the plan.
 // A window for each head takes registers that the usual kernel lacks.
 template <bool kOneTeam, bool kHeadWindows>
@@ -128,7 +151,7 @@ __global__ void __launch_bounds__(kThreads, kHeadWindows ? 1 : 2)
                 const __grid_constant__ Schedule schedule, unsigned teams) {
   extern __shared__ uint4 shared_bytes[];
   auto& shared = *reinterpret_cast<Shared*>(shared_bytes);
-  Team team = {CtaTeam<kThreads>(shared.team), teams};
+  Team team = {CtaTeam(shared.team), teams};
   const int num_seqs = args.shape.num_seqs;
   Scheduler<Team> scheduler(
       team, shared.memory,
@@ -137,62 +160,80 @@ __global__ void __launch_bounds__(kThreads, kHeadWindows ? 1 : 2)
       tiling, schedule, kHeadWindows);
   wait_for_earlier();
   allow_later();
-  if (!kOneTeam && blockIdx.x >= teams)
-    return check_sequence(args, schedule, team, blockIdx.x - teams, false);
+  if (!kOneTeam && blockIdx.x >= teams) return check_sequence(args, schedule, team, blockIdx.x - teams);
   if (!kOneTeam && gridDim.x == teams) {
     team.each(num_seqs, [&](int seq) { shared.sequences[seq] = plan_sequences(args.plan)[seq]; });
   } else if (!kOneTeam) {
-    const auto term = [&](int seq) {
-      if (args.lengths.kv) asm volatile("prefetch.global.L1 [%0];" ::"l"(args.lengths.kv + seq));
-      return RowFold{row_term(args, seq), args.lengths.form};
-    };
-    team.scan(num_seqs, term, [&](int seq, RowFold before, RowFold own) {
-      shared.sequences[seq] = resolve(args, seq, (before + own).rows).sequence;
-    });
+    resolve_all(args, team, [&](int seq, const Sequence& s) { shared.sequences[seq] = s; });
   }
   scheduler.run();
 }
 
-// The checks alone.
+// The first `tracers` CTAs trace a lineage each, and the others check.
 __global__ void __launch_bounds__(kThreads, 2)
     check_kernel(const __grid_constant__ PlanArgs args, const __grid_constant__ Schedule schedule,
-                 bool traces) {
+                 int tracers) {
   __shared__ Team::Memory memory;
-  Team team = {CtaTeam<kThreads>(memory), 1};
+  Team team = {CtaTeam(memory), 1};
   wait_for_earlier();
   allow_later();
-  check_sequence(args, schedule, team, blockIdx.x, traces);
+  if (blockIdx.x >= tracers) return check_sequence(args, schedule, team, blockIdx.x - tracers);
+  const Lineage lineage = lineage_of(args, team, blockIdx.x);
+  if (threadIdx.x == 0) plan_lineages(args.plan, args.shape)[blockIdx.x] = lineage;
 }
 
-// Follows the checks. With one team, its memory is in the plan.
+// Whether two sequences that could share have one page where that would begin. `groups` holds a hash table.
+__device__ bool any_begin_alike(const PlanArgs& args, Team& team, const SharingMemory& memory) {
+  const uint32_t entries = 2 * args.shape.num_seqs;
+  return team.any(args.shape.num_seqs, [&](int seq) {
+    const Range keys = shareable_keys(args.mask, memory.sequences[seq]);
+    if (keys.size() < kMinPrefixKeys) return false;
+    const int key = args.table.row(seq)[args.shape.entry_of(keys.begin + kMinPrefixKeys - 1)] | INT_MIN;
+    for (uint32_t i = __umulhi(key * 0x9e3779b1u, entries);; i = i + 1 < entries ? i + 1 : 0)
+      if (const int other = team.take(memory.groups[i].key, key); !other || other == key) return other != 0;
+  });
+}
+
+// Runs beside check_kernel, which has waited for all earlier work. So it may allow later kernels at once, and
+// need wait only before it reads the checks' results or ends. With one team, its memory is in the plan.
 template <bool kOneTeam>
 __global__ void __launch_bounds__(kThreads, 1)
     sharing_kernel(const __grid_constant__ PlanArgs args, const __grid_constant__ Tiling tiling,
                    const __grid_constant__ Schedule schedule) {
   extern __shared__ uint4 shared_bytes[];
   auto& shared = *reinterpret_cast<Shared*>(shared_bytes);
-  Team team = {CtaTeam<kThreads>(shared.team), gridDim.x};
+  Team team = {CtaTeam(shared.team), gridDim.x};
   const int num_seqs = args.shape.num_seqs;
   const SharingMemory memory(kOneTeam ? static_cast<void*>(schedule.workspace) : shared.sequences, num_seqs,
                              args.mask.may_begin_late());
-  const SharingCosts costs(args.shape, tiling);
-  Cascade<Team, SharingCosts> cascade(team, memory, costs, args.shape, args.mask);
   __builtin_assume(memory.pieces != nullptr);
   __builtin_assume(!args.shape.invariant);
-  wait_for_earlier();
   allow_later();
-  team.each(num_seqs, [&](int seq) {
-    asm volatile("prefetch.global.L1 [%0];" ::"l"(plan_lineages(args.plan, args.shape) + seq));
-    memory.sequences[seq] = plan_sequences(args.plan)[seq];
+  if (threadIdx.x < num_seqs) asm volatile("prefetch.global.L1 [%0];" ::"l"(args.table.row(threadIdx.x)));
+  if (args.mask.reach) wait_for_earlier();
+  resolve_all(args, team, [&](int seq, const Sequence& s) {
+    memory.sequences[seq] = args.mask.reach ? plan_sequences(args.plan)[seq] : s,
+    memory.pieces[seq] = Piece::whole(seq);
+    memory.groups[2 * seq].key = memory.groups[2 * seq + 1].key = 0;
   });
-  const auto counts = cascade.cut(plan_lineages(args.plan, args.shape));
-  if (team.publishes(kListsJoins) && counts.joins)
-    team.publish(num_seqs, [&](int seq) { cascade.list_tokens(seq, schedule.joins, schedule.gathered); });
-  if (!team.publishes(kWide) && !team.publishes(kNarrow)) return;
-  const Work work = {memory.sequences, counts.pieces, memory.pieces, counts.joins, costs.prefix_items};
-  Scheduler<Team>(team, shared.memory, memory.lists, work, args.shape, args.mask, args.blocks, tiling,
-                  schedule, false)
-      .run();
+  Work work = {memory.sequences, num_seqs, memory.pieces};
+  if (any_begin_alike(args, team, memory)) {
+    const SharingCosts costs(team, args.shape, tiling);
+    Cascade<Team, SharingCosts<Team>> cascade(team, memory, costs, args.shape, args.mask);
+    const auto counts = cascade.cut(plan_lineages(args.plan, args.shape), [&](int seq) {
+      wait_for_earlier();
+      asm volatile("prefetch.global.L1 [%0];" ::"l"(plan_lineages(args.plan, args.shape) + seq));
+      return (memory.sequences[seq] = plan_sequences(args.plan)[seq]).q_len > 0;
+    });
+    if (team.publishes(kListsJoins) && counts.joins)
+      team.publish(num_seqs, [&](int seq) { cascade.list_tokens(seq, schedule.joins, schedule.gathered); });
+    work.count = counts.pieces, work.joins = counts.joins, work.prefix_items = costs.prefix_items;
+  }
+  if (team.publishes(kWide) || team.publishes(kNarrow))
+    Scheduler<Team>(team, shared.memory, memory.lists, work, args.shape, args.mask, args.blocks, tiling,
+                    schedule, false)
+        .run();
+  wait_for_earlier();
 }
 
 __global__ void __launch_bounds__(kThreads) claim_kernel(const __grid_constant__ PlanArgs args) {
@@ -205,13 +246,16 @@ __global__ void __launch_bounds__(kThreads) claim_kernel(const __grid_constant__
 
 Tiling tiling_for(const PlanArgs& args) {
   Tiling tiling;
-  if (const char* error = args.tiling(&args.launch, &tiling)) throw std::runtime_error(error);
+  if (const char* error = args.tiling(&args, &tiling)) throw std::runtime_error(error);
   return tiling;
 }
 
+// Warps that have nothing to do would only slow the others down.
 void launch_checks(const PlanArgs& args, const Schedule& schedule, bool traces) {
-  launch("planning", check_kernel, args.shape.num_seqs + 1, kThreads, 0, args.launch.stream, args, schedule,
-         traces);
+  const int num_seqs = args.shape.num_seqs, tracers = traces ? num_seqs : 0;
+  const int threads = num_seqs < 32 || args.shape.tokens > 16 * num_seqs ? kThreads : 128;
+  launch("planning", check_kernel, tracers + num_seqs + 1, threads, 0, args.launch.stream, args, schedule,
+         tracers);
 }
 
 void launch_plain(const PlanArgs& args, const Tiling& tiling, const Schedule& schedule) {
@@ -263,10 +307,11 @@ FDA_EXPORT const char* fda_plan(const PlanArgs* args) {
     const Tiling tiling = args->tiling ? tiling_for(*args) : Tiling{};
     const Schedule schedule =
         args->tiling ? Schedule(args->plan, args->shape, args->blocks, tiling) : Schedule();
+    LoopTeam host;
     const bool may_share = args->shape.sharing != Sharing::kNever;
     if (!args->tiling)
       launch_checks(*args, schedule, may_share);
-    else if (may_share && SharingCosts(args->shape, tiling).could_pay(args->table))
+    else if (may_share && SharingCosts(host, args->shape, tiling).could_pay(args->table))
       launch_sharing(*args, tiling, schedule);
     else
       launch_plain(*args, tiling, schedule);

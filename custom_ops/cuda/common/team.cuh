@@ -5,39 +5,54 @@
 
 namespace fda {
 
-template <int kThreads>
+// For a CTA of up to kMostThreads. Such code runs once, so fetching it takes longer than running it, and
+// loops are left rolled unless their loads gain from being in flight together.
 class CtaTeam {
  public:
-  static constexpr int kWarps = kThreads / 32;
-  using Memory = uint4[kWarps][2];  // shared
+  static constexpr int kMostThreads = 512;
+  using Memory = uint4[kMostThreads / 32][2];  // shared
 
   __device__ explicit CtaTeam(Memory& warp_sums) : warp_sums_(warp_sums) {}
 
   template <class F>
   __device__ void each(int n, F f) {
-    for (int i = threadIdx.x; i < n; i += kThreads) f(i);
+#pragma unroll 1
+    for (int i = threadIdx.x; i < n; i += blockDim.x) f(i);
     __syncthreads();
   }
 
   template <class F>
   __device__ bool any(int n, F f) {
     bool found = false;
-#pragma unroll 4
-    for (int i = threadIdx.x; i < n; i += kThreads) found |= f(i);
+#pragma unroll 1
+    for (int i = threadIdx.x; i < n; i += blockDim.x) found |= f(i);
     return __syncthreads_or(found);
   }
 
   template <class F>
   __device__ int first(int n, F f) {
+    constexpr int kInFlight = 4;
     int found = n;
-#pragma unroll 4
-    for (int i = threadIdx.x; i < n; i += kThreads) found = min(found, f(i) ? i : n);
+#pragma unroll 1
+    for (int i = threadIdx.x; i < n; i += kInFlight * blockDim.x) {
+      bool holds[kInFlight];
+#pragma unroll
+      for (int j = 0; j < kInFlight; ++j) holds[j] = f(min(i + j * int(blockDim.x), n - 1));
+#pragma unroll
+      for (int j = 0; j < kInFlight; ++j)
+        found = holds[j] ? min(found, min(i + j * int(blockDim.x), n - 1)) : found;
+    }
     found = __reduce_min_sync(~0u, found);
     if (threadIdx.x % 32 == 0) warp_sums_[threadIdx.x / 32][0].x = found;
     __syncthreads();
-    found = __reduce_min_sync(~0u, warp_sums_[threadIdx.x % kWarps][0].x);
+    found = __reduce_min_sync(~0u, warp_sums_[min(threadIdx.x % 32, blockDim.x / 32 - 1)][0].x);
     __syncthreads();
     return found;
+  }
+
+  template <class F>
+  __device__ int least_of_32(F f) {
+    return __reduce_min_sync(~0u, f(threadIdx.x % 32));
   }
 
   template <class Value, class Store>
@@ -45,19 +60,25 @@ class CtaTeam {
     using T = decltype(value(0));
     static_assert(sizeof(T) <= sizeof warp_sums_[0]);
     const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+    const auto of_warp = [&](int index) -> T& { return *reinterpret_cast<T*>(warp_sums_[index]); };
     T total = {};
-    for (int i = threadIdx.x; i - int(threadIdx.x) < n; i += kThreads) {
-      const bool has_work = i - lane < n;
-      const T own = i < n ? value(i) : T{};
-      const T through_own = has_work ? warp_scan<32>(own) : own;
-      if (lane == 31) *reinterpret_cast<T*>(warp_sums_[warp]) = through_own;
+#pragma unroll 1
+    for (int first = 0; first < n; first += blockDim.x) {
+      const int i = first + threadIdx.x, warps = (min(n - first, int(blockDim.x)) + 31) / 32;
+      T own = {}, before = {};
+      if (warp < warps) {
+        if (i < n) own = value(i);
+        const T through_own = warp_scan(own, 32);
+        if (lane == 31) of_warp(warp) = through_own;
+        before = lane_value(through_own, lane - 1);
+      }
       __syncthreads();
-      const T through_warp = warp_scan<kWarps>(*reinterpret_cast<T*>(warp_sums_[lane % kWarps]));
-      if (has_work) {
-        const T before = total + lane_value(through_warp, warp - 1) + lane_value(through_own, lane - 1);
+      const T through_warp = warp_scan(of_warp(min(lane, warps - 1)), warps);
+      if (warp < warps) {
+        before = total + lane_value(through_warp, warp - 1) + before;
         if (i < n) store(i, before, own);
       }
-      total = total + lane_value(through_warp, kWarps - 1);
+      total = total + shuffled(through_warp, warps - 1);
       __syncthreads();
     }
     return total;
@@ -69,19 +90,28 @@ class CtaTeam {
   __device__ int take(int& target, int value) { return atomicCAS(&target, 0, value); }
 
  private:
-  // The value of a lane, or zero if `lane` is negative.
   template <class T>
-  __device__ static T lane_value(T value, int lane) {
+  __device__ static T shuffled(T value, int lane) {
     int words[sizeof(T) / 4];
     memcpy(words, &value, sizeof value);
     for (int& word : words) word = __shfl_sync(~0u, word, lane);
     memcpy(&value, words, sizeof value);
+    return value;
+  }
+  // Zero if `lane` is negative.
+  template <class T>
+  __device__ static T lane_value(T value, int lane) {
+    value = shuffled(value, lane);
     return lane < 0 ? T{} : value;
   }
-  template <int kLanes, class T>
-  __device__ static T warp_scan(T value) {
-    for (int step = 1; step < kLanes; step *= 2)
-      value = lane_value(value, int(threadIdx.x % 32) - step) + value;
+  template <class T>
+  __device__ static T warp_scan(T value, int lanes) {
+#pragma unroll 1
+    for (int step = 1; step < lanes; step *= 2) {
+      const int from = int(threadIdx.x % 32) - step;
+      const T earlier = shuffled(value, from);
+      if (from >= 0) value = earlier + value;
+    }
     return value;
   }
 

@@ -11,7 +11,7 @@ int workers_per_sm(const MlaArgs& args);
 int pass_rows(const MlaArgs& args);
 void launch_attention(const Params& p);
 
-using Team = CtaTeam<512>;
+using Team = CtaTeam;
 
 constexpr int kMostWorkspaceBytes = 80 * kKiB;  // in shared memory
 

@@ -20,8 +20,23 @@ FDA_DEVICE void trim_entries(const Params& p, Item& item) {
   item.entries.end = __reduce_max_sync(~0u, end);
 }
 
-// Goes through an item's entries in steps of kStep, for a warp that loads kKeys of each. Its key i is in the
-// lanes i, i + kKeys and so on. An index is loaded two steps before its key is wanted, and its page id one.
+// Where a warp's kKeys keys are. Its key i is in the lanes i, i + kKeys and so on.
+template <int kKeys>
+struct Keys {
+  int page, place;  // in the page, or -1 if the key is not live
+
+  FDA_DEVICE uint32_t live_bits() const { return __ballot_sync(~0u, place >= 0) % (1u << kKeys); }
+  FDA_DEVICE int offset() const { return max(place, 0); }
+  // Of no use for a key that is not live.
+  FDA_DEVICE const uint8_t* token(const Params& p) const {
+    const LatentPages& cache = p.latent_cache;
+    return cache.data + uint64_t(uint32_t(page)) * uint32_t(cache.page_bytes) +
+           uint64_t(uint32_t(offset())) * uint32_t(cache.token_bytes);
+  }
+};
+
+// Goes through an item's entries in steps of kStep, for a warp that loads kKeys of each.
+// An index is loaded two steps before its key is wanted, and its page id one.
 template <int kKeys, int kStep>
 class KeyFinder {
  public:
@@ -41,15 +56,7 @@ class KeyFinder {
     next_key_ = read_index(p);
   }
 
-  FDA_DEVICE uint32_t live_bits() const { return __ballot_sync(~0u, offset_ >= 0) % (1u << kKeys); }
-  FDA_DEVICE int page() const { return page_; }
-  FDA_DEVICE int offset(const Params& p) const { return max(offset_, 0); }
-  // Of no use for a key that is not live.
-  FDA_DEVICE const uint8_t* token(const Params& p) const {
-    const LatentPages& cache = p.latent_cache;
-    return cache.data + uint64_t(uint32_t(page_)) * uint32_t(cache.page_bytes) +
-           uint64_t(uint32_t(offset(p))) * uint32_t(cache.token_bytes);
-  }
+  FDA_DEVICE const Keys<kKeys>& keys() const { return keys_; }
 
  private:
   // With no branch, which would cost more than the load.
@@ -69,13 +76,13 @@ class KeyFinder {
     if (__any_sync(~0u, key + 1u > kv_len_)) report(p.fault, Fault::kIndex, item.seq);
     const bool live = uint32_t(key) < kv_len_;
     const uint32_t entry = p.shape.entry_of(key);
-    page_ = load_if(live, pages_ + entry, 0);
-    offset_ = live ? key - int(entry) * p.shape.page_size() : -1;
+    keys_.page = load_if(live, pages_ + entry, 0);
+    keys_.place = live ? key - int(entry) * p.shape.page_size() : -1;
   }
 
   const int *pages_, *indices_;
-  int entry_, end_, page_, next_key_;
-  int offset_;  // in the page, or -1 if the key is not live
+  int entry_, end_, next_key_;
+  Keys<kKeys> keys_;
   uint32_t kv_len_;
 };
 

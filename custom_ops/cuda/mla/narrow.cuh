@@ -121,10 +121,10 @@ class Pass {
 
   // Past the item's end this reads nothing.
   FDA_DEVICE void copy(int stage) {
-    const uint32_t live = shared_.live[stage][warp_] = finder_.live_bits();
+    const uint32_t live = shared_.live[stage][warp_] = finder_.keys().live_bits();
     const uint8_t* tokens[kWarpKeys / 4];
     for (int round = 0; round < kWarpKeys / 4; ++round)
-      tokens[round] = token_of_lane(finder_.token(p_), 4 * round + lane_ / 8);
+      tokens[round] = token_of_lane(finder_.keys().token(p_), 4 * round + lane_ / 8);
     finder_.advance(p_, item_);
 #pragma unroll
     for (int round = 0; round < kWarpKeys / 4; ++round) {

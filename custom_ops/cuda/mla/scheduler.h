@@ -73,9 +73,7 @@ class Scheduler {
     team_.each(joins_ ? count : 0,
                [&](int seq) { cascade.list_tokens(seq, schedule_.joins, schedule_.gathered); });
   }
-  FDA_INLINE Piece piece_of(int seq) const {
-    return joins_ ? shared_.pieces[seq] : Piece{seq, {0, INT_MAX}, -1};
-  }
+  FDA_INLINE Piece piece_of(int seq) const { return joins_ ? shared_.pieces[seq] : Piece::whole(seq); }
   FDA_INLINE int part_row(const Piece& piece, int row) const {
     return piece.first_slot < 0 ? -1
                                 : schedule_.first_part_row() + piece.first_slot * args_.shape.q_heads + row;

@@ -154,10 +154,7 @@ Tiling tiling_for(const Launch& launch) {
   constexpr SmRates kRates = {1600, kInvariant ? 6 : 12};
   return make_tiling(launch, kTileRows, kTileKeys, kRates, [] {
     allow_shared_bytes(attend_kernel, sizeof(Shared));
-    int ctas;
-    check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&ctas, attend_kernel, kThreads, sizeof(Shared)),
-          "reading occupancy");
-    return ctas;
+    return resident_ctas(attend_kernel, kThreads, sizeof(Shared));
   });
 }
 

@@ -70,6 +70,8 @@ FDA_DEVICE void draw_items(const Params& p, Shared& shared) {
     const int key = (item.keys.begin & -kTileKeys) + (own << box_keys_log2(p));
     const int page =
         kSparse && is_refused(p, item) ? -1 : page_of_box(p, item.seq, item.keys, run_of(item), key);
+    if (kShares && item.gathered >= 0 && 32 * lane < item.rows + 32)  // for the Q loader
+      asm volatile("prefetch.global.L1 [%0];" ::"l"(p.schedule.gathered + item.gathered + 32 * lane));
     if (uniform(is_refused(p, item))) {
       wait_for_earlier();
       word = kInvariant || item.next < 0 ? draw() : item_word(item.next);

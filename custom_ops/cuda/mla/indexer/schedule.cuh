@@ -78,8 +78,8 @@ constexpr int kScheduleThreads = 1024;
 
 static __global__ void __launch_bounds__(kScheduleThreads)
     schedule_kernel(const __grid_constant__ MlaArgs args, const __grid_constant__ Schedule s) {
-  __shared__ CtaTeam<kScheduleThreads>::Memory memory;
-  CtaTeam<kScheduleThreads> team(memory);
+  __shared__ CtaTeam::Memory memory;
+  CtaTeam team(memory);
   wait_for_earlier();
   allow_later();
   const int top_k = args.chosen.count, tokens = args.shape.tokens;

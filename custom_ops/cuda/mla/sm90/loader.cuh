@@ -27,12 +27,19 @@ class Loader {
 #pragma unroll 1
     for (int stage = 0; stage < kStages; ++stage) {
       const bool had_keys = has_keys_;
-      refill(stage);
+      look_ahead(), refill(stage);
       if (kQuantised && stage > 0) publish<1>({stage - 1, 1}, had_keys);
     }
   }
 
   FDA_DEVICE void find_item(unsigned count) { keep(count, find()); }
+
+  // Once before each refill. After the products, every instruction before the copies shows in the time.
+  FDA_DEVICE void look_ahead() {
+    if (tiles_left_ == 0) return;
+    keys_ = finder_.keys();
+    finder_.advance(p_, item());
+  }
 
   // With an item's Q, or its next tile.
   FDA_DEVICE void refill(int stage) {
@@ -59,24 +66,22 @@ class Loader {
 
   // Codes are wanted soon after they are asked for, so L2 gets them a stage earlier.
   FDA_DEVICE void prefetch() {
-    if (!kQuantised || !leads_gang_ || tiles_left_ == 0 || finder_.live_bits() != 0xff) return;
+    if (!kQuantised || !leads_gang_ || tiles_left_ == 0 || keys_.live_bits() != 0xff) return;
 #pragma unroll
     for (int at = 0; at < kTokenBytes; at += 512)
-      prefetch_l2(finder_.token(p_) + min(at + lane_id() / 8 * 128, kTokenBytes - 1));
+      prefetch_l2(keys_.token(p_) + min(at + lane_id() / 8 * 128, kTokenBytes - 1));
   }
 
  private:
-  // Whatever goes through the load-store unit waits behind cp.async, so that comes last.
   FDA_DEVICE void copy_tile(Note& note, uint32_t group, Barrier& landed) {
-    const uint32_t live = note.live[group_] = finder_.live_bits();
+    const uint32_t live = note.live[group_] = keys_.live_bits();
     if (!kQuantised && !p_.indices && live == 0xff) {
-      const Box box = {0, uniform(finder_.offset(p_)), 0, uniform(finder_.page())};
+      const Box box = {0, uniform(keys_.offset()), 0, uniform(keys_.page)};
       landed.warp_expect(kGroupBytes);
       if (elect_one()) load_box(group, map_, box, landed, l2_policy(alone_));
-      return finder_.advance(p_, item());
+      return;
     }
-    const uint8_t* token = finder_.token(p_);
-    finder_.advance(p_, item());
+    const uint8_t* token = keys_.token(p_);
     if (kQuantised) {
       landed.warp_expect(__popc(live) * kCodeBytes);
       const int lane = lane_id();
@@ -122,6 +127,7 @@ class Loader {
   unsigned count_ = 0;  // of the items that are loaded
   bool leads_gang_, alone_, has_keys_ = false;
   KeyFinder<kGroupRows, kTileKeys> finder_ = {};
+  Keys<kGroupRows> keys_ = {};  // of the next refill
 };
 
 }  // namespace fda::mla

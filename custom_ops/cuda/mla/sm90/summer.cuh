@@ -60,6 +60,7 @@ class Summer {
     float out[kColumns / 2] = {};
     for (unsigned count = 0;; ++count) {
       loader_.widen(cursor_.previous());
+      loader_.look_ahead();
       const float2 factors = wait_for_scorer();
       loader_.refill(cursor_.stage);
       if (count)
@@ -100,6 +101,7 @@ class Summer {
     for (int key = 0; key < kTileKeys; key += 16)
       wgmma_256<Element>(out, weights.at(0, key), values.at(key, 0));
     wgmma_commit();
+    loader_.look_ahead();
     loader_.prefetch();
     loader_.widen(cursor_.previous());
     wgmma_wait<0>();

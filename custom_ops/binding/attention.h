@@ -1,8 +1,6 @@
 // The calls behind fd_attention/operators/attention/operators.py.
 #pragma once
 
-#include <string_view>
-
 #include "binding/plan.h"
 
 namespace fda {
@@ -80,11 +78,8 @@ struct Layer {
 // A layer's work, in one call to spare the host's time: the write if asked for, attention if there is an
 // `out`, and then the quantised copy of that if there is one.
 // The write leaves q in `spare`, or else in `out`.
-inline void attention(ffi::PackedArgs arguments, ffi::Any*) {
-  Reader r(arguments);
-  const Planned p = {r};
-  const AttentionWork work = {r};
-  const Layer layer = {r, p};
+inline void run(const Layer& layer, const AttentionWork& work) {
+  const Planned& p = layer.p;
   const AttentionNumbers& n = layer.n;
   const AttentionOperands& t = layer.t;
   const Argument& finished_q = !work.writes ? t.q : work.spare ? work.spare : work.out;
@@ -132,18 +127,55 @@ inline void attention(ffi::PackedArgs arguments, ffi::Any*) {
   }
 }
 
-// attention(), if the operands and the context are still those that were checked and planned for. Returns
-// whether so. It takes the records that begin with the operands', the function and the result of context(),
-// and then the arguments of attention().
+inline void attention(ffi::PackedArgs arguments, ffi::Any*) {
+  Reader r(arguments);
+  const Planned p = {r};
+  const AttentionWork work = {r};
+  run({r, p}, work);
+}
+
+// A write and attention with a plain mask, which a step's later layers repeat. It keeps the plan's buffer and
+// all constants. A caller's tensors come with each call, since they may have been given other memory.
+struct Repeat {
+  ffi::Tensor buffer;
+  Planner planner;
+  Layout layout;
+  Shape shape;
+  AttentionNumbers numbers;
+  int64_t capture_id, planned_in;
+  ffi::Bytes records;
+
+  // Takes the operands, `out`, the page table and the positions. Returns false, with nothing done, unless the
+  // operands' records and the context are still those that were checked and planned for.
+  void operator()(ffi::PackedArgs arguments, ffi::Any* result) const {
+    const ffi::PackedArgs operands = arguments.Slice(0, AttentionOperands::kCount);
+    const bool same = have_records(operands, records) && context(buffer, capture_id) == planned_in;
+    if (same) {
+      Reader r(operands), rest(arguments.Slice(operands.size()));
+      const Argument out = rest, table = rest, positions = rest;
+      const Metadata metadata = {r, table, {}, {}, {}, {}, positions};
+      const Launch launch = launch_on(buffer.device(), planner.workers);
+      const Planned p = {r, buffer.GetDLTensorPtr(), planner, layout, metadata, launch, shape};
+      run({r, p, numbers}, {r, true, true, {}, {}, {}, out});
+    }
+    *result = same;
+  }
+};
+
+// Returns the Repeat of a call that has just run. It takes the plan's buffer and header, the numbers, the
+// function of context(), and the records that begin with the operands'.
 inline void attention_again(ffi::PackedArgs arguments, ffi::Any* result) {
-  constexpr int kOwn = 3;
-  const auto records = arguments[0].cast<ffi::Bytes>();
-  const std::string now = records_of(arguments.Slice(arguments.size() - AttentionOperands::kCount));
-  const bool same =
-      std::string_view(records.data(), records.size()).substr(0, now.size()) == now &&
-      context(arguments[kOwn].cast<Tensor>(), arguments[1].cast<int64_t>()) == arguments[2].cast<int64_t>();
-  if (same) attention(arguments.Slice(kOwn), result);
-  *result = same;
+  Reader r(arguments);
+  const auto buffer = r.next<ffi::Tensor>();
+  const auto planner = r.unpack<Planner>();
+  const auto layout = r.unpack<Layout>();
+  const auto numbers = r.unpack<AttentionNumbers>();
+  const auto capture_id = r.next<int64_t>();
+  const auto records = r.next<ffi::Bytes>();
+  const int64_t planned_in = context(buffer, capture_id);
+  const Shape shape = shape_of(layout, planner);
+  *result = ffi::Function::FromPacked(
+      Repeat{buffer, planner, layout, shape, numbers, capture_id, planned_in, records});
 }
 
 // The write, which also leaves its results in the fused `finished`, and then the gather into k and v.

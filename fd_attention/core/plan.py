@@ -1,6 +1,7 @@
 """A step's plan for one kind of layer. Its arguments have been checked."""
 
 import enum
+import functools
 from typing import Annotated, Any, NamedTuple
 
 from fd_attention.core.layout import Layout
@@ -65,6 +66,16 @@ class _Planner(NamedTuple):
     sharing: Annotated[str, abi.Enum("Sharing", settings.SHARING)]
 
 
+@functools.lru_cache(maxsize=4096)
+def _header(
+    kernels: Kernels, device: int, workers: int, num_seqs: int, sharing: str, layout: Layout
+) -> tuple[tuple[bytes, bytes], int]:
+    """The constants of a plan's native calls, and the size of its buffer."""
+    planner = _Planner(kernels.entry("plan_bytes"), kernels.entry("plan"), device, workers, num_seqs, sharing)
+    header = abi.pack_once(planner), layout.packed
+    return header, native.binding().plan_bytes(*header)
+
+
 class Plan:
     """The device's account of one step for one kind of layer. Its buffer holds the kernels' scratch too.
 
@@ -78,10 +89,9 @@ class Plan:
     def __init__(self, kernels: Kernels, device: Device, layout: Layout, num_seqs: int) -> None:
         self.binding = native.binding()
         workers = settings.max_sms() if kernels.arch else settings.cpu_threads()
-        entries = kernels.entry("plan_bytes"), kernels.entry("plan")
-        planner = _Planner(*entries, device.number, workers, num_seqs, settings.sharing())
-        self._header = abi.pack_once(planner), layout.packed
-        self.num_bytes: int = self.binding.plan_bytes(*self._header)
+        self.header, self.num_bytes = _header(
+            kernels, device.number, workers, num_seqs, settings.sharing(), layout
+        )
         self.num_seqs, self.tokens = num_seqs, layout.tokens
         self._on_gpu, self.settled = bool(kernels.arch), False
         self.scratch: dict[Any, Tensor] = {}
@@ -97,7 +107,7 @@ class Plan:
     def fill(self, lengths: Lengths, metadata: Metadata, claims_slots: bool = False) -> None:
         """With `claims_slots`, two tokens for one slot are a fault."""
         self.metadata, self.settled = metadata, False
-        self.opening = (self.buffer, *self._header, *metadata)
+        self.opening = (self.buffer, *self.header, *metadata)
         self.prepared.clear()
         self.binding.plan(*self.opening, *lengths, self.flag.address, self.flag.tag, claims_slots)
 

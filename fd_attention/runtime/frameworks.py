@@ -47,8 +47,9 @@ def dtype_name(owner: Any) -> str:
 def empty(like: Tensor, shape: Sequence[int], dtype: str) -> Tensor:
     """An uninitialised tensor of `like`'s framework and device, from that framework's allocator."""
     name = _framework_name(like.__class__)
-    if name == "torch":  # a third quicker than naming the device
-        return like.new_empty(shape, dtype=getattr(sys.modules["torch"], dtype))
+    if name == "torch":  # naming the device, or passing the sizes as one tuple, takes half as long again
+        sizes: Sequence[Any] = shape or [()]
+        return like.new_empty(*sizes, dtype=getattr(sys.modules["torch"], dtype))
     if name == "tvm_ffi":
         return sys.modules[name].get_global_func("fd_attention.static.empty")(like, shape, dtype)
     return allocator(like, shape, dtype)()

@@ -1,6 +1,7 @@
 """Tells whether paddle.jit.to_static is following a call, and then gives way to a registered module.
 
 An eager call needs none of Paddle's JIT names: where one is missing, nothing is being traced with it.
+A module with __getattr__ is slow to give any attribute, so an eager layer's path imports its names directly.
 """
 
 import importlib

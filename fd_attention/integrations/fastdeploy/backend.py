@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,9 +19,10 @@ from fd_attention.integrations.fastdeploy.layer import (
     CONFIG_FORMATS,
     attend_with_full_heads,
     format_of,
+    options_of,
     result_dtype,
     result_width,
-    translate,
+    tensors_of,
 )
 from fd_attention.integrations.fastdeploy.model_layers import LayerSettings, ModelLayers
 from fd_attention.integrations.fastdeploy.step import (
@@ -30,21 +32,26 @@ from fd_attention.integrations.fastdeploy.step import (
     describes,
     fill_max_lengths,
     kernels_name,
+    sources_of,
 )
 from fd_attention.operators.attention.formats import head_dim_multiple
 from fd_attention.operators.attention.operands import Operands, Options
 from fd_attention.operators.attention.operators import write_and_attend
 from fd_attention.runtime import frameworks, settings, tracing
 from fd_attention.runtime.frameworks import Tensor, dtype_name
+from fd_attention.runtime.tracing import is_traced
 
 _ROUTES = ("fused", "staged")
 _COMPUTE_TYPES = {dtype: name for name, dtype in COMPUTE_DTYPES.items()}
-# translate()'s names for a quantised cache's static scales, and the layer's.
-_SCALES = {
-    "k_quant_scale": "cache_k_scale", "v_quant_scale": "cache_v_scale",
-    "k_dequant_scale": "cache_k_out_scale", "v_dequant_scale": "cache_v_out_scale",
-    "cache_k_zp": "cache_k_zp", "cache_v_zp": "cache_v_zp",
-}  # fmt: skip
+# A quantised cache's static scales as a layer names them, in translate()'s order.
+_SCALES = (
+    "cache_k_scale",
+    "cache_v_scale",
+    "cache_k_out_scale",
+    "cache_v_out_scale",
+    "cache_k_zp",
+    "cache_v_zp",
+)
 # Where FastDeploy has this, it gives a V of another size the norm before RoPE, and always neox pairs.
 _HOST_ROPE = "fastdeploy.model_executor.ops.triton_ops.do_rope"
 _log = logging.getLogger("fd_attention")
@@ -58,6 +65,7 @@ class FlashAttentionMetadata:
     _batch: Batch | None = None
     _order: LayerOrder = field(default_factory=LayerOrder)
     _staged: staged.StagedStep | None = None
+    _sources: tuple[Tensor, ...] = ()
     _has_max_lengths: bool = False
     _begun_by: Backend | None = None
 
@@ -148,7 +156,7 @@ class FlashAttentionBackend(Backend):
                 f"{CALL}: {'k_pe' if compressed_kv is None else 'compressed_kv'} is not supported. "
                 "A model with MLA needs FD_ATTENTION_BACKEND=MLA_ATTN, or DSA_ATTN"
             )
-        if tracing.is_traced(qkv):
+        if is_traced(qkv):
             return tracing.traced_backend.backend_layer(self, qkv, layer, forward_meta)
         layer_id = layer.layer_id
         out = self._run_layer(qkv, layer_id, layer, forward_meta)
@@ -160,25 +168,27 @@ class FlashAttentionBackend(Backend):
     forward_decode = forward_extend = forward_mixed
 
     def _run_layer(self, qkv: Tensor, layer_id: int, layer: Any, forward_meta: Any) -> Tensor:
-        caller, operands, options = self._translate(qkv, layer_id, attributes.reader(layer), forward_meta)
+        caller, tensors, options = self._translate(qkv, layer_id, attributes.reader(layer), forward_meta)
         step: Any = getattr(forward_meta, "fd_attention_metadata", None)
         if (
             not (step and step._batch)
             or step._order.begins_step(layer_id)
-            or not describes(step._batch, forward_meta)
+            or not describes(step._sources, forward_meta)
         ):
             if getattr(forward_meta, "seq_lens_this_time", None) is None and _has_no_rows(qkv):
                 # An empty micro-batch comes with no lengths or table.
                 return frameworks.empty(qkv, (0, result_width(options)), result_dtype(qkv, options))
             step = forward_meta.fd_attention_metadata = self._start_step(forward_meta, layer_id)
-        if step._staged and (self._route or not step._staged.refusal(caller, operands, options)):
-            return step._staged.forward(caller, operands, options)
+        if step._staged:
+            operands = Operands._make(tensors)
+            if self._route or not step._staged.refusal(caller, operands, options):
+                return step._staged.forward(caller, operands, options)
         if not step._has_max_lengths:
             fill_max_lengths(step._batch, forward_meta)
             step._has_max_lengths = True
         if options.window and (columns := self._full_columns(options)):
-            return attend_with_full_heads(caller, step._batch, operands, options, columns)
-        return write_and_attend(caller, step._batch, operands, options)[0]
+            return attend_with_full_heads(caller, step._batch, Operands._make(tensors), options, columns)
+        return write_and_attend.output(caller, step._batch, tensors, options)
 
     def _full_columns(self, options: Options) -> int:
         return self._layers.full_columns(self.num_heads, options.v_dim or self.head_dim)
@@ -186,19 +196,20 @@ class FlashAttentionBackend(Backend):
     def _start_step(self, forward_meta: Any, layer_id: int) -> FlashAttentionMetadata:
         faults = self._faults[getattr(forward_meta, "tbo_microbatch_id", None)]
         batch, route = batch_of(forward_meta, faults), self._route
-        if route is None and not self._invariant and staged.prefers_staged(batch._any, self.head_dim):
+        if route is None and not self._invariant and staged.prefers_staged(batch, self.head_dim):
             route = "staged where a layer's options allow"
         if self._announces:
             self._announces = False
             modes = (route or "fused", "on" if self._invariant else "off")
             _log.info("%s runs %s; route: %s; invariant mode: %s", CALL, kernels_name(batch), *modes)
         stages = None if route in (None, "fused") else staged.StagedStep(forward_meta, batch)
-        return FlashAttentionMetadata(batch, LayerOrder(layer_id), stages)
+        return FlashAttentionMetadata(batch, LayerOrder(layer_id), stages, sources_of(batch))
 
     def _translate(
         self, qkv: Tensor, layer_id: int, get: attributes.Reader, forward_meta: Any
-    ) -> tuple[Caller, Operands, Options]:
-        """Reads only the attributes that apply, since this runs for every layer of every eager step."""
+    ) -> tuple[Caller, tuple[Tensor, ...], Options]:
+        """The tuple has the fields of Operands. Every layer of every eager step runs this, so it makes no
+        more than that, and reads only the attributes that apply."""
         if not isinstance(layer_id, int):
             layer_id = whole_number(CALL, "layer_id", layer_id, 0)
         quant_type, caches = get("cache_quant_type_str", None), getattr(forward_meta, "caches", None)
@@ -211,67 +222,71 @@ class FlashAttentionBackend(Backend):
                 f"{CALL}: layer_id is {layer_id}, but forward_meta.caches has {len(caches)} tensors, "
                 f"{per_layer} for each layer"
             )
-        model, bias = self._layers[layer_id], get("qkv_bias", None)
-        more: dict[str, Any] = {}
+        layers, bias = self._layers, get("qkv_bias", None)
+        model = layers[layer_id]
         kv_heads = model.kv_heads or get("kv_num_heads", None) or self.kv_num_heads
-        neox = get("use_neox_rotary_style", False)
         v_dim = get("v_head_dim", None)
-        if v_dim in (None, -1, self.head_dim):  # the layer's defaults
+        if v_dim is None or v_dim in (-1, self.head_dim):  # the layer's defaults
             v_dim = self.v_head_dim
-        if v_dim != self.head_dim:
-            more.update(v_head_dim=v_dim, norm_first=self._has_host_rope)
-            neox = neox or self._has_host_rope
-        if self._layers.sink_size:
-            more["sink_size"] = self._layers.sink_size
+        host_rope = self._has_host_rope and v_dim != self.head_dim
+        scales: Sequence[Tensor] = ()
         if quant_type is not None and quant_type != "none":
             self._check_exchange(quant_type)
-            more["cache_quant_type"] = quant_type
             if quant_type == BY_TOKEN:
-                more["k_quant_scale"], more["v_quant_scale"] = caches[first + 2], caches[first + 3]
+                scales = caches[first + 2], caches[first + 3], None, None, None, None
             else:
-                for name, attribute in _SCALES.items():
-                    more[name] = scales = get(attribute, None)
-                    if self._layers.ranks > 1:
-                        dim = v_dim if attribute.startswith("cache_v") else self.head_dim
-                        more[name] = self._layers.own_scales(scales, model, kv_heads, dim)
-        if (qkv_scale := get("qkv_scale", None)) is not None:
-            # An int32 qkv does not show the model's dtype.
+                scales = self._scales(get, model, kv_heads, v_dim)
+        qkv_scale, compute_type = get("qkv_scale", None), "bf16"
+        if qkv_scale is not None:  # an int32 qkv does not show the model's dtype
             shown = _COMPUTE_TYPES.get(dtype_name(caches[first])) or _COMPUTE_TYPES.get(dtype_name(bias))
-            more.update(qkv_scale=qkv_scale, compute_type=shown or self._compute_type)
-        out_scale = get("out_scale", None)
+            compute_type = shown or self._compute_type
+        out_scale, out_range, shift, smooth = get("out_scale", None), None, None, None
         if out_scale is not None and not out_scale <= 0:
-            more.update(
-                out_linear_in_scale=float(out_scale),
-                quant_max_bound=get("quant_max_bound", None), quant_min_bound=get("quant_min_bound", None),
-                linear_shift=get("linear_shift", None), linear_smooth=get("linear_smooth", None),
-            )  # fmt: skip
+            out_range = float(out_scale), get("quant_max_bound", None), get("quant_min_bound", None)
+            shift, smooth = get("linear_shift", None), get("linear_smooth", None)
         q_norm, k_norm, eps = get("q_norm_weight", None), get("k_norm_weight", None), 1e-6
         if q_norm is not None or k_norm is not None:
             if get("qk_norm_before_rope", False):  # the model has done it
                 q_norm = k_norm = None
             else:
                 eps = get("rms_norm_eps", eps)
-        rope = self._rope_table(model, forward_meta)
+        rope = None
+        if not getattr(forward_meta, "rope_already_applied", False):
+            rope = self._window_rope(forward_meta) if model.is_marked else None
+            if rope is None:
+                rope = getattr(forward_meta, "rotary_embs", None)
         rope_3d = getattr(rope, "ndim", 0) == 6 if self._rope_3d is None else self._rope_3d
-        return translate(
-            CALLER, qkv, caches[first], caches[first + 1], (self.num_heads, kv_heads, self.head_dim),
-            self.block_size, rope, neox, rope_3d, bias, get("sinks", None),
-            self.causal, model.window or get("sliding_window", None), self._invariant,
-            get("alibi_slopes", None), get("logits_soft_cap", None), q_norm, k_norm, eps, **more,
+        options = options_of(
+            CALLER, (self.num_heads, kv_heads, self.head_dim), self.block_size, quant_type, compute_type,
+            self.causal, model.window or get("sliding_window", None), layers.sink_size,
+            get("logits_soft_cap", None), self._invariant, rope_3d,
+            host_rope or get("use_neox_rotary_style", False), eps, out_range,
+            None if v_dim == self.head_dim else v_dim, host_rope,
         )  # fmt: skip
+        caller, tensors = tensors_of(
+            CALLER, options, qkv, caches[first], caches[first + 1], scales, qkv_scale, bias, rope,
+            q_norm, k_norm, get("sinks", None), get("alibi_slopes", None), shift, smooth,
+        )  # fmt: skip
+        return caller, tensors, options
 
-    def _rope_table(self, model: LayerSettings, forward_meta: Any) -> Tensor:
-        if getattr(forward_meta, "rope_already_applied", False):
-            return None
-        if model.is_marked:
-            if (table := getattr(forward_meta, "swa_rotary_embs", None)) is not None:
-                return table
-            if self._layers.has_window_rope:
-                raise UnsupportedOptionError(
-                    f"{CALL}: model_config.swa_rope_theta needs forward_meta.swa_rotary_embs, which this "
-                    "version of FastDeploy does not make; use a later one"
-                )
-        return getattr(forward_meta, "rotary_embs", None)
+    def _scales(
+        self, get: attributes.Reader, model: LayerSettings, kv_heads: int, v_dim: int
+    ) -> list[Tensor]:
+        scales = [get(name, None) for name in _SCALES]
+        if self._layers.ranks == 1:
+            return scales
+        dims = (self.head_dim, v_dim) * 3
+        return [self._layers.own_scales(x, model, kv_heads, dim) for x, dim in zip(scales, dims, strict=True)]
+
+    def _window_rope(self, forward_meta: Any) -> Tensor:
+        """The table of layers with a window, if they have their own."""
+        table = getattr(forward_meta, "swa_rotary_embs", None)
+        if table is None and self._layers.has_window_rope:
+            raise UnsupportedOptionError(
+                f"{CALL}: model_config.swa_rope_theta needs forward_meta.swa_rotary_embs, which this "
+                "version of FastDeploy does not make; use a later one"
+            )
+        return table
 
     def _format(self, quant_type: str | None) -> str:
         """Of a format as the config names it, if this backend can serve it."""

@@ -44,12 +44,7 @@ def init_flash_attn_version(fa_version: int | None = None) -> int | None:
     if fa_version is not None:
         _require("init_flash_attn_version", "fa_version", fa_version, arch, paddle)
     _forced = fa_version
-    return _default_version(arch, paddle)
-
-
-def default_version(like: Tensor, head_dim: int) -> int | None:
-    """What flash_attn_func() would use for such heads on this device. None stands for the CPU kernel."""
-    return _default_version(_arch(like), frameworks.is_paddle(like), head_dim)
+    return default_version(arch, paddle)
 
 
 @between_graphs
@@ -102,7 +97,7 @@ def attend_contiguous(
     keys = k.shape[0]
     arch, paddle = _arch(q), frameworks.is_paddle(q)
     sizes = max(q.shape[2], v.shape[2]), 4 if tuple(getattr(attn_mask_q, "shape", ()))[-1:] == (4,) else 2
-    chosen = _default_version(arch, paddle, *sizes) if version is None else version
+    chosen = default_version(arch, paddle, *sizes) if version is None else version
     if chosen is not None and (arch or chosen not in _FAMILIES):
         _require(_CALL, "version", chosen, arch, paddle, *sizes)
     invariant = settings.switch("FD_DETERMINISTIC_MODE")
@@ -151,11 +146,15 @@ def _arch(like: Tensor) -> int:
     return frameworks.gpu_arch(like, device.number) if device.kind == "cuda" else 0
 
 
-def _default_version(arch: int, paddle: bool, *sizes: int) -> int | None:
-    """`sizes` are the last arguments of flash_mask.why_unavailable()."""
+def default_version(arch: int, paddle: bool, *sizes: int) -> int | None:
+    """What flash_attn_func() would use, or None for the CPU kernel.
+
+    `sizes` are the last arguments of flash_mask.why_unavailable().
+    """
     if not arch:
         return None
-    named = [version for version, family in _FAMILIES.items() if family in settings.forced_kernels()]
+    kernels = settings.forced_kernels()
+    named = [version for version, family in _FAMILIES.items() if family in kernels]
     if _forced or named:
         return _forced or named[0]
     return 3 if arch == 90 else 2 if flash_mask.why_unavailable(arch, paddle, *sizes) else 4

@@ -18,7 +18,7 @@ from fd_attention.integrations.fastdeploy import attributes, config
 from fd_attention.integrations.fastdeploy.base import Backend
 from fd_attention.integrations.fastdeploy.host_tensors import host_view, max_lengths
 from fd_attention.integrations.fastdeploy.latent_step import LatentStep
-from fd_attention.integrations.fastdeploy.step import CALLER, describes, kernels_name
+from fd_attention.integrations.fastdeploy.step import CALLER, describes, kernels_name, sources_of
 from fd_attention.operators.mla.signature import (
     LATENT_DIM,
     MAX_MLA_HEADS,
@@ -143,7 +143,7 @@ class LatentBackend(Backend):
 
     def _step(self, forward_meta: Any, call: tuple[int, bool]) -> LatentStep:
         step = getattr(forward_meta, "fd_attention_metadata", None)
-        if not (isinstance(step, LatentStep) and describes(step.every, forward_meta)):
+        if not (isinstance(step, LatentStep) and describes(sources_of(step.every), forward_meta)):
             step = self._start_step(forward_meta)
         elif step.order.begins_step(call):
             absorbs_prompts, step = step.absorbs_prompts, self._start_step(forward_meta)

@@ -1,10 +1,11 @@
 """FastDeploy's description of an attention layer as the core's operands and options.
 
-The backend and the ops both come through translate(), so each convention is read in one place.
+The backend and the ops both come through options_of() and tensors_of(), so each convention has one place.
 """
 
 import functools
 import numbers
+from collections.abc import Sequence
 from typing import Any
 
 from fd_attention.core.batch import Batch
@@ -49,7 +50,6 @@ def translate(
     key_cache: Tensor,
     value_cache: Tensor,
     sizes: tuple[int, int, int],
-    page_size: int | None = None,
     rotary_embs: Tensor = None,
     use_neox_rotary_style: bool = False,
     rope_3d: bool = False,
@@ -58,8 +58,6 @@ def translate(
     causal: bool = True,
     sliding_window: int | None = 0,
     invariant: bool = False,
-    alibi_slopes: Tensor = None,
-    logits_soft_cap: float | None = None,
     q_norm_weight: Tensor = None,
     k_norm_weight: Tensor = None,
     rms_norm_eps: float = 1e-6,
@@ -78,42 +76,64 @@ def translate(
     linear_shift: Tensor = None,
     linear_smooth: Tensor = None,
     sink_size: int = 0,
-    v_head_dim: int | None = None,
-    norm_first: bool = False,
 ) -> tuple[Caller, Operands, Options]:
-    """The arguments of the operators, from ones named as in append_attention.
+    """The arguments of the operators, from an op's, named as in append_attention.
 
-    `sizes` are the query heads, the KV heads and head_dim. As in FastDeploy, an unquantised cache leaves the
-    scales unused, block_wise_fp8 has its scale caches in the two quant scales, and only an int8 output is
-    shifted and smoothed.
+    `sizes` are the query heads, the KV heads and head_dim.
     """
-    options = _options(
-        caller, sizes, page_size, cache_quant_type, compute_type, causal, sliding_window, sink_size,
-        logits_soft_cap, invariant, rope_3d, use_neox_rotary_style, rms_norm_eps,
-        out_linear_in_scale, quant_max_bound, quant_min_bound, v_head_dim, norm_first,
+    options = options_of(
+        caller, sizes, None, cache_quant_type, compute_type, causal, sliding_window, sink_size, None,
+        invariant, rope_3d, use_neox_rotary_style, rms_norm_eps,
+        (out_linear_in_scale, quant_max_bound, quant_min_bound), None, False,
     )  # fmt: skip
+    scales = k_quant_scale, v_quant_scale, k_dequant_scale, v_dequant_scale, cache_k_zp, cache_v_zp
+    caller, tensors = tensors_of(
+        caller, options, qkv, key_cache, value_cache, scales, qkv_scale, qkv_bias, rotary_embs,
+        q_norm_weight, k_norm_weight, sinks, None, linear_shift, linear_smooth,
+    )  # fmt: skip
+    return caller, Operands._make(tensors), options
+
+
+def tensors_of(
+    caller: Caller,
+    options: Options,
+    qkv: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    scales: Sequence[Tensor],
+    qkv_scale: Tensor,
+    bias: Tensor,
+    rope: Tensor,
+    q_norm: Tensor,
+    k_norm: Tensor,
+    sinks: Tensor,
+    slopes: Tensor,
+    shift: Tensor,
+    smooth: Tensor,
+) -> tuple[Caller, tuple[Tensor, ...]]:
+    """The fields of Operands, and the caller that names them. `scales` are the six of translate().
+
+    As in FastDeploy, an unquantised cache leaves the scales unused, block_wise_fp8 has its scale caches in
+    the two quant scales, and only an int8 output is shifted and smoothed.
+    """
     format, output = options.cache_format, options.output
     if format == "plain":
-        k_quant_scale = v_quant_scale = k_dequant_scale = v_dequant_scale = cache_k_zp = cache_v_zp = None
+        k_write = v_write = k_scale = v_scale = k_zero = v_zero = None
     elif format == "fp8_by_token":
-        caller, k_dequant_scale, v_dequant_scale = _by_token_caller(caller), k_quant_scale, v_quant_scale
-        k_quant_scale = v_quant_scale = None
+        k_scale, v_scale, _, _, k_zero, v_zero = scales
+        caller, k_write, v_write = _by_token_caller(caller), None, None
     else:  # the core would take 1 for an fp8 cache's missing scale
-        scales = (k_quant_scale, v_quant_scale, k_dequant_scale, v_dequant_scale)
-        for field, scale in zip(("k_write", "v_write", "k_scale", "v_scale"), scales, strict=True):
+        k_write, v_write, k_scale, v_scale, k_zero, v_zero = scales
+        for field, scale in zip(("k_write", "v_write", "k_scale", "v_scale"), scales, strict=False):
             if scale is None:
-                raise TypeError(
-                    f"{caller.call}: {cache_quant_type} needs {caller.name_of(field)}, which is None"
-                )
+                quant_type = next(name for name, known in LAYER_FORMATS.items() if known == format)
+                raise TypeError(f"{caller.call}: {quant_type} needs {caller.name_of(field)}, which is None")
     if output is None or output[0] == FP8:
-        linear_shift = linear_smooth = None
-    operands = Operands._make((
-        qkv, None, None, key_cache, value_cache,
-        k_dequant_scale, v_dequant_scale, k_quant_scale, v_quant_scale, cache_k_zp, cache_v_zp,
-        qkv_scale, qkv_bias, rotary_embs, q_norm_weight, k_norm_weight,
-        sinks, alibi_slopes, None, linear_shift, linear_smooth,
-    ))  # fmt: skip
-    return caller, operands, options
+        shift = smooth = None
+    return caller, (
+        qkv, None, None, key_cache, value_cache, k_scale, v_scale, k_write, v_write, k_zero, v_zero,
+        qkv_scale, bias, rope, q_norm, k_norm, sinks, slopes, None, shift, smooth,
+    )  # fmt: skip
 
 
 @functools.lru_cache(maxsize=256)
@@ -172,7 +192,7 @@ def _by_token_caller(caller: Caller) -> Caller:
 
 
 @functools.lru_cache(maxsize=256)
-def _options(
+def options_of(
     caller: Caller,
     sizes: tuple[int, int, int],
     page_size: int | None,
@@ -186,12 +206,11 @@ def _options(
     rope_3d: bool,
     neox: bool,
     eps: float,
-    out_scale: float | None,
-    highest: float | None,
-    lowest: float | None,
+    out_range: tuple[Any, Any, Any] | None,
     v_dim: int | None,
     norm_first: bool,
 ) -> Options:
+    """`out_range` is out_linear_in_scale, quant_max_bound and quant_min_bound."""
     if compute_type not in COMPUTE_DTYPES:
         raise ValueError(
             f"{caller.call}: compute_type is {compute_type!r}, but must be one of {', '.join(COMPUTE_DTYPES)}"
@@ -213,7 +232,7 @@ def _options(
         norm_first=norm_first,
         q_eps=eps,
         k_eps=eps,
-        output=_output(caller, out_scale, highest, lowest),
+        output=out_range and _output(caller, *out_range),
         v_dim=v_dim,
     )
 

@@ -42,9 +42,9 @@ _TILE_FIELDS = (
 _BLOCK_SHAPES_Q = (64, 16)  # the encoder's and the decoder's, as FastDeploy's runner has them
 
 
-def prefers_staged(like: Tensor, head_dim: int) -> bool:
+def prefers_staged(batch: Batch, head_dim: int) -> bool:
     """Whether this route would reach FlashAttention 4."""
-    return default_version(like, head_dim) == 4
+    return default_version(batch._kernels.arch, frameworks.is_paddle(batch._any), head_dim) == 4
 
 
 class _Prefill(NamedTuple):
@@ -121,7 +121,7 @@ class StagedStep:
         # Not the ForwardMeta's, whose tail may be stale.
         cu_seqlens_q = frameworks.from_numpy(qkv, self._host_lengths[0].astype(np.int32))
         mask = None
-        if self._offsets is not None or (options.causal and prefers_staged(qkv, dim)):
+        if self._offsets is not None or (options.causal and prefers_staged(self._batch, dim)):
             mask = get_attn_mask_q(cu_seqlens_q, cu_seqlens_k, self._offsets, keys.item())
         whole, lengths = self._batch, self._batch._lengths
         gathered = lengths._replace(select=Select.PREFILL, key_starts=cu_seqlens_k, key_rows=keys.item())

@@ -9,6 +9,7 @@ from fd_attention.core.steps import Faults
 from fd_attention.integrations.fastdeploy.host_tensors import host_view, max_lengths, read
 from fd_attention.integrations.fastdeploy.layer import NAMES
 from fd_attention.integrations.fastdeploy.signals.outbox import note_plan
+from fd_attention.runtime.frameworks import Tensor
 
 CALL = "FlashAttentionBackend"
 CALLER = Caller(
@@ -48,14 +49,19 @@ def batch_of(
     return slot_batch(caller, lengths, metadata, faults, getattr(forward_meta, "fd_attention_guard", None))
 
 
-def describes(batch: Batch, forward_meta: Any) -> bool:
+def sources_of(batch: Batch) -> tuple[Tensor, ...]:
+    """The tensors of a ForwardMeta that may be replaced within a step, as this batch has them."""
+    return batch._lengths.new, batch._metadata.table, batch._metadata.offsets, batch._metadata.tree
+
+
+def describes(sources: tuple[Tensor, ...], forward_meta: Any) -> bool:
     """False once a model has given later layers other masks or pages, or a micro-batch other lengths."""
-    metadata = batch._metadata
+    new, table, offsets, tree = sources
     return (
-        getattr(forward_meta, "seq_lens_this_time", None) is batch._lengths.new
-        and getattr(forward_meta, "block_tables", None) is metadata.table
-        and getattr(forward_meta, "attn_mask_offsets", None) is metadata.offsets
-        and getattr(forward_meta, "attn_mask", None) is metadata.tree
+        getattr(forward_meta, "seq_lens_this_time", None) is new
+        and getattr(forward_meta, "block_tables", None) is table
+        and getattr(forward_meta, "attn_mask_offsets", None) is offsets
+        and getattr(forward_meta, "attn_mask", None) is tree
     )
 
 

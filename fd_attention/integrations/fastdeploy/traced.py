@@ -13,6 +13,7 @@ from fd_attention.core.checks import refuse_options
 from fd_attention.integrations.fastdeploy import attributes, step
 from fd_attention.integrations.fastdeploy.layer import with_full_heads
 from fd_attention.integrations.static import tracer
+from fd_attention.operators.attention.operands import Operands
 from fd_attention.operators.attention.operators import write_and_attend
 from fd_attention.runtime.frameworks import Tensor
 
@@ -34,10 +35,10 @@ def _backend_layer(backend: Any, qkv: Tensor, layer: dict[str, Any], meta: dict[
     backend._signals.enter_static_graph()
     forward_meta = SimpleNamespace(**{name: tracer.latest(value) for name, value in meta.items()})
     get = {name: tracer.latest(value) for name, value in layer.items() if value is not None}.get
-    caller, operands, options = backend._translate(qkv, layer["layer_id"], get, forward_meta)
+    caller, tensors, options = backend._translate(qkv, layer["layer_id"], get, forward_meta)
     batch, columns = step.batch_of(forward_meta, None), backend._full_columns(options)
     first, *rest = (
-        tracer.call(write_and_attend, caller, batch, operands, each)[0]
+        tracer.call(write_and_attend, caller, batch, Operands._make(tensors), each)[0]
         for each in with_full_heads(options, columns)
     )
     return paddle.concat([first[:, :columns], rest[0][:, columns:]], 1) if rest else first

@@ -1,6 +1,5 @@
 """The operators of attention: the write, attention, the two fused, and the write with a gather."""
 
-import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -11,8 +10,9 @@ from fd_attention.core.operator import Call, Operator, Result, Shaped, Signature
 from fd_attention.core.plan import Plan
 from fd_attention.operators.attention.operands import Operands, Options
 from fd_attention.operators.attention.signature import check_call, fused_width
-from fd_attention.runtime import abi, frameworks, gradients, tracing
+from fd_attention.runtime import abi, frameworks, gradients
 from fd_attention.runtime.frameworks import Tensor
+from fd_attention.runtime.tracing import copies
 
 
 @abi.arguments("AttentionWork")
@@ -63,8 +63,7 @@ _STORED = (
 )  # fmt: skip
 
 
-def _run(plan: Plan, signature: Signature, operands: Operands, writes: bool, **results: Tensor) -> None:
-    work = _Work(plan.settled, writes, **results)
+def _run(plan: Plan, signature: Signature, operands: Operands, work: _Work) -> None:
     plan.binding.attention(*plan.opening, *work, signature.launch.numbers, *operands)
     plan.settled = True
 
@@ -91,7 +90,7 @@ class Write(_Attention):
     name, stored = "write", _STORED
 
     def launch(self, plan: Plan, signature: Signature, operands: Any, results: list[Tensor]) -> None:
-        _run(plan, signature, operands, True)
+        _run(plan, signature, operands, _Work(plan.settled, True))
 
 
 class Attend(_Attention):
@@ -108,15 +107,8 @@ class Attend(_Attention):
     def launch(self, plan: Plan, signature: Signature, operands: Any, results: list[Tensor]) -> None:
         (out, lse), q = results, operands.q
         copies_q = signature.launch.rereads_q and out.data_ptr() == q.data_ptr()
-        _run(
-            plan,
-            signature,
-            operands,
-            copies_q,
-            out=out,
-            lse=lse,
-            spare=_spare_q(signature, q) if copies_q else None,
-        )
+        spare = _spare_q(signature, q) if copies_q else None
+        _run(plan, signature, operands, _Work(plan.settled, copies_q, lse, None, spare, out))
 
 
 class WriteAndAttend(_Attention):
@@ -136,33 +128,41 @@ class WriteAndAttend(_Attention):
             shape = (layout.tokens, layout.q_heads * layout.v_dim)
             quantised, out = out, frameworks.empty(operands.q, shape, layout.dtype)
         spare = _spare_q(signature, operands.q) if _needs_spare(signature) else None
-        _run(plan, signature, operands, True, out=out, lse=lse, quantised=quantised, spare=spare)
+        _run(plan, signature, operands, _Work(plan.settled, True, lse, quantised, spare, out))
 
     def __call__(
         self, caller: Caller, batch: Batch, operands: Any, options: Any, out: Tensor = None, lse: bool = False
     ) -> list[Tensor]:
-        # A step's layers mostly differ in addresses alone. Leaving that test to the native call saves a fifth
-        # of the host's time.
-        if out is None and not lse and (earlier := batch._repeats.get(options)):
-            kind, allocate, repeat, numbers = earlier
-            if (
-                type(operands.q) is kind
-                and not tracing.copies
-                and repeat(result := allocate(), numbers, *operands)
-            ):
-                if gradients.are_due(operands.key_cache, operands):
-                    self._refuse_gradient(caller, batch, operands, options, [result])
-                return [result, None]
+        if out is None and not lse:
+            return [self.output(caller, batch, operands, options), None]
         return super().__call__(caller, batch, operands, options, out, lse)
+
+    def output(self, caller: Caller, batch: Batch, tensors: tuple[Tensor, ...], options: Any) -> Tensor:
+        """A call with no `out` or `lse`, on the fields of Operands.
+
+        A step's layers mostly differ in addresses alone. Then the native call repeats an earlier layer's.
+        """
+        if earlier := batch._repeats.get(options):
+            kind, allocate, repeat, table, positions, pick_given = earlier
+            if (
+                type(q := tensors[0]) is kind
+                and not copies
+                and repeat(*tensors + (result := allocate(), table, positions))  # noqa: RUF005
+            ):
+                if gradients.are_due(q, pick_given(tensors)):
+                    self._refuse_gradient(caller, batch, Operands._make(tensors), options, [result])
+                return result
+        return super().__call__(caller, batch, Operands._make(tensors), options)[0]
 
     def _launched(self, batch: Batch, plan: Plan, call: Call, operands: Any, options: Any) -> None:
         signature, (result,) = call.signature, call.results
         if batch._keeps_plans and not (signature.launch.quantises or _needs_spare(signature)):
-            sameness = call.records, batch._kernels.capture_id, batch._plans[0]
-            *work, _out = _Work(True, True)
-            repeat = functools.partial(plan.binding.attention_again, *sameness, *plan.opening, *work)
+            repeat = plan.binding.attention_again(
+                plan.buffer, *plan.header, signature.launch.numbers, batch._kernels.capture_id, call.records
+            )
             allocate = frameworks.allocator(operands.q, result.shape, result.dtype)
-            batch._repeats[options] = type(operands.q), allocate, repeat, signature.launch.numbers
+            read = plan.metadata.table, plan.metadata.positions  # a plain mask reads no other metadata
+            batch._repeats[options] = type(operands.q), allocate, repeat, *read, signature.launch.pick_given
 
 
 def _needs_spare(signature: Signature) -> bool:

@@ -1,5 +1,7 @@
 """Checks a whole call of attention, and keeps what the native call needs."""
 
+import operator
+from collections.abc import Callable
 from typing import Annotated, NamedTuple
 
 from fd_attention.core.batch_kind import BatchKind
@@ -9,9 +11,10 @@ from fd_attention.core.operator import Signature
 from fd_attention.operators.attention.formats import LAYOUT_HINT, Cache, check_contiguous, check_paged
 from fd_attention.operators.attention.kernels import Variant
 from fd_attention.operators.attention.masks import check_masks
-from fd_attention.operators.attention.operands import Options
+from fd_attention.operators.attention.operands import Operands, Options
 from fd_attention.runtime import abi
 from fd_attention.runtime.abi import Address
+from fd_attention.runtime.frameworks import Tensor
 from fd_attention.runtime.kernels import Kernels
 
 _COMMON_ENTRIES = ("write", "gather", "quantise", "recompute")
@@ -46,6 +49,7 @@ class Launch(NamedTuple):
     rope_tables: int  # the most sequences that the RoPE table serves
     rereads_q: bool  # after attention has written `out`: see custom_ops/rules/recompute.h
     quantises: bool
+    pick_given: Callable[[Operands], tuple[Tensor, ...]]  # the operands that are not None
 
 
 class _Inputs(NamedTuple):
@@ -99,7 +103,10 @@ def check_call(arguments: Arguments, batch: BatchKind, options: Options, work: s
         min(positions, options.max_kv_len or INT32_MAX), attends, work == "attend" and sees_ahead,
         options.invariant, tiling,
     )  # fmt: skip
-    return Signature(layout, Launch(abi.pack(numbers), rope_tables, not is_plain, bool(options.output)))
+    given = operator.itemgetter(*(index for index, name in enumerate(Operands._fields) if name in arguments))
+    return Signature(
+        layout, Launch(abi.pack(numbers), rope_tables, not is_plain, bool(options.output), given)
+    )
 
 
 def tiling_of(kernels: Kernels, variant: Variant) -> Address:

@@ -24,6 +24,7 @@ from steps import MIXED, Step
 
 import fd_attention as fda
 from fd_attention.integrations.fastdeploy import staged
+from fd_attention.operators.attention.operators import write_and_attend
 
 EMPTY = (0, 0)
 ForwardMode = enum.IntEnum("ForwardMode", "EXTEND DECODE MIXED NATIVE")
@@ -278,7 +279,7 @@ def test_the_route_is_chosen_at_construction(
 def test_with_flash_mask_the_layers_that_allow_it_are_staged(
     cpu, monkeypatch, staged_layers, options, windows
 ):
-    monkeypatch.setattr(staged, "prefers_staged", lambda like, head_dim: True)
+    monkeypatch.setattr(staged, "prefers_staged", lambda batch, head_dim: True)
     runner = Runner(cpu, MIXED, [{"sliding_window": 30}, {}, {"sliding_window": 50}], **options)
     runner.meta.max_len_tensor_cpu = cpu.tensor(np.zeros(9, np.int32))
     runner.check()
@@ -336,3 +337,21 @@ def test_host_caches_are_allocated_and_freed():
     assert buffers == {}
     with pytest.raises(ValueError, match="not a live one"):
         backend.free_host_kv_cache(again)
+
+
+def test_later_layers_repeat_a_call_only_while_their_attributes_allow(device, monkeypatch):
+    """A GPU's batch keeps its plans, and so repeats calls. Here the CPU's does too."""
+    bias, sinks = np.linspace(-1, 1, 12 * 128).astype(BF16), np.linspace(0, 3, 8).astype(BF16)
+    kinds = [
+        {},
+        {"qkv_bias": bias},
+        {},
+        {"sinks": sinks},
+        {"sliding_window": 30},
+        {"use_neox_rotary_style": True},
+    ]
+    launches, launch = [], write_and_attend.launch
+    monkeypatch.setattr(write_and_attend, "launch", lambda *args: (launches.append(1), launch(*args)))
+    monkeypatch.setattr(fda.Batch, "_keeps_plans", property(lambda _: True, lambda *_: None), raising=False)
+    Runner(device, MIXED, [kind for kind in kinds for _ in range(2)], route="fused").check()
+    assert len(launches) == len(kinds)

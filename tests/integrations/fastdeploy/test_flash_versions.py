@@ -11,6 +11,7 @@ from packed import Packed
 from runner import Runner
 from steps import MIXED
 
+import fd_attention as fda
 from fd_attention.commands import trials
 from fd_attention.commands.target import Target
 from fd_attention.integrations.fastdeploy import flash, flash_mask, staged
@@ -27,6 +28,7 @@ def pretend(monkeypatch):
 
     def on(arch):
         monkeypatch.setattr(flash, "_arch", lambda like: arch)
+        monkeypatch.setattr(staged, "default_version", lambda _, *rest: flash.default_version(arch, *rest))
         monkeypatch.setattr(frameworks, "current_gpu_arch", lambda: arch)
 
     monkeypatch.setattr(flash, "_forced", None)
@@ -87,7 +89,8 @@ def test_the_default_without_the_package(pretend, monkeypatch, arch, version):
 def test_the_default_with_the_package_which_only_10_x_imports(cpu, package, pretend, arch, version):
     pretend(arch)
     assert init_flash_attn_version() == version
-    assert staged.prefers_staged(cpu.tensor(np.zeros(1, BF16)), 128) == (version == 4)
+    batch = fda.Batch(*(cpu.tensor(np.int32(x)) for x in ([0, 1], [1], [[0]])))
+    assert staged.prefers_staged(batch, 128) == (version == 4)
     assert ("flash_mask" in sys.modules) == (version == 4)
     assert package.scopes == [{"flash_mask", "cutlass"}] * (version == 4)
 
@@ -97,7 +100,7 @@ def test_a_forced_version_holds_until_the_next_choice_and_fda_kernels_sets_the_d
     assert init_flash_attn_version(2) == 2
     with pytest.raises(ValueError, match="version 4 is not available"):
         init_flash_attn_version(4)
-    assert flash._default_version(90, paddle=True) == 2
+    assert flash.default_version(90, paddle=True) == 2
     assert init_flash_attn_version() == 3
     monkeypatch.setenv("FDA_KERNELS", "sm80,avx2")
     assert init_flash_attn_version() == 2

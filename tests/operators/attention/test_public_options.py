@@ -1,5 +1,7 @@
 """write_and_attend(), and each public mask and integer format. test_properties.py draws them together."""
 
+import ctypes
+
 import numpy as np
 import pytest
 from assertions import assert_output, assert_same_bits
@@ -215,6 +217,39 @@ def test_a_step_s_later_layers_repeat_the_first_one_s_call_unless_more_than_addr
         fda.write_and_attend(
             t.q, device.tensor(case.k.astype(np.float16)), t.v, t.key_cache, t.value_cache, batch
         )
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """Has an entry for each fused call that is no repeat."""
+    made, launch = [], operators.write_and_attend.launch
+    monkeypatch.setattr(operators.write_and_attend, "launch", lambda *args: (made.append(1), launch(*args)))
+    return made
+
+
+def test_a_repeat_reads_the_batch_s_positions(device, launches):
+    case = FusedCase(MIXED, (128, True), axes=[i % 3 for i in range(64)])
+    t = case.upload(device)
+    batch = batch_of(t)
+    batch._keeps_plans = True
+    for _ in range(2):
+        t = case.upload(device)
+        out = device.numpy(case.fused(t, batch))
+        assert_same_bits(out, device.numpy(case.launch(case.upload(device))[0]))
+    assert len(launches) == 3  # the two to compare with, and the first
+
+
+def test_no_call_is_repeated_in_another_capture(cpu, monkeypatch, launches):
+    """The CPU stands in for a GPU, with a function of the test's to name the capture."""
+    t, capture = Case(MIXED).upload(cpu), ctypes.c_uint64()
+    kind = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.POINTER(ctypes.c_uint64))
+    capture_id = kind(lambda stream, found: found.__setitem__(0, capture.value))
+    batch = fda.Batch.fixed(t.cu_seqlens_q, t.kv_lens, t.block_tables)
+    batch._keeps_plans = True
+    monkeypatch.setattr(batch._kernels, "capture_id", ctypes.cast(capture_id, ctypes.c_void_p).value)
+    for capture.value, calls in ((0, 1), (0, 1), (7, 2), (7, 2), (8, 3), (0, 4)):
+        fda.write_and_attend(t.q, t.k, t.v, t.key_cache, t.value_cache, batch)
+        assert len(launches) == calls
 
 
 @pytest.mark.parametrize("options", [MASKS["sink tokens"], MASKS["windows within a group"], MASKS["chunk"]])

@@ -45,11 +45,24 @@ def read(
 
 
 def of_forward_meta(caches: Sequence[Tensor], layer_num: int) -> Sequence[Tensor]:
-    """A layer's share of Step.forward_meta()'s list, in which scales by token follow their caches."""
-    each = 4 if len(caches) > 2 and len(getattr(caches[2], "shape", ())) == 3 else 2
-    if len(caches) < each * (layer_num + 1):
-        raise ValueError(f"{_CALL}: layer_num is {layer_num}, but there are {len(caches)} caches")
-    return caches[each * layer_num : each * (layer_num + 1)]
+    """A layer's share of Step.forward_meta()'s list, in which scales by token follow their caches.
+
+    Another pool's layers are None, so the first layer that is there tells how many tensors each has.
+    """
+    first = next(index for index, cache in enumerate(caches) if cache is not None)
+    each = 4 if first + 2 < len(caches) and len(getattr(caches[first + 2], "shape", ())) == 3 else 2
+    own = caches[each * layer_num : each * (layer_num + 1)]
+    if len(own) < each:
+        raise ValueError(
+            f"{_CALL}: the caches of layer {layer_num} are needed, but the step's list has {len(caches)} "
+            f"tensors, {each} for each layer"
+        )
+    if any(tensor is None for tensor in own):
+        raise ValueError(
+            f"{_CALL}: the step's list has None among the {each} tensors of layer {layer_num}. "
+            "In a PoolGroup, give a layer the forward_meta() of its own pool"
+        )
+    return own
 
 
 def _fields(kv_cache: Any) -> Sequence[Any]:

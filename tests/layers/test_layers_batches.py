@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from assertions import assert_same_bits
 from cases import LayerCase, assert_no_fault, make_layer
-from devices import BF16
+from devices import BF16, FP8
 from masks import offsets_of, random_forests, tree_of
 from steps import MIXED, Step
 
@@ -85,3 +85,32 @@ def test_both_of_a_step_s_forms(device, form):
         layer(None, q, k, v, [x[:5] for x in caches[2:]], batch if form == "batch" else meta)
     with pytest.raises(ValueError, match="a layer refused this step"):
         step.commit()
+
+
+def _two_pools(device, by_token, own):
+    """A step of a group, and the caches of four layers with None for all but `own`."""
+    pools = fda.PagePool(6, 16), fda.PagePool(5, 16, window=20)
+    fda.PoolGroup(*pools).reserve(sequence := fda.PagedSequence(range(30)))
+    kinds = [((6, 2, 16, 128), FP8)] * 2 + [((6, 2, 16), np.float32)] * 2 * by_token
+    layers = [[device.tensor(np.zeros(*kind)) if i in own else None for kind in kinds] for i in range(4)]
+    step = fda.Step([sequence])
+    return step.forward_meta([x for layer in layers for x in layer], pool=pools[0]), layers
+
+
+@pytest.mark.parametrize("by_token", [False, True])
+@pytest.mark.parametrize("own", [(0, 2), (1, 3), (2, 3), (3,)], ids=str)
+def test_a_layer_finds_its_caches_among_another_pool_s(device, by_token, own):
+    rng = np.random.default_rng(0)
+    (meta, layers), (same, others) = (_two_pools(device, by_token, own) for _ in range(2))
+    for i in range(5):
+        q, k, v = (device.tensor(rng.standard_normal((30, heads, 128)).astype(BF16)) for heads in (8, 2, 2))
+        layer = make_layer(device, 8, 128, 0.1, 2, kv_cache_dtype="fp8", layer_num=i)
+        if i in own:
+            out, want = layer(None, q, k, v, attn_metadata=meta), layer(None, q, k, v, others[i], same)
+            assert_same_bits(device.numpy(out), device.numpy(want))
+        else:
+            with pytest.raises(ValueError, match=f"layer {i}"):
+                layer(None, q, k, v, attn_metadata=meta)
+    for i in own:
+        for cache, other in zip(layers[i], others[i], strict=True):
+            assert_same_bits(device.numpy(cache), device.numpy(other))

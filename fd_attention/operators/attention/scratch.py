@@ -29,13 +29,20 @@ def scratch_bytes(
     invariant: bool = False,
     block_sparse: BlockSparse | None = None,
 ) -> int:
-    """The most that a step takes for one kind of layer, whatever its lengths.
+    """The most that a step takes for one kind of layer besides its results, whatever its lengths.
 
-    That is a buffer from the framework's allocator and, on the CPU, what the kernels take during a call, with
-    the present number of threads.
+    From the framework's allocator that is the plans of attention and of write_cache(), and the worst case of
+    what a call takes until it returns:
 
-    Layers are of one kind if they have the same shapes, window and pattern. This also compiles the kernels
-    that such a layer needs with an unquantised cache.
+    - a copy of q, if V is narrower than K or the mask is more than a causal one with a window or a chunk;
+    - the result before it is quantised, if FastDeploy's layer has an out_scale;
+    - scales and zero points for each channel, if an integer cache is given fewer.
+
+    On the CPU it adds what the kernels take during a call, with the present number of threads. It leaves out
+    the keys that FastDeploy's staged route gathers.
+
+    Layers are of one kind if they make the same calls, with the same shapes and masks. This also compiles the
+    kernels that such a layer needs with an unquantised cache.
 
     Args:
         like: any tensor of the model's dtype, on the device.
@@ -44,7 +51,8 @@ def scratch_bytes(
         invariant, block_sparse: as in paged_attention().
     """
     arguments = describe(_CALL, like=like)
-    dtype = arguments.expect_dtype("like", *model_dtypes(arguments.device)).dtype
+    spec = arguments.expect_dtype("like", *model_dtypes(arguments.device))
+    dtype = spec.dtype
     heads = whole_number(_CALL, "heads", heads, 1, MAX_HEADS)
     kv_heads = whole_number(_CALL, "kv_heads", kv_heads, 1, heads)
     tokens = whole_number(_CALL, "tokens", tokens, 0, MAX_ROWS // heads)
@@ -61,7 +69,10 @@ def scratch_bytes(
         dtype, "plain", tokens, heads, kv_heads, head_dim, v_dim, PAGE_STEP, 1, blocks=blocks,
         invariant=variant.invariant, tiling=tiling_of(kernels, variant),
     )  # fmt: skip
-    size = Plan(kernels, arguments.device, layout, sequences).num_bytes
+    write = Layout(dtype, "plain", tokens, kv_heads, kv_heads, head_dim, v_dim, PAGE_STEP, 1, attends=False)
+    size = sum(Plan(kernels, arguments.device, each, sequences).num_bytes for each in (layout, write))
+    size += tokens * heads * (head_dim + v_dim) * spec.item_bytes  # q's copy and the unquantised result
+    size += 2 * kv_heads * (head_dim + v_dim) * 4  # scales and zero points, in float32
     if not kernels.arch:
         attend_bytes = _AttendBytes(kernels.entry("attend_bytes"))
         size += attend_bytes(settings.cpu_threads(), tokens, sequences, heads, kv_heads, bool(invariant))

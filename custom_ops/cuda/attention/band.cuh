@@ -76,7 +76,6 @@ FDA_DEVICE void attend_rows(const Params& p, const Item& item, int first_row, Qu
   for (int i = 0; i < 16;
        ++i)  // This adds 0. Without it ptxas gathers four registers again for each product.
     a[i / 4][i % 4] = reinterpret_cast<const uint32_t*>(q.chunks[i % 2])[i / 2] + (uint32_t(item.rows) >> 8);
-  q.load(p, item, first_row + kWarps * kWarpRows);
 
   const Range seen[2] = {plain_keys_of(p, item, first_row + lane / 4),
                          plain_keys_of(p, item, first_row + lane / 4 + 8)};
@@ -130,6 +129,7 @@ FDA_DEVICE void attend_rows(const Params& p, const Item& item, int first_row, Qu
       }
     }
   }
+  q.load(p, item, first_row + kWarps * kWarpRows);
   sum_over_columns(softmax.rows);
   store_rows<64>(p, item, first_row, out, softmax.rows, shared_address(shared.staging[warp]));
 }

@@ -1,6 +1,6 @@
 // Runs a step's tasks on the kernels, merges split tiles and stores the results.
-// q and out may be the same memory:
-// a row belongs to one tile, and is stored once all the tile's tasks have read it.
+// q and out may be the same memory: a row is stored once all its tile's tasks have read it, or after all
+// tasks if it shares a prefix and so lies in several tiles.
 #include <atomic>
 #include <memory>
 #include <new>
@@ -19,11 +19,18 @@ constexpr int kSpareBytesPerThread = 128 << 10;
 
 using Partial = PartialRow<kMaxDim>;
 
+Pieces pieces_of(const AttendArgs& args) {
+  Pieces pieces(args.shape, args.plan);
+  if (pieces.may_share()) pieces.share(args.mask, Costs(args, tile_rows(args)));
+  return pieces;
+}
+
 class Attention {
  public:
   explicit Attention(const AttendArgs& args)
       : args_(args),
-        schedule_(args),
+        pieces_(pieces_of(args)),
+        schedule_(args, pieces_),
         partials_(new Partial[schedule_.partial_rows]),
         finished_splits_(schedule_.merges) {}
 
@@ -51,17 +58,17 @@ class Attention {
 #endif
     const int64_t per_thread = kernels + most.folded_rows * sizeof(Partial) + kSpareBytesPerThread;
     return most.own_bytes + most.partial_rows * sizeof(Partial) + kEnoughTasks * sizeof(std::atomic<int>) +
-           args.launch.threads * per_thread;
+           Pieces::most_bytes(args.shape) + args.launch.threads * per_thread;
   }
 
  private:
   // with_decode(tile, use) makes the kernel for a task that decodes(task), and gives it to use(). All
-  // tasks do if no sequence has more than `decode_rows`.
+  // tasks do if nothing is shared and no sequence has more than `decode_rows`.
   template <class PrefillKernel, class Decodes, class WithDecode>
   void run_on(int decode_rows, Decodes decodes, WithDecode with_decode) {
     const bool small = schedule_.cost * (args_.shape.qk_dim + args_.shape.v_dim) < kMinThreadedCost;
     const int threads = small ? 1 : args_.launch.threads;
-    const bool all_decode = schedule_.most_rows <= decode_rows;
+    const bool all_decode = !pieces_.shares() && schedule_.most_rows <= decode_rows;
     const std::unique_ptr<PrefillKernel[]> prefills(all_decode ? nullptr : new PrefillKernel[threads]);
     const std::unique_ptr<Partial[]> totals(new Partial[threads * schedule_.folded_rows]);
     clear_padding();
@@ -80,10 +87,13 @@ class Attention {
       }
       if (task.num_splits > 1 && ++finished_splits_[task.merge] == task.num_splits) merge(task);
     });
+    pieces_.join<kMaxDim>(threads, [&](int token, int head, Partial& total) {
+      store_row(token, head, total.state, total.out);
+    });
   }
 
   template <class Kernel>
-  void run_task(const Task& task, Kernel& kernel, Partial* totals) const {
+  void run_task(const Task& task, Kernel& kernel, Partial* totals) {
     for (Range keys = task.keys; keys.size() > 0; keys = {keys.end, task.keys.end}) {
       if (args_.shape.invariant) keys = first_block<kSegmentKeys>(keys);
       kernel.run(keys,
@@ -93,10 +103,10 @@ class Attention {
 
   // A row's result for `keys`, which are the task's or a segment of them.
   __attribute__((noinline)) void take(const Task& task, Range keys, int row, RowState state, float* out,
-                                      Partial* totals) const {
+                                      Partial* totals) {
     const int dim = args_.shape.v_dim;
     const bool first = keys.begin == task.keys.begin, last = keys.end == task.keys.end;
-    if (task.num_splits == 1 && first && last) return store_row(task.tile, row, state, out);
+    if (task.num_splits == 1 && first && last) return finish_row(task.tile, row, state, out);
     Partial& total = task.num_splits == 1 ? totals[row] : partial(task, task.split, row);
     if (first) {
       total.state = state;
@@ -104,7 +114,7 @@ class Attention {
       return;
     }
     fold(total, state, out, dim);
-    if (last) store_row(task.tile, row, total.state, total.out);
+    if (last) finish_row(task.tile, row, total.state, total.out);
   }
 
   Partial& partial(const Task& task, int split, int row) const {
@@ -112,21 +122,27 @@ class Attention {
   }
 
   // Whichever task finishes last does this, always in the order of the splits.
-  void merge(const Task& task) const {
+  void merge(const Task& task) {
     for (int row = 0; row < task.tile.rows; ++row) {
       Partial& total = partial(task, 0, row);
       for (int i = 1; i < task.num_splits; ++i)
         fold(total, partial(task, i, row).state, partial(task, i, row).out, args_.shape.v_dim);
-      store_row(task.tile, row, total.state, total.out);
+      finish_row(task.tile, row, total.state, total.out);
     }
   }
 
+  // With a row's result for all the tile's keys.
+  void finish_row(const Tile& tile, int row, RowState state, float* out) {
+    if (tile.piece) return pieces_.keep(*tile.piece, tile.index(row), tile.head(row), state, out);
+    store_row(tile.token(row), tile.head(row), state, out);
+  }
+
   // Never inlined, like fold().
-  __attribute__((noinline)) void store_row(const Tile& tile, int row, RowState state, float* out) const {
+  __attribute__((noinline)) void store_row(int token, int head, RowState state, float* out) const {
     const Shape& shape = args_.shape;
-    const int token = tile.token(row), head = tile.head(row), dim = shape.v_dim;
+    const int dim = shape.v_dim;
     if (shape.format != Format::kPlain) {
-      const HeadScales scales(shape.format, args_.value_cache.scales, tile.kv_head, dim);
+      const HeadScales scales(shape.format, args_.value_cache.scales, head / shape.group_size(), dim);
       for (int c = 0; c < dim; ++c) out[c] = (out[c] - scales.zero[c] * state.sum) * scales.factor[c];
     }
     const auto [factor, lse] = finish(state, args_.sinks.data ? widen_one(args_.sinks, head) : -INFINITY);
@@ -153,6 +169,7 @@ class Attention {
   }
 
   const AttendArgs& args_;
+  Pieces pieces_;
   const Schedule schedule_;
   const std::unique_ptr<Partial[]> partials_;
   std::vector<std::atomic<int>> finished_splits_;
@@ -176,7 +193,7 @@ FDA_EXPORT int64_t fda_attend_bytes(int threads, int tokens, int sequences, int 
   args.launch.threads = threads;
   args.shape.tokens = tokens, args.shape.num_seqs = sequences;
   args.shape.q_heads = q_heads, args.shape.kv_heads = kv_heads;
-  args.shape.invariant = invariant;
+  args.shape.v_dim = kMaxDim, args.shape.invariant = invariant;
   const int64_t in_float32 = Attention::most_bytes(args);
   args.shape.dtype = Dtype::kBfloat16;  // which may have kernels of its own
   return std::max(in_float32, Attention::most_bytes(args));

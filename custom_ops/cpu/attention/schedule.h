@@ -1,4 +1,4 @@
-// Cuts a step into tasks. The cuts follow from the step's shapes and lengths and never from the number of
+// Cuts a step into tasks. The cuts follow from the step's shapes, lengths and pages, never from the number of
 // threads, so that number cannot change a bit of the result. In invariant mode no cut can.
 #pragma once
 
@@ -6,11 +6,7 @@
 #include <optional>
 #include <vector>
 
-#include "cpu/attention/decode.h"
-#include "cpu/attention/prefill.h"
-#ifdef __AMX_BF16__
-#include "cpu/attention/amx/kernels.h"
-#endif
+#include "cpu/attention/costs.h"
 
 namespace fda::cpu {
 
@@ -22,7 +18,9 @@ struct Task {
   int merge;          // numbers the tiles that are split
   int first_partial;  // counts rows; this task's own start at first_partial + split * tile.rows
 
-  bool decodes() const { return tile.sequence.q_len * tile.heads <= kMaxDecodeRows; }
+  bool decodes() const {
+    return tile.gathered ? prefix_decodes(tile.rows) : tile.sequence.q_len * tile.heads <= kMaxDecodeRows;
+  }
   // In products of a row and a key. Fetching a key costs about as much as four of them.
   double cost() const { return double(tile.rows + 4) * tile.count_seen(keys); }
 };
@@ -30,6 +28,8 @@ struct Task {
 constexpr int kEnoughTasks = 256;  // to keep a large host's threads level
 // These keep partial results small beside the keys that are read.
 constexpr int kMinSplitKeys = 512, kMinSplitKeysPerRow = 16;
+// A prefix's tile does the work of many, and takes shorter splits until it has about this share of the step.
+constexpr int kEnoughPrefixTasks = 16;
 
 // In invariant mode a row's result is a left fold of states, each begun afresh at a multiple of this many
 // keys. A task folds all of a tile's segments as it goes, or else has just one.
@@ -43,9 +43,12 @@ inline int count_segments(Range keys) {
 // `fraction` is the tile's cost over the step's, so all tiles together want kEnoughTasks at most.
 inline int count_splits(const Task& task, double fraction) {
   const int wanted = fraction * kEnoughTasks, rows = task.tile.rows;
-  if (!task.tile.args->shape.invariant)
-    return std::min(wanted,
-                    task.tile.count_seen(task.keys) / std::max(kMinSplitKeys, kMinSplitKeysPerRow * rows));
+  if (!task.tile.args->shape.invariant) {
+    const int keys = task.tile.count_seen(task.keys);
+    const int fewest =
+        task.tile.gathered ? std::min<int>(fraction * kEnoughPrefixTasks + 0.5, keys / kPrefixAlign) : 0;
+    return std::max(fewest, std::min(wanted, keys / std::max(kMinSplitKeys, kMinSplitKeysPerRow * rows)));
+  }
   const int segments = count_segments(task.keys);
   return wanted > 1 && segments * rows <= wanted * kMaxSegmentRowsPerSplit ? segments : 1;
 }
@@ -69,14 +72,15 @@ class Schedule {
   static constexpr int kMaxListedTiles = 8192;
   static_assert(kMaxListedTiles >= kEnoughTasks, "a tile that may be split must be listed");
 
-  explicit Schedule(const AttendArgs& args)
+  Schedule(const AttendArgs& args, const Pieces& pieces)
       : args_(args),
+        pieces_(pieces),
         height_(tile_rows(args)),
         heads_(packed_heads(args.blocks, args.shape.group_size())),
-        first_tiles_(args.shape.num_seqs + 1) {
-    for (int seq = 0; seq < args.shape.num_seqs; ++seq) {
-      const int rows = plan_sequences(args.plan)[seq].q_len * heads_;
-      first_tiles_[seq + 1] = first_tiles_[seq] + args.shape.q_heads / heads_ * ceil_div(rows, height_);
+        first_tiles_(pieces.size() + 1) {
+    for (int piece = 0; piece < pieces.size(); ++piece) {
+      const int rows = pieces.sequence(piece).q_len * heads_;
+      first_tiles_[piece + 1] = first_tiles_[piece] + args.shape.q_heads / heads_ * ceil_div(rows, height_);
       most_rows = std::max(most_rows, rows);
     }
     for_each_tile([&](const Task& whole) { cost += whole.cost(); });
@@ -104,11 +108,11 @@ class Schedule {
   std::optional<Task> task(int index) const {
     if (index < int(listed_.size())) return listed_[index];
     const int number = index - listed_.size();
-    const int seq =
+    const int piece =
         std::upper_bound(first_tiles_.begin(), first_tiles_.end(), number) - first_tiles_.begin() - 1;
-    const int own = number - first_tiles_[seq];
-    const int per_head = ceil_div(plan_sequences(args_.plan)[seq].q_len * heads_, height_);
-    const Task whole = whole_tile(seq, own / per_head * heads_, own % per_head * height_);
+    const int own = number - first_tiles_[piece];
+    const int per_head = ceil_div(pieces_.sequence(piece).q_len * heads_, height_);
+    const Task whole = whole_tile(piece, own / per_head * heads_, own % per_head * height_);
     return is_listed(whole) ? std::nullopt : std::optional(whole);
   }
 
@@ -119,16 +123,17 @@ class Schedule {
   static Bounds bounds(const AttendArgs& args) {
     const Shape& shape = args.shape;
     const int64_t rows = std::min(tile_rows(args), shape.tokens * shape.group_size());
-    const int64_t tiles = std::min(shape.tokens * shape.q_heads, kMaxListedTiles);
+    const int64_t tiles = std::min(shape.tokens * shape.q_heads * (kMaxLevels + 2), kMaxListedTiles);
+    const int64_t pieces = CascadeMemory::max_pieces(shape.num_seqs, true);
     const int64_t most_splits = kEnoughTasks * (shape.invariant ? kMaxSegmentRowsPerSplit : 1);
     const int64_t tasks = tiles + 2 * (tiles + most_splits);  // the sort takes a buffer
-    return {int64_t(tasks * sizeof(Task) + (shape.num_seqs + 1) * sizeof(int)),
+    return {int64_t(tasks * sizeof(Task) + (pieces + 1) * sizeof(int)),
             shape.invariant ? most_splits : most_splits * rows, shape.invariant ? rows : 0};
   }
 
   int merges = 0, partial_rows = 0;
   int folded_rows = 0;  // of the tallest task that has several segments
-  int most_rows = 0;    // that a sequence has for the heads that are packed together
+  int most_rows = 0;    // that a piece has for the heads that are packed together
   double cost = 0;
 
  private:
@@ -136,20 +141,27 @@ class Schedule {
   bool lists_all() const { return tiles() <= kMaxListedTiles; }
   bool is_listed(const Task& whole) const { return lists_all() || whole.cost() * kMaxListedTiles > cost; }
 
-  FDA_HOT Task whole_tile(int seq, int head, int row) const {
-    const Sequence sequence = plan_sequences(args_.plan)[seq];
-    const int kv_head = head / args_.shape.group_size(),
-              rows = std::min(height_, sequence.q_len * heads_ - row);
-    const Tile tile = {&args_, sequence, seq, kv_head, head, heads_, row, rows};
-    return {tile, tile.keys_of_any_row({0, rows}), 0, 1, 0, 0};
+  FDA_HOT Task whole_tile(int index, int head, int row) const {
+    const Sequence sequence = pieces_.sequence(index);
+    const Piece* piece = pieces_.piece(index);
+    const int seq = piece ? piece->seq : index, kv_head = head / args_.shape.group_size();
+    const int rows = std::min(height_, sequence.q_len * heads_ - row);
+    const Tile tile = {&args_, piece,  sequence, seq,  kv_head,
+                       head,   heads_, row,      rows, pieces_.gathered(piece)};
+    Range keys = tile.keys_of_any_row({0, rows});
+    if (piece) {  // a head's later tokens may see none of it
+      keys = intersect(keys, piece->keys);
+      keys.end = std::max(keys.begin, keys.end);
+    }
+    return {tile, keys, 0, 1, 0, 0};
   }
 
   template <class F>
   void for_each_tile(F f) const {
-    for (int seq = 0; seq < args_.shape.num_seqs; ++seq) {
-      const int rows = plan_sequences(args_.plan)[seq].q_len * heads_;
+    for (int piece = 0; piece < pieces_.size(); ++piece) {
+      const int rows = pieces_.sequence(piece).q_len * heads_;
       for (int head = 0; rows > 0 && head < args_.shape.q_heads; head += heads_) {
-        for (int row = 0; row < rows; row += height_) f(whole_tile(seq, head, row));
+        for (int row = 0; row < rows; row += height_) f(whole_tile(piece, head, row));
       }
     }
   }
@@ -172,8 +184,9 @@ class Schedule {
   }
 
   const AttendArgs& args_;
+  const Pieces& pieces_;
   const int height_, heads_;
-  std::vector<int> first_tiles_;  // each sequence's, and then the number of tiles
+  std::vector<int> first_tiles_;  // each piece's, and then the number of tiles
   std::vector<Task> listed_;      // costliest first
 };
 

@@ -1,5 +1,6 @@
 // What both attention kernels work on. A sequence's rows for the heads that are packed together, which share
 // a KV head, are numbered token * heads + head_among_them, and a tile is a range of them.
+// A shared prefix (rules/cascade.h) is like a sequence whose tokens are its members', and see all its keys.
 #pragma once
 
 #include <algorithm>
@@ -7,7 +8,7 @@
 #include "cpu/attention/scoring.h"
 #include "cpu/common/codes.h"
 #include "rules/blocks.h"
-#include "rules/plan.h"
+#include "rules/cascade.h"
 #include "rules/softmax.h"
 
 namespace fda::cpu {
@@ -26,12 +27,19 @@ constexpr int kInvariantStep = 16;
 // Its methods count rows from the tile's first.
 struct Tile {
   const AttendArgs* args;
+  const Piece* piece;  // null for a whole sequence
   Sequence sequence;
   int seq, kv_head, first_head, heads, first_row, rows;
+  const int* gathered;  // a prefix's tokens; otherwise null
 
-  int token(int row) const { return sequence.q_start + (first_row + row) / heads; }
+  int index(int row) const { return (first_row + row) / heads; }  // of its token, among the sequence's
+  int token(int row) const { return gathered ? gathered[index(row)] : sequence.q_start + index(row); }
   int head(int row) const { return first_head + (first_row + row) % heads; }
-  int position(int row) const { return sequence.first_position() + token(row) - sequence.q_start; }
+  int position(int row) const {
+    const Sequence& own =
+        gathered ? plan_sequences(args->plan)[plan_slots(args->plan, args->shape)[token(row)].seq] : sequence;
+    return own.first_position() + token(row) - own.q_start;
+  }
 
   // The first block of `keys` that the pattern leaves to some row.
   template <int kBlock>
@@ -43,17 +51,19 @@ struct Tile {
   }
   HeadBlocks blocks() const { return {args->blocks, first_head}; }
 
-  bool needs_bits() const { return !args->mask.is_plain() || args->blocks; }
+  bool needs_bits() const { return !gathered && (!args->mask.is_plain() || args->blocks); }
 
   // The whole rule, unless it needs seen_bits().
-  Range keys_of_row(int row) const { return visible_keys(args->mask, position(row), sequence.kv_len); }
+  Range keys_of_row(int row) const {
+    return gathered ? piece->keys : visible_keys(args->mask, position(row), sequence.kv_len);
+  }
 
   // A word for each of the rows `of`, whose bit i says that it sees key block.begin + i. A block has 64 keys
   // at most. Returns whether any row sees any of them.
   __attribute__((noinline)) bool seen_bits(Range of, Range block, uint64_t* to) const {
     uint64_t any = 0;
     for (int row = of.begin; row < of.end;) {
-      const int index = (first_row + row) / heads;
+      const int index = this->index(row);
       const RowMask mask(args->mask, seq, sequence, index, head(row));
       const Range keys = intersect(mask.keys, block);
       uint64_t bits = 0;
@@ -74,12 +84,13 @@ struct Tile {
   }
 
   Range keys_of_any_row(Range of) const {
-    return keys_of_any_in_group(args->mask, seq, sequence, token(of.begin) - sequence.q_start,
-                                token(of.end - 1) - sequence.q_start, kv_head);
+    if (gathered) return piece->keys;
+    return keys_of_any_in_group(args->mask, seq, sequence, index(of.begin), index(of.end - 1), kv_head);
   }
   Range keys_of_all_rows(Range of) const {
-    const Range keys = keys_of_all_in_group(args->mask, seq, sequence, token(of.begin) - sequence.q_start,
-                                            token(of.end - 1) - sequence.q_start, kv_head);
+    if (gathered) return piece->keys;
+    const Range keys =
+        keys_of_all_in_group(args->mask, seq, sequence, index(of.begin), index(of.end - 1), kv_head);
     return args->blocks ? intersect(keys, {blocks().first_local_key(position(of.end - 1)), keys.end}) : keys;
   }
 

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "cpu/common/probes.h"
 #include "rules/reach.h"
 #include "rules/team.h"
 
@@ -37,6 +38,10 @@ FDA_EXPORT const char* fda_plan(const PlanArgs* args) {
       slots[token] = token_slot(*args, seq, sequence, token);
     }
     if (args->mask.reach && sequence.q_len > 0) find_reach(team, args->mask, seq, sequence);
+  }
+  if (args->shape.sharing != Sharing::kNever) {
+    cpu::trace_lineages(team, args->shape, args->mask, args->table, plan_sequences(args->plan),
+                        plan_lineages(args->plan, args->shape));
   }
   if (args->claims_slots && !reported) {
     std::fill_n(plan_claims(args->plan, args->shape), 2 * int64_t(args->shape.tokens), 0);

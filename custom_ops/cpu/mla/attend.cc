@@ -3,12 +3,14 @@
 // with every head reading the same key, even a decode is bound by arithmetic.
 //
 // A row's result is the left fold of its segments, which are fixed ranges of its keys or of its indices. A
-// task is one segment of a tile, so no batch and no number of threads changes a bit of it.
+// task is one segment of a tile, so no number of threads changes a bit of it. Nor does the batch, unless the
+// row shares a prefix (rules/cascade.h).
 #include <memory>
 #include <vector>
 
 #include "cpu/common/fold.h"
 #include "cpu/common/panel.h"
+#include "cpu/common/pieces.h"
 #include "cpu/common/threads.h"
 #include "cpu/mla/rows.h"
 
@@ -25,19 +27,42 @@ using Partial = PartialRow<kLatentDim>;
 
 // With indices, its rows are one token's.
 struct Task {
+  Sequence sequence;
+  const Piece* piece;   // null for a whole sequence
+  const int* gathered;  // a prefix's tokens; otherwise null
   int seq, first_row, rows;
   Range entries;  // positions, or places in the token's indices
-  bool last;
+  bool first, last;
+
+  int token(int index) const { return gathered ? gathered[index] : sequence.q_start + index; }
+};
+
+// A prefix's tiles do the work of many, so they are short, and so are its segments if it has few tasks.
+constexpr int kPrefixTileRows = 48, kMinPrefixSegment = 256, kEnoughPrefixTasks = 8;
+static_assert(kPrefixTileRows % kPanelRows == 0);
+
+// The Costs of rules/cascade.h, in products of a row and a key.
+struct Costs : CommonCosts {
+  explicit Costs(const Shape& shape) : CommonCosts(shape, shape.q_heads), heads(shape.q_heads) {
+    part_cost = 0.4f * heads, prefix_cost = 32, step_cost = 16;
+  }
+
+  // Spare lanes cost as much as rows, and widening a key as much as a few.
+  int cost(int tokens) const {
+    const int rows = tokens * heads;
+    return align_up(rows, kLanes) + 4 * ceil_div(rows, kPrefixTileRows);
+  }
+
+  int heads;
 };
 
 // Too large for a stack.
 class Worker {
  public:
   void run(const MlaArgs& args, const Task& task, Partial* results) {
-    const Sequence sequence = plan_sequences(args.plan)[task.seq];
     const LatentCodec codec(args);
-    const int count = locate(args, task, sequence), panels = ceil_div(task.rows, kPanelRows);
-    for (int p = 0; p < panels; ++p) start(args, task, sequence, p);
+    const int count = locate(args, task), panels = ceil_div(task.rows, kPanelRows);
+    for (int p = 0; p < panels; ++p) start(args, task, p);
     for (int first = 0; first < count; first += kBlock) {
       const int size = std::min(kBlock, count - first), next = first + size;
       for (int i = 0; i < size; ++i) codec.read(tokens_[first + i], keys_[i]);
@@ -64,8 +89,8 @@ class Worker {
   };
 
   // Fills tokens_, and returns their number.
-  int locate(const MlaArgs& args, const Task& task, const Sequence& sequence) {
-    const int token = sequence.q_start + task.first_row / args.shape.q_heads;
+  int locate(const MlaArgs& args, const Task& task) {
+    const int token = task.token(task.first_row / args.shape.q_heads);
     int count = 0;
     for (int entry = task.entries.begin; entry < task.entries.end; ++entry) {
       const int key = args.indices ? args.indices.row(token)[entry] : entry;
@@ -75,7 +100,7 @@ class Worker {
   }
 
   // Spare lanes repeat the last row.
-  void start(const MlaArgs& args, const Task& task, const Sequence& sequence, int index) {
+  void start(const MlaArgs& args, const Task& task, int index) {
     Panel& panel = panels_[index];
     const int heads = args.shape.q_heads, first = index * kPanelRows;
     const float factor = args.scale * kLog2E;
@@ -83,9 +108,9 @@ class Worker {
     for (int i = 0; i < panel.vecs * kLanes; ++i) {
       const int row = task.first_row + std::min(first + i, task.rows - 1), v = i / kLanes, lane = i % kLanes;
       float query[kMlaDim];
-      load_row(args, args.q, sequence.q_start + row / heads, row % heads, kMlaDim, query);
+      load_row(args, args.q, task.token(row / heads), row % heads, kMlaDim, query);
       for (int c = 0; c < kMlaDim; ++c) panel.query[c][v][lane] = query[c] * factor;
-      panel.end[v][lane] = args.indices ? INT32_MAX : sequence.first_position() + row / heads + 1;
+      panel.end[v][lane] = args.indices ? INT32_MAX : task.sequence.first_position() + row / heads + 1;
     }
     std::memset(panel.out, 0, sizeof panel.out);
     std::fill_n(panel.max, kPanelVecs, splat(-INFINITY));
@@ -129,12 +154,14 @@ class Attention {
  public:
   explicit Attention(const MlaArgs& args)
       : args_(args),
+        pieces_(args.shape, args.plan),
         height_(args.indices ? args.shape.q_heads
                              : std::min<int64_t>(kTileRows, args.shape.tokens * args.shape.q_heads)),
         capacity_(kTasksPerThread * args.launch.threads),
         workers_(new Worker[args.launch.threads]),
         partials_(new Partial[(capacity_ + 1) * height_]) {
     tasks_.reserve(capacity_);
+    if (!args.indices && pieces_.may_share()) pieces_.share(Mask{true}, Costs(args.shape));
   }
 
   void run() {
@@ -144,23 +171,41 @@ class Attention {
       if (plan_slots(args_.plan, args_.shape)[token].seq >= 0) continue;
       for (int head = 0; head < heads; ++head) store(nothing, token, head);
     }
-    for (int seq = 0; seq < args_.shape.num_seqs; ++seq) {
-      const Sequence sequence = plan_sequences(args_.plan)[seq];
-      for (int row = 0; row < sequence.q_len * heads; row += height_) {
-        const int rows = std::min(height_, sequence.q_len * heads - row);
-        const int end =
-            args_.indices ? args_.indices.count : sequence.first_position() + ceil_div(row + rows, heads);
-        for (int begin = 0; begin < end; begin += kSegment) {
-          tasks_.push_back(
-              {seq, row, rows, {begin, std::min(end, begin + kSegment)}, end - begin <= kSegment});
-          if (int(tasks_.size()) == capacity_) flush();
-        }
-      }
-    }
+    for (int index = args_.shape.num_seqs; index < pieces_.size(); ++index) add_tasks(index);  // the prefixes
+    for (int index = 0; index < args_.shape.num_seqs; ++index) add_tasks(index);
     flush();
+    pieces_.join<kLatentDim>(args_.launch.threads,
+                             [&](int token, int head, const Partial& total) { store(total, token, head); });
   }
 
  private:
+  void add_tasks(int index) {
+    const Piece* piece = pieces_.piece(index);
+    Task task = {pieces_.sequence(index), piece, pieces_.gathered(piece), piece ? piece->seq : index};
+    const int heads = args_.shape.q_heads, rows = task.sequence.q_len * heads;
+    const int height = task.gathered ? std::min(height_, kPrefixTileRows) : height_;
+    const int segment = task.gathered ? prefix_segment(piece->keys.size(), ceil_div(rows, height)) : kSegment;
+    for (task.first_row = 0; task.first_row < rows; task.first_row += height) {
+      task.rows = std::min(height, rows - task.first_row);
+      Range all = {0, args_.indices
+                          ? args_.indices.count
+                          : task.sequence.first_position() + ceil_div(task.first_row + task.rows, heads)};
+      if (piece) all = {piece->keys.begin, std::min(all.end, piece->keys.end)};
+      for (int begin = all.begin; begin < all.end; begin += segment) {
+        task.entries = {begin, std::min(all.end, begin + segment)};
+        task.first = begin == all.begin, task.last = task.entries.end == all.end;
+        tasks_.push_back(task);
+        if (int(tasks_.size()) == capacity_) flush();
+      }
+    }
+  }
+
+  // Segments of about one length.
+  static int prefix_segment(int keys, int tiles) {
+    const int wanted = std::min(ceil_div(kEnoughPrefixTasks, tiles), keys / kMinPrefixSegment);
+    return align_up(ceil_div(keys, std::max(wanted, ceil_div(keys, kSegment))), kBlock);
+  }
+
   // The totals of a tile whose last segment is still to come stay behind the partial results.
   void flush() {
     const int count = tasks_.size(), threads = count > 1 ? args_.launch.threads : 1,
@@ -173,9 +218,11 @@ class Attention {
         const Task& task = tasks_[i];
         if (row >= task.rows) continue;
         const Partial& partial = partials_[i * height_ + row];
-        task.entries.begin == 0 ? void(total = partial) : fold(total, partial.state, partial.out, kLatentDim);
-        const int own = task.first_row + row;
-        if (task.last) store(total, plan_sequences(args_.plan)[task.seq].q_start + own / heads, own % heads);
+        task.first ? void(total = partial) : fold(total, partial.state, partial.out, kLatentDim);
+        if (!task.last) continue;
+        const int index = (task.first_row + row) / heads, head = (task.first_row + row) % heads;
+        task.piece ? pieces_.keep(*task.piece, index, head, total.state, total.out)
+                   : store(total, task.token(index), head);
       }
     });
     tasks_.clear();
@@ -190,6 +237,7 @@ class Attention {
   }
 
   const MlaArgs& args_;
+  Pieces pieces_;
   const int height_, capacity_;
   const std::unique_ptr<Worker[]> workers_;
   const std::unique_ptr<Partial[]> partials_;

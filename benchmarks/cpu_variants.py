@@ -1,14 +1,18 @@
-"""Times block-sparse attention, MLA, the indexer and long contexts on the CPU.
+"""Times block-sparse attention, MLA, the indexer, long contexts and shared prefixes on the CPU.
 
 Run it as python -m benchmarks.cpu_variants. The tests check these kernels' results; this checks only MLA's
-against its baseline.
+and shared prefixes' against their baselines.
 """
 
 import argparse
 import functools
+import itertools
+import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
+from unittest import mock
 
 import torch
 from tabulate import tabulate
@@ -19,6 +23,7 @@ from benchmarks.cpu import DIM, KV_HEADS, PAGE_SIZE, Q_HEADS, best_times
 from fd_attention.runtime import settings
 
 Row = tuple[str, Callable[..., object], str, Callable[..., object]]  # a workload, ours, and a baseline
+TABLES = ("contexts", "sparse", "prefixes", "sweep")
 
 
 def random(*shape: int) -> torch.Tensor:
@@ -79,6 +84,57 @@ def indexer(sequences: int = 8, kv_len: int = 16384, top_k: int = 2048) -> Row:
     )  # fmt: skip
 
 
+class Shared(NamedTuple):
+    """Decodes that begin with one prefix. No KV heads stands for MLA."""
+
+    members: int
+    prefix: int
+    own: int = 128
+    heads: int = Q_HEADS
+    kv_heads: int = KV_HEADS
+
+    def __str__(self) -> str:
+        heads = f"{self.heads}/{self.kv_heads} heads" if self.kv_heads else f"MLA, {self.heads} heads"
+        return f"{self.members} x ({self.prefix} shared + {self.own}), {heads}"
+
+
+PREFIXES = [
+    Shared(32, 4096),
+    Shared(32, 16384),
+    Shared(32, 4096, heads=8),
+    Shared(32, 0, 1024),
+    *(Shared(32, 4096, heads=heads, kv_heads=0) for heads in (8, 16, 128)),
+]
+SWEEP = [
+    Shared(members, prefix, 192, *heads)
+    for heads in [(4, 4), (8, 4), (16, 4), (7, 1), (16, 1), (16, 0), (128, 0)]
+    for members, prefix in itertools.product((2, 3, 7, 20, 64), (128, 704, 3008))
+]
+
+
+def shared(case: Shared) -> Row:
+    """With the default of FDA_SHARE_PREFIXES, and with `never`. A batch keeps the value of its first call."""
+    members, common, own = case.members, case.prefix // PAGE_SIZE, case.own // PAGE_SIZE
+    pages = torch.randperm(common + members * own, dtype=torch.int32)
+    table = torch.cat([pages[:common].expand(members, -1), pages[common:].view(members, own)], 1)
+    starts = torch.arange(members + 1, dtype=torch.int32)
+    kv_lens = torch.full((members,), case.prefix + case.own, dtype=torch.int32)
+    attend: Callable[..., object]
+    if case.kv_heads:
+        caches = (random(len(pages), case.kv_heads, PAGE_SIZE, DIM) for _ in "kv")
+        attend = functools.partial(fda.paged_attention, random(members, case.heads, DIM), *caches)
+    else:
+        q, cache = random(members, case.heads, 576), random(len(pages), PAGE_SIZE, 576)
+        attend = functools.partial(fda.mla_attention, q, cache, scale=0.05)
+    auto, never = (functools.partial(attend, fda.Batch(starts, kv_lens, table)) for _ in range(2))
+    results = []
+    for sharing, call in (("never", never), ("auto", auto)):
+        with mock.patch.dict(os.environ, FDA_SHARE_PREFIXES=sharing):
+            results.append(call())
+    torch.testing.assert_close(*results, rtol=2**-7, atol=2**-9)
+    return str(case), auto, "never", never
+
+
 def peak_growth_mib(call: Callable[..., object]) -> float:
     def peak() -> int:
         return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
@@ -97,26 +153,33 @@ def contexts(repeats: int) -> Iterator[tuple[object, ...]]:
             yield q_len, kv_len, time, time * 1e3 / kv_len / q_len, growth
 
 
+def compare(rows: Iterable[Row], repeats: int) -> None:
+    lines = []
+    for name, ours, baseline, theirs in rows:
+        times = best_times({"ours": ours, "theirs": theirs}, repeats)
+        lines.append((name, times["ours"], baseline, times["theirs"], times["theirs"] / times["ours"]))
+    print(
+        tabulate(lines, ["workload", "ms", "baseline", "ms", "ratio"], "github", floatfmt=".2f"), end="\n\n"
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=3)
-    repeats = max(parser.parse_args().repeats, 1)
+    parser.add_argument("--tables", nargs="+", choices=TABLES, default=TABLES)
+    args = parser.parse_args()
+    repeats = max(args.repeats, 1)
     torch.manual_seed(0)
     torch.set_num_threads(settings.cpu_threads())
     paged(1, 64, 4096)()  # loads the kernels and starts their threads
-    headers = ["new tokens", "context", "ms", "us for a token and key", "peak memory added, MiB"]
-    print(tabulate(contexts(repeats), headers, "github", floatfmt=".2f"), end="\n\n")
-    rows = []
-    for name, ours, baseline, theirs in (
-        *block_sparse(),
-        mla(16, None),
-        mla(128, None),
-        mla(128, 2048),
-        indexer(),
-    ):
-        times = best_times({"ours": ours, "theirs": theirs}, repeats)
-        rows.append((name, times["ours"], baseline, times["theirs"], times["theirs"] / times["ours"]))
-    print(tabulate(rows, ["workload", "ms", "baseline", "ms", "ratio"], "github", floatfmt=".1f"))
+    if "contexts" in args.tables:
+        headers = ["new tokens", "context", "ms", "us for a token and key", "peak memory added, MiB"]
+        print(tabulate(contexts(repeats), headers, "github", floatfmt=".2f"), end="\n\n")
+    if "sparse" in args.tables:
+        compare([*block_sparse(), mla(16, None), mla(128, None), mla(128, 2048), indexer()], repeats)
+    for name, cases in (("prefixes", PREFIXES), ("sweep", SWEEP)):
+        if name in args.tables:
+            compare(map(shared, cases), repeats)
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ untouched.
 
 import contextlib
 import dataclasses
+import os
 import sys
 from collections import Counter
 
@@ -17,6 +18,7 @@ from devices import FP16, FP32, Device
 from harness import CALLER
 from latents import FORMATS, IndexCase, LatentCase, blank_latents, encode_latents
 from masks import random_offsets, random_trees
+from prefixes import random_prefixes
 from steps import Step
 
 import fd_attention as fda
@@ -66,10 +68,17 @@ def spoil(rng, *arrays):
             )
 
 
-def random_step(rng):
+def random_step(rng, shares=False):
     lengths = [(rng.integers(60), rng.choice([0, 1, 3, 20])) for _ in range(rng.integers(1, 4))]
+    shared = ()
+    if shares:
+        lengths, shared = random_prefixes(rng, lengths[:1], members=3, stretches=(130, 140), levels=2)
     return Step(
-        lengths, 16, tokens=sum(new for _, new in lengths) + rng.integers(3), seed=rng.integers(2**31)
+        lengths,
+        16,
+        tokens=sum(new for _, new in lengths) + rng.integers(3),
+        seed=rng.integers(2**31),
+        shared=shared,
     )
 
 
@@ -78,7 +87,7 @@ def accepted(step, new, kv_lens, first_needed=0):
     new, kv_lens = new.astype(np.int64), kv_lens.astype(np.int64)
     assert (new >= 0).all() and new.sum() <= step.tokens and (kv_lens >= new)[new > 0].all()
     lengths = np.stack([kv_lens - new, new], 1) * (new > 0)[:, None]
-    taken = Step(lengths, 16, tokens=step.tokens, width=step.pages.shape[1], num_pages=99)
+    taken = Step(lengths, 16, tokens=step.tokens, width=step.pages.shape[1], num_pages=199)
     taken.pages = taken.block_tables = step.block_tables
     taken.num_pages, taken.prompt = step.num_pages, step.prompt
     for seq in taken.live():
@@ -96,11 +105,12 @@ def assert_only_written(cache, before, pages, offsets, rows):
 
 
 def paged(rng):
-    step, dtype, form = random_step(rng), [FP16, FP32][rng.integers(2)], rng.integers(4)
+    shares = rng.random() < 0.3
+    step, dtype, form = random_step(rng, shares), [FP16, FP32][rng.integers(2)], rng.integers(4)
     q, k, v = (rng.standard_normal((step.tokens, heads, 24)).astype(dtype) for heads in (6, 2, 2))
     caches = [rng.standard_normal((step.num_pages, 2, 16, 24)).astype(dtype) for _ in "kv"]
-    before, window = [cache.copy() for cache in caches], [None, 9][rng.integers(2)]
-    blocks = [None, fda.BlockSparse(16, 1, 3)][rng.integers(2)]
+    before, window = [cache.copy() for cache in caches], [None, 200 if shares else 9][rng.integers(2)]
+    blocks = None if shares else [None, fda.BlockSparse(16, 1, 3)][rng.integers(2)]
     offsets, tree = random_offsets(step) if form == 1 else None, random_trees(step) if form == 2 else None
     slots = np.full(step.tokens, -1, np.int64)
     rows, _, pages, places = step.new_tokens()
@@ -119,7 +129,7 @@ def paged(rng):
         Metadata(step.block_tables, offsets, tree, step.prompt if form == 2 else None),
         Faults(),
     )
-    options = Options(window=window, blocks=blocks, invariant=bool(rng.integers(2)))
+    options = Options(window=window, blocks=blocks, invariant=not shares and bool(rng.integers(2)))
     with refusal(*caches):
         out = operators.write_and_attend(CALLER, batch, Operands(q, k, v, *caches), options)[0]
 
@@ -173,7 +183,7 @@ def contiguous(rng):
 
 
 def latent(rng):
-    step, format = random_step(rng), FORMATS[rng.integers(3)]
+    step, format = random_step(rng, rng.random() < 0.3), FORMATS[rng.integers(3)]
     case = LatentCase(step, 3, format, FP32, [None, 5][rng.integers(2)])
     case.cache[:] = encode_latents(format, rng.standard_normal((case.cache[..., 0].size, 576)), FP32).reshape(
         case.cache.shape
@@ -247,6 +257,7 @@ class Array(np.ndarray):
 
 def main(rounds, seed):
     sys.modules["torch"] = None  # tvm_ffi would import it, which is slow under the sanitizer
+    os.environ["FDA_SHARE_PREFIXES"] = "always"
     plain = libraries.cpu
     libraries.cpu = lambda family: dataclasses.replace(plain(family), flags=plain(family).flags + SANITIZE)
     frameworks.empty = lambda _, shape, dtype: np.empty(shape, dtype).view(Array)

@@ -109,9 +109,11 @@ class LatentCase(Harness):
         self.format, self.k_scale, rng = format, FP8_SCALE * size, np.random.default_rng(step.seed)
         self.q = (step.random_rows(rng, (heads, 576), FP32) / np.float32(size)).astype(dtype)
         self.cache = blank_latents(format, step.num_pages, step.page_size, dtype)
+        is_filled = np.zeros(self.cache.shape[:2], bool)
         for seq in step.live():
-            x = rng.standard_normal((step.kv_lens[seq], 576)) * rng.uniform(0.2, 0.6, 576 // 64).repeat(64)
-            self.store(seq, x * size)
+            slots = tuple(x[~is_filled[self.slots(seq)]] for x in self.slots(seq))
+            x = rng.standard_normal((len(slots[0]), 576)) * rng.uniform(0.2, 0.6, 576 // 64).repeat(64)
+            self.cache[slots], is_filled[slots] = encode_latents(format, x * size, dtype, self.k_scale), True
         self.indices = top_k and random_indices(step, top_k, step.seed)
 
     def slots(self, seq):

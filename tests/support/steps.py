@@ -13,9 +13,14 @@ class Step:
     """Lengths and shuffled pages. The first sequence owns page 0, where a stray write would land.
 
     Up to `drafts` tokens after a history are a decode, to which a tree applies. Others are a prompt.
+
+    `shared` lists (members, keys), where `keys` is a count or a range. Each member in turn takes the first
+    one's pages for those keys, as far as both have them wholly cached.
     """
 
-    def __init__(self, lengths, page_size=64, *, tokens=None, width=None, num_pages=None, seed=0, drafts=4):
+    def __init__(
+        self, lengths, page_size=64, *, tokens=None, width=None, num_pages=None, seed=0, drafts=4, shared=()
+    ):
         self.lengths, self.page_size, self.seed = list(lengths), page_size, seed
         self.cached, self.new = np.array(self.lengths, np.int32).reshape(-1, 2).T.copy()
         self.cu_seqlens_q = np.cumsum([0, *self.new]).astype(np.int32)
@@ -23,12 +28,23 @@ class Step:
         self.prompt = np.where((self.cached == 0) | (self.new > drafts), self.new, 0).astype(np.int32)
         self.tokens = int(self.cu_seqlens_q[-1]) if tokens is None else tokens
         counts = -(-self.kv_lens // page_size)
-        self.num_pages = num_pages or int(counts.sum()) + 3
-        order = np.append(0, 1 + np.random.default_rng(seed).permutation(self.num_pages - 1))
         self.pages = np.full((len(counts), width or counts.max(initial=0) + 2), -1, np.int32)
-        self.pages[np.arange(self.pages.shape[1]) < counts[:, None]] = order[: counts.sum()]
+        held = np.arange(self.pages.shape[1]) < counts[:, None]
+        self.pages[held] = np.arange(counts.sum())
+        for members, keys in shared:
+            self._share(members, keys if isinstance(keys, range) else range(keys))
+        distinct, numbers = np.unique(self.pages[held], return_inverse=True)
+        self.num_pages = num_pages or len(distinct) + 3
+        order = np.append(0, 1 + np.random.default_rng(seed).permutation(self.num_pages - 1))
+        self.pages[held] = order[numbers]
         self.block_tables = self.pages.copy()  # what the product is given; a test may spoil it
         self.refused = set()
+
+    def _share(self, members, keys):
+        for seq in members:
+            end = min(keys.stop, self.cached[members[0]], self.cached[seq])
+            entries = slice(keys.start // self.page_size, end // self.page_size)
+            self.pages[seq, entries] = self.pages[members[0], entries]
 
     @classmethod
     def of(cls, step):
@@ -76,8 +92,11 @@ class Step:
     def fill_history(self, rng, cache, dtype, window=None, size=1):
         """Stores in a Cache the earlier tokens that some row sees, at random, and returns it."""
         first, (_, kv_heads, _, width) = self.first_seen(window), cache.data.shape
+        is_filled = np.zeros((self.num_pages, self.page_size), bool)
         for seq in np.flatnonzero(self.cached > 0):
-            pages, offsets = self.slots(seq, np.arange(first[seq], self.cached[seq]))
+            slots = self.slots(seq, np.arange(first[seq], self.cached[seq]))
+            pages, offsets = (x[~is_filled[slots]] for x in slots)
+            is_filled[slots] = True
             x = rng.standard_normal((len(pages), kv_heads, width << (cache.format == "int4")), np.float32)
             if cache.format == "fp8_by_token":  # so that a neighbour's scale is far off
                 x *= rng.uniform(0.4, 1.4, (len(pages), kv_heads, 1))

@@ -8,7 +8,12 @@ from paths import ROOT, SUPPORT
 
 
 @pytest.mark.parametrize(
-    "source", [pytest.param("scheduler_check.cc", marks=pytest.mark.long), "mla_scheduler_check.cc"]
+    "source",
+    [
+        pytest.param("scheduler_check.cc", marks=pytest.mark.long),
+        pytest.param("cascade_check.cc", marks=pytest.mark.long),
+        "mla_scheduler_check.cc",
+    ],
 )
 def test_every_key_of_every_unit_is_scheduled_once(tmp_path, source):
     program = tmp_path / "scheduler_check"

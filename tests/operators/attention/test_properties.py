@@ -6,6 +6,7 @@ from assertions import assert_same_bits
 from cases import Case, FusedCase
 from devices import BF16, FP16, FP32
 from masks import alibi_slopes, offsets_of, random_forests, random_offsets, random_sinks, random_trees, widest
+from prefixes import random_prefixes
 from quantisation import QUANTISED
 from runner import (
     FORMATS,
@@ -24,14 +25,19 @@ import fd_attention as fda
 from fd_attention.operators.attention.kernels import Variant
 
 DRAFTS = 8
+SHARING = 10_000  # the seeds from here on draw shared and nested tables
 
 
 class Draw:
     def __init__(self, seed):
-        self.seed, self.rng = seed, np.random.default_rng(seed)
+        self.seed, self.rng, self.shares = seed, np.random.default_rng(seed), seed >= SHARING
 
     def of(self, *choices):
         return choices[self.rng.integers(len(choices))]
+
+    def mostly(self, index, *choices):
+        """A draw with shared tables leans to the choice that lets them be shared."""
+        return choices[index] if self.shares and self.chance(0.7) else self.of(*choices)
 
     def between(self, low, high):
         return int(self.rng.integers(low, high + 1))
@@ -53,13 +59,17 @@ class Draw:
             )
             for _ in range(self.between(1, 8))
         ]
+        shared = ()
+        if self.shares:
+            lengths, shared = random_prefixes(self.rng, lengths[:2], self.between(2, 7))
         tokens = sum(new for _, new in lengths) + self.of(0, 0, 1, 37)
         return Step(
             lengths,
-            self.of(16, 16, 32, 48, 64, 64, 128, 256, 544, 1024),
+            self.of(16, 16, 32, 48, 64, 64, 128, 256, *(() if self.shares else (544, 1024))),
             tokens=tokens,
             seed=self.seed,
             drafts=DRAFTS,
+            shared=shared,
         )
 
     def heads(self):
@@ -83,9 +93,9 @@ class Draw:
                 256,
                 256,
                 format,
-                self.chance(0.3),
+                self.chance(0.1 if self.shares else 0.3),
                 self.chance(0.6),
-                sparse and self.chance(0.4),
+                sparse and self.chance(0.1 if self.shares else 0.4),
             )
         unit = {"plain": 8, "int4": 32}.get(variant.format, 16)
         spare = (64 if device.is_gpu else 256) // unit - 1
@@ -103,8 +113,8 @@ class Draw:
             "soft_cap": self.of(1.0, 5.0, 50.0),
             "alibi_slopes": alibi_slopes(heads[0], self.of(FP32, np.dtype(variant.dtype))),
             "tree": random_trees(step, DRAFTS + self.of(0, 3)),
-            "offsets": self.of(
-                random_offsets(step), offsets_of(step, lambda i, _: (0, (i // block + 1) * block))
+            "offsets": self.mostly(
+                1, random_offsets(step), offsets_of(step, lambda i, _: (0, (i // block + 1) * block))
             ),
         }
         certain = self.of(*options)
@@ -123,13 +133,15 @@ class Draw:
             "soft_cap": 5.0,
             "alibi_slopes": alibi_slopes(heads[0]),
             "sees": random_forests(step, DRAFTS - self.of(0, 3)),
-            "key_ranges": self.of(
-                random_offsets(step), offsets_of(step, lambda i, _: (0, (i // 37 + 1) * 37))
+            "key_ranges": self.mostly(
+                1, random_offsets(step), offsets_of(step, lambda i, _: (0, (i // 37 + 1) * 37))
             ),
         }
         certain = self.of(*others)
         options |= {name: value for name, value in others.items() if name == certain or self.chance(0.35)}
-        options["window"] = self.of(options["window"], windows, sorted(windows, key=lambda x: x or 2**30))
+        options["window"] = self.mostly(
+            0, options["window"], windows, sorted(windows, key=lambda x: x or 2**30)
+        )
         sinks = 1 + self.length(200)
         if variant.blocks and "block_sparse" not in options:  # sink tokens beside a window bring a pattern
             options |= {
@@ -141,7 +153,22 @@ class Draw:
         return options
 
     def window(self, allowed):
-        return 1 + self.length(600) if allowed and self.chance(0.4) else None
+        if not (allowed and self.chance(0.4)):
+            return None
+        return self.between(200, 800) if self.shares else 1 + self.length(600)
+
+
+@pytest.fixture
+def draw(seed, monkeypatch):
+    if seed >= SHARING:
+        monkeypatch.setenv("FDA_SHARE_PREFIXES", "always" if seed % 13 else "auto")
+    return Draw(seed)
+
+
+def sharing_seeds(first, count):
+    """Three rounds of `count`, of which the quick form has half of one."""
+    seeds = range(SHARING + first, SHARING + first + 3 * count)
+    return [pytest.param(seed, marks=[pytest.mark.long] * (i >= count // 2)) for i, seed in enumerate(seeds)]
 
 
 def shown(options):
@@ -163,9 +190,8 @@ def assert_a_decode_agrees(device, draw, case, tensors, result):
         assert_same_bits(device.numpy(got), getattr(result, name)[[row]], f"{name} of {step.locate_row(row)}")
 
 
-@pytest.mark.parametrize("seed", range(3 * len(GPU_VARIANTS)))
-def test_the_core(device, seed):
-    draw = Draw(seed)
+@pytest.mark.parametrize("seed", [*range(3 * len(GPU_VARIANTS)), *sharing_seeds(0, len(GPU_VARIANTS))])
+def test_the_core(device, draw):
     step, heads, causal, variant = draw.step(), draw.heads(), draw.chance(0.8), draw.variant(device)
     dtype, dim = np.dtype(variant.dtype), variant.qk_dim
     options = draw.adjustments(variant, step, heads)
@@ -194,10 +220,15 @@ def test_the_core(device, seed):
         assert_a_decode_agrees(device, draw, case, tensors, result)
 
 
-@pytest.mark.parametrize("seed", range(1000, 1000 + 3 * len(GPU_VARIANTS + GPU_SPARSE_VARIANTS)))
-def test_the_public_options_together(device, seed):
+@pytest.mark.parametrize(
+    "seed",
+    [
+        *range(1000, 1000 + 3 * len(GPU_VARIANTS + GPU_SPARSE_VARIANTS)),
+        *sharing_seeds(1000, len(GPU_VARIANTS + GPU_SPARSE_VARIANTS)),
+    ],
+)
+def test_the_public_options_together(device, draw):
     """Through write_and_attend(), and then through paged_attention() with fewer keys if that is allowed."""
-    draw = Draw(seed)
     step, heads, variant = draw.step(), draw.heads(), draw.variant(device, sparse=True)
     dtype, dim = np.dtype(variant.dtype), variant.qk_dim
     options = draw.public_masks(variant, step, heads)
@@ -220,17 +251,20 @@ def test_the_public_options_together(device, seed):
 
     if not options["causal"] or "key_ranges" in options:
         lengths = [(draw.between(0, new + 2) - new, new) for _, new in step.lengths]
-        fewer = Step(lengths, step.page_size, tokens=step.tokens, seed=seed)
+        fewer = Step(lengths, step.page_size, tokens=step.tokens, seed=draw.seed)
         Case(fewer, **sizes, **options).check_attention_alone(device)
 
 
 @pytest.mark.parametrize(
     ("route", "seed"),
-    [*(("fused", seed) for seed in range(100, 160)), *(("staged", seed) for seed in range(7))],
+    [
+        *(("fused", seed) for seed in [*range(100, 160), *range(SHARING + 200, SHARING + 208)]),
+        *(pytest.param("fused", SHARING + seed, marks=pytest.mark.long) for seed in range(208, 260)),
+        *(("staged", seed) for seed in [*range(7), SHARING + 300, SHARING + 301]),
+    ],
 )
-def test_the_backend(device, route, seed):
+def test_the_backend(device, route, draw):
     """The staged route refuses most options, and attends to a prompt's keys before they are quantised."""
-    draw = Draw(seed)
     step, heads, causal = draw.step(), draw.heads(), draw.chance(0.8)
     variant = draw.variant(device, equal=True, plain=route == "staged")
     dtype, dim = np.dtype(variant.dtype), variant.qk_dim

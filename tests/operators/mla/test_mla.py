@@ -22,6 +22,7 @@ from latents import (
     finest_dtype,
     positions_of,
 )
+from prefixes import random_prefixes
 from quantisation import FP8
 from steps import MIXED, Step
 
@@ -130,6 +131,25 @@ def test_every_tensor_may_be_a_view(device, format, top_k):
 def test_any_step_is_right(device, lengths, page_size, heads, format, dtype, top_k):
     dtype = finest_dtype(device) if dtype == FP32 else dtype
     LatentCase(Step(lengths, page_size), heads, format, dtype, top_k).check(device)
+
+
+@pytest.mark.parametrize(
+    "seed", [pytest.param(seed, marks=[pytest.mark.long] * (seed >= 6)) for seed in range(60)]
+)
+def test_any_step_with_shared_pages_is_right(device, monkeypatch, seed):
+    rng = np.random.default_rng(seed)
+
+    def of(*choices):
+        return choices[rng.integers(len(choices))]
+
+    monkeypatch.setenv("FDA_SHARE_PREFIXES", of("always", "always", "always", "auto"))
+    others = [(of(0, 70, 300), of(0, 1, 12)) for _ in range(of(0, 1, 2))]
+    lengths, shared = random_prefixes(rng, others, of(2, 3, 5, 7))
+    tokens = sum(new for _, new in lengths) + of(0, 3)
+    step = Step(lengths, of(16, 48, 64, 256), tokens=tokens, seed=seed, shared=shared)
+    heads, dtype = of(1, 5, 8, 16, 16, 20, 50, 128), of(BF16, FP16, finest_dtype(device))
+    case = LatentCase(step, heads, of(*FORMATS), dtype, top_k=of(*[None] * 7, 90))
+    case.check(device, invariant=rng.random() < 0.1)
 
 
 @pytest.mark.parametrize("index", [41, 64, 2**31 - 1, -2, -(2**31)])

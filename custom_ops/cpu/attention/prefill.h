@@ -98,8 +98,12 @@ class Prefill {
       key_rows_[i] = tile.locate<T>(tile.args->key_cache, block.begin + i);
       value_rows_[i] = tile.locate<T>(tile.args->value_cache, block.begin + i);
     }
-    keys_ahead_ = RowPrefetcher(key_rows_, block.size(), elements<T>(qk_dim_) * sizeof(T));
-    values_ahead_ = RowPrefetcher(value_rows_, block.size(), elements<T>(v_dim_) * sizeof(T));
+    // They advance with each panel's strips of keys and of channels, and must cover the block in those.
+    const int panels = ceil_div(tile.rows, kPanelRows);
+    keys_ahead_ =
+        RowPrefetcher(key_rows_, block.size(), elements<T>(qk_dim_) * sizeof(T), ceil_div(kStrip, panels));
+    values_ahead_ = RowPrefetcher(value_rows_, block.size(), elements<T>(v_dim_) * sizeof(T),
+                                  ceil_div(kBlock * kStrip, panels * v_dim_));
   }
 
   template <class T>

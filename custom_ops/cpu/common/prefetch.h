@@ -14,22 +14,21 @@ FDA_HOT void prefetch(uintptr_t address, int bytes) {
   for (int i = 0; i < bytes; i += kLineBytes) __builtin_prefetch(reinterpret_cast<const void*>(address + i));
 }
 
-// Walks a list of rows, a row at a time.
+// Walks a list of rows, `pace` rows at a time.
 class RowPrefetcher {
  public:
   RowPrefetcher() = default;
-  RowPrefetcher(const void* const* rows, int count, int row_bytes)
-      : rows_(rows), left_(count), row_bytes_(row_bytes) {}
+  RowPrefetcher(const void* const* rows, int count, int row_bytes, int pace = 1)
+      : rows_(rows), left_(count), row_bytes_(row_bytes), pace_(pace) {}
 
   FDA_HOT void advance() {
-    if (left_ == 0) return;
-    --left_;
-    prefetch(reinterpret_cast<uintptr_t>(*rows_++), row_bytes_);
+    for (int i = 0; i < pace_ && left_ > 0; ++i, --left_)
+      prefetch(reinterpret_cast<uintptr_t>(*rows_++), row_bytes_);
   }
 
  private:
   const void* const* rows_;
-  int left_, row_bytes_;
+  int left_, row_bytes_, pace_;
 };
 
 // Walks adjacent rows in step with an inner loop that reads other ones, at no cost in branches.

@@ -28,8 +28,9 @@ struct Task {
 constexpr int kEnoughTasks = 256;  // to keep a large host's threads level
 // These keep partial results small beside the keys that are read.
 constexpr int kMinSplitKeys = 512, kMinSplitKeysPerRow = 16;
-// A prefix's tile does the work of many, and takes shorter splits until it has about this share of the step.
-constexpr int kEnoughPrefixTasks = 16;
+// A prefix's tile does the work of many. It is as tall as leaves the prefix kEnoughPrefixTasks of
+// kPrefixKeys, and takes shorter splits if one would have over 1 / kMinPrefixTasks of the step's cost.
+constexpr int kPrefixKeys = 1024, kEnoughPrefixTasks = 32, kMinPrefixTasks = 16;
 
 // In invariant mode a row's result is a left fold of states, each begun afresh at a multiple of this many
 // keys. A task folds all of a tile's segments as it goes, or else has just one.
@@ -43,25 +44,30 @@ inline int count_segments(Range keys) {
 // `fraction` is the tile's cost over the step's, so all tiles together want kEnoughTasks at most.
 inline int count_splits(const Task& task, double fraction) {
   const int wanted = fraction * kEnoughTasks, rows = task.tile.rows;
-  if (!task.tile.args->shape.invariant) {
-    const int keys = task.tile.count_seen(task.keys);
-    const int fewest =
-        task.tile.gathered ? std::min<int>(fraction * kEnoughPrefixTasks + 0.5, keys / kPrefixAlign) : 0;
-    return std::max(fewest, std::min(wanted, keys / std::max(kMinSplitKeys, kMinSplitKeysPerRow * rows)));
+  const int least_keys = std::max(kMinSplitKeys, kMinSplitKeysPerRow * rows);
+  if (task.tile.gathered) {
+    const int keys = task.keys.size();
+    return std::max(std::min(wanted, keys / std::min(least_keys, kPrefixKeys)),
+                    std::min<int>(fraction * kMinPrefixTasks + 0.5, keys / kPrefixAlign));
   }
+  if (!task.tile.args->shape.invariant) return std::min(wanted, task.tile.count_seen(task.keys) / least_keys);
   const int segments = count_segments(task.keys);
   return wanted > 1 && segments * rows <= wanted * kMaxSegmentRowsPerSplit ? segments : 1;
 }
 
-// Tall tiles widen K and V less often; a small step takes shorter ones to have some for every thread.
-inline int tile_rows(const AttendArgs& args) {
-  const int rows = args.shape.tokens * args.shape.q_heads / (kEnoughTasks / 4);
+// The height that the kernels serve nearest to `rows`.
+inline int fit_tile_rows(const AttendArgs& args, int rows) {
 #ifdef __AMX_BF16__
   // Its products take less time, so preparing K and V counts for more.
   if (amx::serves(args))
     return std::clamp<int>(align_up(2 * rows, amx::Prefill::kPanelRows), 128, amx::Prefill::kMaxRows);
 #endif
   return std::clamp<int>(align_up(rows, kPanelRows), 48, kMaxPrefillRows);
+}
+
+// Tall tiles widen K and V less often; a small step takes shorter ones to have some for every thread.
+inline int tile_rows(const AttendArgs& args) {
+  return fit_tile_rows(args, args.shape.tokens * args.shape.q_heads / (kEnoughTasks / 4));
 }
 
 // A step may have millions of tiles, so only the costly ones are listed, to be split and to go first. The
@@ -80,7 +86,8 @@ class Schedule {
         first_tiles_(pieces.size() + 1) {
     for (int piece = 0; piece < pieces.size(); ++piece) {
       const int rows = pieces.sequence(piece).q_len * heads_;
-      first_tiles_[piece + 1] = first_tiles_[piece] + args.shape.q_heads / heads_ * ceil_div(rows, height_);
+      first_tiles_[piece + 1] =
+          first_tiles_[piece] + args.shape.q_heads / heads_ * ceil_div(rows, height_of(piece));
       most_rows = std::max(most_rows, rows);
     }
     for_each_tile([&](const Task& whole) { cost += whole.cost(); });
@@ -111,8 +118,8 @@ class Schedule {
     const int piece =
         std::upper_bound(first_tiles_.begin(), first_tiles_.end(), number) - first_tiles_.begin() - 1;
     const int own = number - first_tiles_[piece];
-    const int per_head = ceil_div(pieces_.sequence(piece).q_len * heads_, height_);
-    const Task whole = whole_tile(piece, own / per_head * heads_, own % per_head * height_);
+    const int height = height_of(piece), per_head = ceil_div(pieces_.sequence(piece).q_len * heads_, height);
+    const Task whole = whole_tile(piece, own / per_head * heads_, own % per_head * height);
     return is_listed(whole) ? std::nullopt : std::optional(whole);
   }
 
@@ -122,7 +129,9 @@ class Schedule {
   };
   static Bounds bounds(const AttendArgs& args) {
     const Shape& shape = args.shape;
-    const int64_t rows = std::min(tile_rows(args), shape.tokens * shape.group_size());
+    const bool may_share = !shape.invariant && shape.num_seqs > 1;
+    const int64_t rows = std::min(may_share ? fit_tile_rows(args, kTallest) : tile_rows(args),
+                                  shape.tokens * shape.group_size());
     const int64_t tiles = std::min(shape.tokens * shape.q_heads * (kMaxLevels + 2), kMaxListedTiles);
     const int64_t pieces = CascadeMemory::max_pieces(shape.num_seqs, true);
     const int64_t most_splits = kEnoughTasks * (shape.invariant ? kMaxSegmentRowsPerSplit : 1);
@@ -137,15 +146,26 @@ class Schedule {
   double cost = 0;
 
  private:
+  static constexpr int kTallest = 1024;  // no less than any kernel serves
+
   int tiles() const { return first_tiles_.back(); }
   bool lists_all() const { return tiles() <= kMaxListedTiles; }
   bool is_listed(const Task& whole) const { return lists_all() || whole.cost() * kMaxListedTiles > cost; }
+
+  FDA_HOT int height_of(int index) const {
+    const Piece* piece = pieces_.piece(index);
+    if (!piece || !piece->is_prefix()) return height_;
+    const int64_t products =
+        int64_t(pieces_.sequence(index).q_len) * args_.shape.q_heads * piece->keys.size();
+    const int rows = std::min<int64_t>(products / (kEnoughPrefixTasks * kPrefixKeys), kTallest);
+    return std::max(height_, fit_tile_rows(args_, rows));
+  }
 
   FDA_HOT Task whole_tile(int index, int head, int row) const {
     const Sequence sequence = pieces_.sequence(index);
     const Piece* piece = pieces_.piece(index);
     const int seq = piece ? piece->seq : index, kv_head = head / args_.shape.group_size();
-    const int rows = std::min(height_, sequence.q_len * heads_ - row);
+    const int rows = std::min(height_of(index), sequence.q_len * heads_ - row);
     const Tile tile = {&args_, piece,  sequence, seq,  kv_head,
                        head,   heads_, row,      rows, pieces_.gathered(piece)};
     Range keys = tile.keys_of_any_row({0, rows});
@@ -159,9 +179,9 @@ class Schedule {
   template <class F>
   void for_each_tile(F f) const {
     for (int piece = 0; piece < pieces_.size(); ++piece) {
-      const int rows = pieces_.sequence(piece).q_len * heads_;
+      const int rows = pieces_.sequence(piece).q_len * heads_, height = height_of(piece);
       for (int head = 0; rows > 0 && head < args_.shape.q_heads; head += heads_) {
-        for (int row = 0; row < rows; row += height_) f(whole_tile(piece, head, row));
+        for (int row = 0; row < rows; row += height) f(whole_tile(piece, head, row));
       }
     }
   }

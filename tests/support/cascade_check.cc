@@ -124,7 +124,8 @@ struct Cut {
     pieces = counts.pieces, slots = counts.slots;
     REQUIRE(pieces <= CascadeMemory::max_pieces(count, step.mask.may_begin_late()) && slots <= costs.slots);
     joins.resize(counts.joins, {-1}), gathered.resize(slots, -1);
-    for (int seq = 0; counts.joins && seq < count; ++seq) cascade.list_tokens(seq, joins.data(), gathered.data());
+    for (int seq = 0; counts.joins && seq < count; ++seq)
+      cascade.list_tokens(seq, joins.data(), gathered.data());
   }
 };
 
@@ -172,7 +173,8 @@ void check_cover(const Step& step, const Cut& cut) {
         const int slot = found.mapped().slot_of(i);
         REQUIRE(0 <= slot && slot < cut.slots);
         const Part part = std::exchange(parts[slot], {});
-        REQUIRE(part.token == token && (part.is_masked ? part.seq == seq : part.keys.end <= s.first_position()));
+        REQUIRE(part.token == token &&
+                (part.is_masked ? part.seq == seq : part.keys.end <= s.first_position()));
         for (int key = part.keys.begin; key < least(part.keys.end, s.kv_len); ++key) {
           times[key] += !part.is_masked || row.sees(key);
           REQUIRE(key % 16 || step.page_of(part.seq, key) == step.page_of(seq, key));
@@ -221,11 +223,13 @@ bool check_a_random_step() {
     const Sequence& s = step.sequences[seq];
     if (s.q_len && mask.reach) find_reach(team, mask, seq, s);
     if (s.q_len && !mask.may_see_any_key() && seed % 2)
-      std::fill_n(&step.pages[seq * Step::kWidth], step.shape.entry_of(first_key_of(mask, s.first_position())), -1);
+      std::fill_n(&step.pages[seq * Step::kWidth],
+                  step.shape.entry_of(first_key_of(mask, s.first_position())), -1);
   }
 
   step.shape.sharing = random() % 4 ? Sharing::kAlways : Sharing::kAuto;
-  const Costs costs = {pick({1, 4, 64}), pick({0, 7, 40, 200, 200, 5000, 5000, 5000}), pick({0, 1, 1, 1, 3, 3, 1000, 1000})};
+  const Costs costs = {pick({1, 4, 64}), pick({0, 7, 40, 200, 200, 5000, 5000, 5000}),
+                       pick({0, 1, 1, 1, 3, 3, 1000, 1000})};
   const bool hashes = random() % 2;
   const Cut cut(team, step, costs, hashes), backward(BackwardTeam(), step, costs, hashes);
   check_cover(step, cut);
@@ -249,7 +253,8 @@ void expect(std::vector<std::vector<Stretch>> members, const Found& wanted, int 
     Found found;
     for (int index = 0; index < cut.pieces; ++index) {
       const Piece& piece = cut.memory.pieces[index];
-      if (piece.is_prefix()) found.insert({piece.keys.begin, piece.keys.end, cut.memory.sequences[index].q_len});
+      if (piece.is_prefix())
+        found.insert({piece.keys.begin, piece.keys.end, cut.memory.sequences[index].q_len});
     }
     REQUIRE(found == wanted);
   }
@@ -273,8 +278,13 @@ void check_usual_nestings() {
   expect(each_of(12, [](int i) { return S{{0, 1024}, {i / 4, 512}}; }),
          {{0, 1024, 12}, {1024, 1536, 4}, {1024, 1536, 4}, {1024, 1536, 4}});
   // The same with documents in between.
-  expect(each_of(12, [](int i) { return S{{0, 512}, {i / 6, 1024}, {i / 3, 256}}; }),
-         {{0, 512, 12}, {512, 1536, 6}, {512, 1536, 6}, {1536, 1792, 3}, {1536, 1792, 3}, {1536, 1792, 3}, {1536, 1792, 3}});
+  expect(each_of(12, [](int i) { return S{{0, 1024}, {i / 6, 512}, {i / 3, 256}}; }), {{0, 1024, 12},
+                                                                                       {1024, 1536, 6},
+                                                                                       {1024, 1536, 6},
+                                                                                       {1536, 1792, 3},
+                                                                                       {1536, 1792, 3},
+                                                                                       {1536, 1792, 3},
+                                                                                       {1536, 1792, 3}});
 }
 
 int main() {

@@ -133,6 +133,20 @@ def test_partial_results_and_threads_take_no_more_than_was_said(step):
 
 
 @pytest.mark.long
+@pytest.mark.parametrize("sequences", [40, 4096])
+def test_shared_prefixes_take_no_more_than_was_said(monkeypatch, sequences):
+    monkeypatch.setenv("FDA_SHARE_PREFIXES", "always")
+    taken, said = peak_memory("attend", sequences=sequences, cached=2**19 // sequences, new=1, heads=64)
+    assert 2**20 < taken <= said
+
+
+@pytest.mark.long
+def test_mla_s_parts_take_a_fixed_amount():
+    taken, _ = peak_memory("mla", threads=2, sequences=2000, cached=512, new=1, heads=8)
+    assert 8 * 2**20 < taken <= (2 * 4 + 18) * 2**20
+
+
+@pytest.mark.long
 def test_mla_takes_a_fixed_amount_for_each_thread():
     taken, _ = peak_memory("mla", threads=2, sequences=64, cached=2048, new=1, heads=128)
     assert taken <= 2 * 4 * 2**20

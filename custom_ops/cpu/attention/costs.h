@@ -27,8 +27,9 @@ class Costs : public CommonCosts {
   Costs(const AttendArgs& args, int tile_rows)
       : CommonCosts(args.shape, args.shape.group_size()), args_(args), height_(tile_rows) {
     const Shape& shape = args.shape;
-    part_cost = 1.5f * shape.group_size(), prefix_cost = 8;
-    step_cost = 40000.f / (shape.kv_heads * (shape.qk_dim + shape.v_dim));
+    const float planning =
+        1024.f / (shape.kv_heads * (shape.qk_dim + shape.v_dim));  // of a part, on one thread
+    part_cost = 1.5f * shape.group_size() + planning, prefix_cost = 8, step_cost = 40 * planning;
   }
 
   int cost(int tokens) const {

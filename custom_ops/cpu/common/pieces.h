@@ -52,6 +52,7 @@ class Pieces {
   // Only if may_share().
   template <class Costs>
   void share(const Mask& mask, const Costs& costs) {
+    if (!costs.always && most_saved(costs) <= costs.step_cost) return;
     CascadeMemory memory;
     lists_.reset(new Chunk[place(memory, nullptr, shape_.num_seqs) / sizeof(Chunk)]);
     place(memory, lists_.get(), shape_.num_seqs);
@@ -130,6 +131,21 @@ class Pieces {
   struct alignas(16) Chunk {
     char bytes[16];
   };
+
+  // As if sequences had their leaders' keys for nothing. It spares short prefixes the choosing.
+  template <class Costs>
+  float most_saved(const Costs& costs) const {
+    float saved = 0;
+    for (int seq = 0; seq < shape_.num_seqs; ++seq) {
+      const int tokens = sequences_[seq].q_len;
+      int end = 0;
+      for (const Leader& leader : plan_lineages(plan_, shape_)[seq].leaders) end = std::max(end, leader.end);
+      if (end && tokens <= costs.max_tokens)
+        saved +=
+            std::max(float(costs.cost(tokens)) * (end / kPrefixAlign) - 2 * tokens * costs.part_cost, 0.f);
+    }
+    return saved;
+  }
 
   static int64_t place(CascadeMemory& memory, void* base, int num_seqs) {
     int64_t bytes = 0;

@@ -154,9 +154,11 @@ def contexts(repeats: int) -> Iterator[tuple[object, ...]]:
 
 
 def compare(rows: Iterable[Row], repeats: int) -> None:
+    """Short calls are repeated more often, since waking a thread is a large and varying part of them."""
     lines = []
     for name, ours, baseline, theirs in rows:
-        times = best_times({"ours": ours, "theirs": theirs}, repeats)
+        calls = {"ours": ours, "theirs": theirs}
+        times = best_times(calls, max(repeats, round(20 * repeats / best_times(calls, 1)["ours"])))
         lines.append((name, times["ours"], baseline, times["theirs"], times["theirs"] / times["ours"]))
     print(
         tabulate(lines, ["workload", "ms", "baseline", "ms", "ratio"], "github", floatfmt=".2f"), end="\n\n"

@@ -10,10 +10,12 @@ Lengths are log-normal with a sigma of 0.7, and given here by their medians. Onl
   documents  32 questions at once, after a system prompt of 200. A document has 12,000 tokens (4,000 to
              32,000) and gets 1 to 8 questions, shuffled among those of 8 documents. Questions have 50
              tokens and answers 200.
-  samples    16 prompts of 600 tokens at once, with 8 samples of 1,000 each. A decode verifies 3 drafts,
+  samples    16 prompts of 2,048 tokens at once, with 8 samples of 1,000 each. A decode verifies 3 drafts,
              and accepts each with a probability of 0.7 if it has accepted those before.
+  short      the same with prompts of 600 tokens, which leave little to share.
 """
 
+import functools
 import math
 import random
 from collections.abc import Callable, Iterator
@@ -71,9 +73,9 @@ def _documents(text: Text) -> Iterator[Request]:
             yield Request(document + text.tokens(text.length(50)), text.length(200))
 
 
-def _samples(text: Text) -> Iterator[Request]:
+def _samples(median: int, text: Text) -> Iterator[Request]:
     while True:
-        prompt = text.tokens(text.length(600))
+        prompt = text.tokens(text.length(median))
         yield from (Request(prompt, text.length(1000)) for _ in range(8))
 
 
@@ -88,7 +90,8 @@ class Traffic(NamedTuple):
 TRAFFIC = {
     "chat": Traffic(_chat, 64, 3000),
     "documents": Traffic(_documents, 32, 2000),
-    "samples": Traffic(_samples, 128, 2000, together=8, drafts=3),
+    "samples": Traffic(functools.partial(_samples, 2048), 128, 2000, together=8, drafts=3),
+    "short": Traffic(functools.partial(_samples, 600), 128, 2000, together=8, drafts=3),
 }
 
 

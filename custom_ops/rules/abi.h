@@ -36,12 +36,12 @@ constexpr int kContiguousPage = 1 << 30;
 // Divides numbers from 0 to 2^31 - 1 by multiplying. That of 0 gives a quotient of 0.
 struct Divisor {
   int value;
-  uint32_t reciprocal, shift;
+  uint32_t reciprocal, shift, short_shift;
 
   static Divisor of(int value) {
     if (value == 0) return {};
     const uint32_t log2 = value > 1 ? 32 - __builtin_clz(value - 1) : 0;
-    return {value, uint32_t(((uint64_t(1) << (31 + log2)) + value - 1) / value), log2};
+    return {value, uint32_t(((uint64_t(1) << (31 + log2)) + value - 1) / value), log2, log2 - 1};
   }
   FDA_INLINE explicit operator bool() const { return value; }
   FDA_INLINE int quotient(int n) const {
@@ -50,6 +50,10 @@ struct Divisor {
 #else
     return uint64_t(2u * n) * reciprocal >> 32 >> shift;
 #endif
+  }
+  // The same in one instruction less, for a value of 2 or more.
+  FDA_INLINE int short_quotient(int n) const {
+    return uint32_t(uint64_t(uint32_t(n)) * reciprocal >> 32) >> short_shift;
   }
   FDA_INLINE int round_down(int n) const { return quotient(n) * value; }
 };
@@ -69,8 +73,8 @@ struct Shape {
 
   FDA_INLINE int group_size() const { return q_heads / kv_heads; }
   FDA_INLINE int page_size() const { return page.value; }
-  FDA_INLINE int entry_of(int key) const { return page.quotient(key); }  // in a row of the page table
-  FDA_INLINE int offset_of(int key) const { return key - page.round_down(key); }  // in its page
+  FDA_INLINE int entry_of(int key) const { return page.short_quotient(key); }  // in a row of the page table
+  FDA_INLINE int offset_of(int key) const { return key - entry_of(key) * page.value; }  // in its page
   FDA_INLINE bool contiguous() const { return page.value == kContiguousPage; }
   // Where a head starts in a fused row, whose heads are q's, then k's, then v's.
   FDA_INLINE int fused_column(int head) const {

@@ -184,6 +184,7 @@ class Cascade {
       const Prefix prefix = m_.prefixes[seq * kMaxLevels + level];
       const int keys = prefix.keys.size() / kPrefixAlign, row_tiles = costs_.row_tiles(prefix.tokens);
       const float all = float(costs_.cost(prefix.tokens)) * keys + costs_.prefix_cost;
+      tally.saved += reread_cost(costs_, prefix.tokens, member.tokens) * keys;
       tally = tally + Tally{all,
                             -all,
                             float(keys),

@@ -6,6 +6,7 @@
 //
 // A back end gives its Costs, in any one unit:
 //   cost(tokens)    of kPrefixAlign keys for that many tokens' rows, as an int below 2^19
+//   reread_cost(members)   what else it takes so many to read those keys each for itself
 //   part_cost       of keeping and merging one token's partial result
 //   prefix_cost     of starting a prefix's work
 //   max_tokens      of a sequence that may share
@@ -15,6 +16,7 @@
 #include <climits>
 
 #include "rules/plan.h"
+#include "rules/softmax.h"
 
 namespace fda {
 
@@ -57,6 +59,12 @@ struct PrefixMemory {
   Prefix* prefixes;  // [first member][level]
   Group* groups;     // twice as many
 };
+
+// As if all members were like the first.
+template <class Costs>
+FDA_INLINE float reread_cost(const Costs& costs, int tokens, int first_tokens) {
+  return costs.reread_cost(most(fast_divide(tokens, first_tokens), 1.f));
+}
 
 template <class Team, class Costs>
 class PrefixChooser {
@@ -181,7 +189,9 @@ class PrefixChooser {
     if (c.group < 0) return;
     const Group group = m_.groups[c.group];
     const Prefix prefix = {{c.shared.end, group.end}, group.tokens};
-    const float saved = (float(group.cost) - costs_.cost(group.tokens)) * (prefix.keys.size() / kPrefixAlign);
+    const float saved = (float(group.cost) - costs_.cost(group.tokens) +
+                         reread_cost(costs_, group.tokens, m_.members[group.first].tokens)) *
+                        (prefix.keys.size() / kPrefixAlign);
     const bool pays =
         shape_.sharing == Sharing::kAlways || saved > group.tokens * costs_.part_cost + costs_.prefix_cost;
     if (!pays || group.tokens == m_.members[seq].tokens) {

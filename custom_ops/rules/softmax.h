@@ -61,6 +61,11 @@ FDA_INLINE float finish_factor(RowState state) {
   return state.sum == 0.f ? 0.f : fast_divide(1.f, state.sum);
 }
 
+// The same with a sink, and sooner than finish() has it. A sink that overflows leaves 0.
+FDA_INLINE float finish_factor(RowState state, float sink) {
+  return state.sum == 0.f ? 0.f : fast_reciprocal(state.sum + fast_exp2(sink * kLog2E - state.max));
+}
+
 struct Finish {
   float factor, lse;
 };

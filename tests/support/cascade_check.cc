@@ -38,6 +38,7 @@ struct Costs {
   float part_cost = 2, prefix_cost = 30;
 
   int cost(int tokens) const { return 8 + tokens; }
+  float reread_cost(float) const { return 0; }
   int row_tiles(int tokens) const { return tokens > 200 ? 0 : ceil_div(tokens, 16); }
   int decide(const Tally&) const { return split_keys; }
 };

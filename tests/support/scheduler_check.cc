@@ -196,10 +196,12 @@ size_t check(const Step& step) {
     const Sequence& s = step.sequences[seq];
     const int packed = by_head.count(seq) ? 1 : group;
     for (int head = 0; head < step.shape.q_heads; head += packed) {
-      for (int row = 0; row < s.q_len * packed; row += tile_rows, ++expected) {
-        const int rows = std::min(tile_rows, s.q_len * packed - row),
-                  position = s.kv_len - s.q_len + row / packed;
+      for (int row = 0, rows; row < s.q_len * packed; row += rows, ++expected) {
         const auto& splits = units[{seq, head, row}];
+        REQUIRE(splits.count(0));
+        rows = splits.at(0).rows;
+        REQUIRE(0 < rows && rows <= std::min(tile_rows, s.q_len * packed - row));
+        const int position = s.kv_len - s.q_len + row / packed;
         int window = step.mask.window ? step.mask.window : kNoWindow, count = 0;
         if (step.mask.head_windows && !(step.shape.invariant && splits.at(0).kind == kNarrow))
           window = step.head_windows[step.shape.q_heads + head / group * 2];
@@ -233,7 +235,7 @@ int main() {
   for (int i = 0; i < 200'000; ++i) {
     const int by = 1 + (random() >> (2 + i % 30)), near = int(random() >> 1) / by * by;
     for (const int n : {near, std::max(near - 1, 0), INT32_MAX})
-      REQUIRE(Divisor::of(by).quotient(n) == n / by);
+      REQUIRE(Divisor::of(by).quotient(n) == n / by && (by == 1 || Divisor::of(by).short_quotient(n) == n / by));
   }
   int split_steps[2] = {};
   for (seed = 0; seed < 900; ++seed) {

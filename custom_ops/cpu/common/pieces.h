@@ -33,6 +33,7 @@ struct CommonCosts {
     return heads * (sizeof(RowState) + dim * sizeof(float)) + sizeof(int) + sizeof(Join) / 2;
   }
 
+  float reread_cost(float) const { return 0; }
   int row_tiles(int) const { return 0; }
   // Fewer and taller tasks leave threads less level, so a slight gain is none.
   int decide(const Tally& tally) const { return always || tally.saved > step_cost + tally.cost / 16; }

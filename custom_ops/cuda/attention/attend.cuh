@@ -173,9 +173,9 @@ class RowBias {
 
 // Returns the factor that turns a row's accumulators into its output; a `leader` also stores its log-sum-exp.
 FDA_DEVICE float finish_row(const Params& p, Row row, RowState state, bool leader) {
-  const Finish result = finish(state, load_float<Element>(p.sinks, row.head, -INFINITY));
-  if (p.lse && leader) p.lse[row.token * p.shape.q_heads + row.head] = result.lse;
-  return result.factor;
+  const float sink = load_float<Element>(p.sinks, row.head, -INFINITY);
+  if (p.lse && leader) p.lse[row.token * p.shape.q_heads + row.head] = finish(state, sink).lse;
+  return finish_factor(state, sink);
 }
 
 // A warp starts copying `rows` of an item's Q, a multiple of 8 of them, into a tile, with zeros past its end.
@@ -253,13 +253,14 @@ class Tickets {
       const int tickets = queue.tickets, first_item = queue.first_item;
       if (tickets == 0) continue;
       const int ticket = atomicInc(&queue.drawn, tickets + gridDim.x - 1);
-      if (ticket < tickets) return first_item + ticket;
+      if (ticket < tickets) return ++drawn_, first_item + ticket;
     }
     return -1;
   }
+  FDA_DEVICE int drawn() const { return drawn_; }
 
  private:
-  int kind_, queues_left_ = 2;
+  int kind_, queues_left_ = 2, drawn_ = 0;
 };
 
 }  // namespace fda

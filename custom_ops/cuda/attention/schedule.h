@@ -42,7 +42,7 @@ FDA_INLINE Range tiles_of(Range keys, int log2) { return {keys.begin >> log2, ((
 struct Tiling {
   int workers;  // CTAs, all resident at once
   int narrow_rows;
-  int tile_rows, tile_keys;  // each 64 or 128
+  int tile_rows, tile_keys;  // each 64 or 128; with whole_units the rows may be 256
   int v_dim;                 // padded
   float wide_tile_ns;        // one worker's time for a key tile of a wide item
   float narrow_tile_ns;      // the same for a narrow item, while memory is not saturated
@@ -79,11 +79,12 @@ struct alignas(16) Item {
   Range keys;      // seen by some row, and within this split
   Range unmasked;  // seen by every row: tiles inside it need no mask
   int split, num_splits;
-  int first_slot;  // with slot_of(), where the splits keep their partial results
-  int next;        // the share's next item, or -1
-  int slot;        // for the part of row 0's token, or -1 if the unit gives results
-  int gathered;    // a prefix's tokens are Schedule::gathered[] from here on; otherwise -1
-  int reads_once;  // no other unit reads its keys, so memory bounds it
+  int first_slot;      // with slot_of(), where the splits keep their partial results
+  int next;            // the share's next item, or -1
+  int slot;            // for the part of row 0's token, or -1 if the unit gives results
+  int gathered;        // a prefix's tokens are Schedule::gathered[] from here on; otherwise -1
+  int reads_once;      // no other unit reads its keys, so memory bounds it
+  int prefetch_tiles;  // if it is a worker's first: to bring into L2 while the earlier kernel ends
 
   // Invariant mode has no shares, and one worker takes the segments of an unsplit unit in turn. There
   //   split   is 0 in the first segment, and 1 in the others

@@ -292,8 +292,8 @@ class Scheduler {
     const int shares = cut.count;
     if (shares == 0) return 0;
     const float cost_per_step = fast_divide(float(total_cost), cut.tapered ? shares * shares : shares);
-    const int snap =
-        least(2, int(fast_divide(float(total_cost), 10 * kTileCost * shares)));  // a tenth of a share
+    // A tenth of a share. Tapered ones need not be exact, and a split costs more than a short unit's tiles.
+    const int snap = cut.tapered ? 2 : least(2, int(fast_divide(float(total_cost), 10 * kTileCost * shares)));
     const PackedBoundary end = boundary_at(units, 0);
     team_.each(shares, [&](int share) {
       const int64_t cost =
@@ -327,6 +327,7 @@ class Scheduler {
                           to < end ? boundary_tile(to) : units_.count_tiles(item.keys));
         if (to > end) item.next = places.of(shares + unit + 1);
       }
+      if (2 * places.tickets <= tiling_.workers) item.prefetch_tiles *= 2;
       schedule_.items[places.of(i)] = item;
     });
   }

@@ -8,7 +8,8 @@ namespace fda {
 
 constexpr float kJoinNs = 5000;         // waiting for the last item and merging the parts, with all workers
 constexpr float kJoinFraction = 0.03f;  // of a step, which runs as a mixed one
-constexpr float kPartNs = 80;           // reading one more part of a row there
+constexpr float kMissFraction = 0.6f, kHittingMembers = 24;
+constexpr float kPartNs = 80;  // reading one more part of a row there
 // A prefix's splits should end within this fraction of the step, since its members' own keys fill the gaps.
 constexpr float kPrefixFinishFraction = 0.7f;
 
@@ -38,11 +39,17 @@ class SharingCosts {
     return int(least(tiles_ * (tall ? (tall - unfilled) * t_.wide_tile_ns : t_.narrow_tile_ns), 1e9f));
   }
 
+  // L2 keeps a tile for a few microseconds. The fewer its readers, the likelier each is to find it gone.
+  FDA_INLINE float reread_cost(float members) const {
+    const float miss_ns = tiles_ * most(t_.memory_tile_ns * t_.workers - t_.narrow_tile_ns, 0.f);
+    return fast_divide((members - 1) * kMissFraction * miss_ns, 1 + members * (1 / kHittingMembers));
+  }
+
   // Whether any lengths and pages that these shapes allow could be worth sharing.
   FDA_INLINE bool could_pay(const PageTable& table) const {
     const float keys = float(table.width) * shape_.page_size() / kPrefixAlign;
     const int tokens = least(ceil_div(shape_.tokens, shape_.num_seqs), max_tokens);
-    const float saved = (least(shape_.num_seqs, shape_.tokens) - 1) * keys * cost(tokens);
+    const float saved = (least(shape_.num_seqs, shape_.tokens) - 1) * keys * (cost(tokens) + reread_cost(2));
     return max_tokens > 0 &&
            (shape_.sharing == Sharing::kAlways || saved * shape_.kv_heads > kJoinNs * t_.workers);
   }

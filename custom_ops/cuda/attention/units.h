@@ -7,7 +7,7 @@ namespace fda {
 
 // Narrow costs count quarter tiles. Starting and finishing such an item takes about half a tile's time.
 constexpr int kTileCost = 4, kItemCost = 2;
-constexpr int kFewRowTiles = 4;
+constexpr int kFewRowTiles = 3;
 
 FDA_INLINE int64_t cost_of(int tiles) { return int64_t(tiles) * kTileCost + kItemCost; }
 
@@ -33,9 +33,7 @@ struct Units {
   int narrow_seqs, wide_seqs;
 
   FDA_INLINE int count_tiles(Range keys) const { return tiles_of(keys, tile_keys_log2).size(); }
-  FDA_INLINE int count_row_tiles(int rows) const {
-    return (rows + tile_rows - 1) >> (tile_rows == 128 ? 7 : 6);
-  }
+  FDA_INLINE int count_row_tiles(int rows) const { return (rows + tile_rows - 1) >> (6 + tile_rows / 128); }
 
   // Whether a sequence's heads each have their own units, because packed ones would have more vertical runs.
   FDA_INLINE bool by_head(const Sequence& s) const {
@@ -73,11 +71,21 @@ struct Units {
     return cost_of(count_tiles(keys_of_any_in_group(mask, seq, s, 0, s.q_len - 1, kv_head)));
   }
 
+  // A few row tiles over a long context share their keys through L2 only while they keep in step. So a last
+  // one that would be much quicker takes rows from the others.
+  FDA_INLINE int height_of(int rows, int context) const {
+    const int tiles = count_row_tiles(rows);
+    if (tiles == 1 || tiles > kFewRowTiles || context < rows * kFewRowTiles) return tile_rows;
+    const int warps = ceil_div(rows, kWarpRows);
+    return kWarpRows * (tiles == 2 ? ceil_div(warps, 2) : ceil_div(warps, 3));
+  }
+
   // `head` is a KV head, or a query head if the sequence goes by head.
-  FDA_INLINE Item item(Kind kind, int seq, int head, int first_row, int split = 0) const {
+  FDA_INLINE Item item(Kind kind, int seq, int head, int row_tile, int split = 0) const {
     const Sequence s = sequences[seq];
     const bool alone = by_head(s);
-    const int heads = alone ? 1 : group_size, rows = least(tile_rows, s.q_len * heads - first_row);
+    const int heads = alone ? 1 : group_size, height = height_of(s.q_len * heads, s.first_position());
+    const int first_row = row_tile * height, rows = least(height, s.q_len * heads - first_row);
     const int first = first_row / heads, last = (first_row + rows - 1) / heads;
     const int kv_head = alone ? head / group_size : head;
     Item item = {rows,
@@ -89,7 +97,7 @@ struct Units {
                  s.first_position() + first,
                  {s.kv_len}};
     item.num_splits = 1, item.next = item.slot = item.gathered = -1;
-    item.reads_once = s.q_len * group_size <= tile_rows;
+    item.reads_once = s.q_len * group_size <= tile_rows, item.prefetch_tiles = item.reads_once ? 2 : 1;
     if (pieces && pieces[seq].first_slot >= 0) item.slot = pieces[seq].first_slot + split * s.q_len + first;
     if (is_prefix(seq)) {
       item.keys = item.unmasked = pieces[seq].keys_of_split(split),
@@ -112,17 +120,15 @@ struct Units {
   // Wide units go longest sequence first, so that the queue ends in short items. A sequence's heads go in
   // sections whose keys fit L2, and a section's row tiles from the last, which is the longest, to the first.
   // The last section is a full one, with enough units that its longest does not finish alone.
-  // A few row tiles over the same keys are neighbours instead, so that they start together and meet in L2.
+  // A prefix's go split by split.
   FDA_INLINE Item wide(int unit) const {
     const ListEntry& entry = lists[last_where(wide_seqs, [&](int i) { return lists[i].first_unit <= unit; })];
     const Sequence s = sequences[entry.sorted_seq];
     const int all_heads = by_head(s) ? kv_heads * group_size : kv_heads;
     const int tiles = count_row_tiles(by_head(s) ? s.q_len : s.q_len * group_size);
-    if (is_prefix(entry.sorted_seq) ||
-        (tiles <= kFewRowTiles && s.kv_len >= kFewRowTiles * s.q_len && !by_head(s))) {
+    if (is_prefix(entry.sorted_seq)) {
       const int within = unit - entry.first_unit, column = within / tiles, split = column / all_heads;
-      return item(kWide, entry.sorted_seq, column - split * all_heads, (within - column * tiles) * tile_rows,
-                  split);
+      return item(kWide, entry.sorted_seq, column - split * all_heads, within - column * tiles, split);
     }
     const int key_tiles = tiles_seen(entry.sorted_seq, 0, s.q_len - 1);
     const int section_heads = least(all_heads, most(section_tiles / key_tiles, ceil_div(2 * workers, tiles)));
@@ -130,8 +136,7 @@ struct Units {
     const int section = from_end / (section_heads * tiles),
               within = from_end - section * section_heads * tiles;
     const int heads = least(section_heads, all_heads - section * section_heads);
-    return item(kWide, entry.sorted_seq, section * section_heads + within % heads,
-                within / heads * tile_rows);
+    return item(kWide, entry.sorted_seq, section * section_heads + within % heads, within / heads);
   }
 
   // Narrows an item to its key tiles from `begin` up to `end`, counted from its first.

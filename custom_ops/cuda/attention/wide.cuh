@@ -97,6 +97,8 @@ FDA_DEVICE void mask_scores(const Params& p, const Item& item, Range unmasked, i
           if (seen >> column & 1 && mask.hides(sequence_key(p, item, key))) seen ^= 1u << column;
         }
       }
+    } else if (!kSparse && first_key >= unmasked.begin) {
+      seen = columns_below(plain_keys_of(p, item, row).end);
     } else {
       seen = columns_of(plain_keys_of(p, item, row));
     }

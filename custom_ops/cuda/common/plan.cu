@@ -6,6 +6,7 @@
 #include "cuda/attention/scheduler.h"
 #include "cuda/attention/sharing.h"
 #include "cuda/common/launch.cuh"
+#include "cuda/common/ptx.cuh"
 #include "cuda/common/team.cuh"
 #include "rules/reach.h"
 #include "rules/team.h"
@@ -135,7 +136,7 @@ struct RowFold {
 template <class Keep>
 __device__ void resolve_all(const PlanArgs& args, Team& team, Keep keep) {
   const auto term = [&](int seq) {
-    if (args.lengths.kv) asm volatile("prefetch.global.L1 [%0];" ::"l"(args.lengths.kv + seq));
+    if (args.lengths.kv) prefetch_l1(args.lengths.kv + seq);
     return RowFold{row_term(args, seq), args.lengths.form};
   };
   team.scan(args.shape.num_seqs, term, [&](int seq, RowFold before, RowFold own) {
@@ -209,7 +210,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   __builtin_assume(memory.pieces != nullptr);
   __builtin_assume(!args.shape.invariant);
   allow_later();
-  if (threadIdx.x < num_seqs) asm volatile("prefetch.global.L1 [%0];" ::"l"(args.table.row(threadIdx.x)));
+  if (threadIdx.x < num_seqs) prefetch_l1(args.table.row(threadIdx.x));
   if (args.mask.reach) wait_for_earlier();
   resolve_all(args, team, [&](int seq, const Sequence& s) {
     memory.sequences[seq] = args.mask.reach ? plan_sequences(args.plan)[seq] : s,
@@ -222,7 +223,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     Cascade<Team, SharingCosts<Team>> cascade(team, memory, costs, args.shape, args.mask);
     const auto counts = cascade.cut(plan_lineages(args.plan, args.shape), [&](int seq) {
       wait_for_earlier();
-      asm volatile("prefetch.global.L1 [%0];" ::"l"(plan_lineages(args.plan, args.shape) + seq));
+      prefetch_l1(plan_lineages(args.plan, args.shape) + seq);
       return (memory.sequences[seq] = plan_sequences(args.plan)[seq]).q_len > 0;
     });
     if (team.publishes(kListsJoins) && counts.joins)

@@ -71,6 +71,8 @@ FDA_DEVICE void copy_few_async(uint32_t to, const void* from, bool live) {
                "r"(live ? kBytes : 0), "n"(kBytes)
                : "memory");
 }
+FDA_DEVICE void prefetch_l1(const void* from) { asm volatile("prefetch.global.L1 [%0];" ::"l"(from)); }
+FDA_DEVICE void prefetch_l2(const void* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
 FDA_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int kPending>
 FDA_DEVICE void wait_for_copies() {

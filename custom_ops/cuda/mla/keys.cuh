@@ -5,7 +5,6 @@
 
 namespace fda::mla {
 
-FDA_DEVICE void prefetch_l2(const void* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
 FDA_DEVICE const uint8_t* token_of_lane(const uint8_t* own, int lane) {
   return reinterpret_cast<const uint8_t*>(__shfl_sync(~0u, reinterpret_cast<uintptr_t>(own), lane));
 }
@@ -23,15 +22,14 @@ FDA_DEVICE void trim_entries(const Params& p, Item& item) {
 // Where a warp's kKeys keys are. Its key i is in the lanes i, i + kKeys and so on.
 template <int kKeys>
 struct Keys {
-  int page, place;  // in the page, or -1 if the key is not live
+  int page, offset;  // the page is -1 if the key is not live
 
-  FDA_DEVICE uint32_t live_bits() const { return __ballot_sync(~0u, place >= 0) % (1u << kKeys); }
-  FDA_DEVICE int offset() const { return max(place, 0); }
+  FDA_DEVICE uint32_t live_bits() const { return __ballot_sync(~0u, page >= 0) % (1u << kKeys); }
   // Of no use for a key that is not live.
   FDA_DEVICE const uint8_t* token(const Params& p) const {
     const LatentPages& cache = p.latent_cache;
     return cache.data + uint64_t(uint32_t(page)) * uint32_t(cache.page_bytes) +
-           uint64_t(uint32_t(offset())) * uint32_t(cache.token_bytes);
+           uint64_t(uint32_t(offset)) * uint32_t(cache.token_bytes);
   }
 };
 
@@ -74,10 +72,8 @@ class KeyFinder {
   }
   FDA_DEVICE void read_page(const Params& p, const Item& item, int key) {
     if (__any_sync(~0u, key + 1u > kv_len_)) report(p.fault, Fault::kIndex, item.seq);
-    const bool live = uint32_t(key) < kv_len_;
     const uint32_t entry = p.shape.entry_of(key);
-    keys_.page = load_if(live, pages_ + entry, 0);
-    keys_.place = live ? key - int(entry) * p.shape.page_size() : -1;
+    keys_ = {load_if(uint32_t(key) < kv_len_, pages_ + entry, -1), int(key - entry * p.shape.page_size())};
   }
 
   const int *pages_, *indices_;

@@ -20,6 +20,7 @@ class SharingCosts {
   FDA_INLINE int cost(int tokens) const {
     return ceil_div(tokens * shape_.q_heads, schedule_.pass_rows) * (kPrefixAlign / kTileKeys * kTile);
   }
+  FDA_INLINE float reread_cost(float) const { return 0; }
   FDA_INLINE int row_tiles(int) const { return 0; }  // shares split a prefix like any unit
   FDA_INLINE int decide(const Tally& tally) const {
     return shape_.sharing == Sharing::kAlways ||

@@ -118,13 +118,13 @@ __global__ void __launch_bounds__(kThreads, 2) attend_kernel(const __grid_consta
   // Takes the item at `index`, or else the next ticket's.
   const auto take = [&](int index) {
     do {
-      if (index < 0) index = shared.tickets.draw(p), shared.drawn += index >= 0;
+      if (index < 0) index = shared.tickets.draw(p);
       shared.scheduled() = index < 0 ? Item{} : p.schedule.items[index];
       index = kInvariant ? -1 : shared.scheduled().next;
     } while (is_refused(p, shared.scheduled()));
   };
   if (threadIdx.x == 0) {
-    shared.tickets = Tickets(p), shared.joins = p.schedule.join_queue->joins, shared.drawn = 0;
+    shared.tickets = Tickets(p), shared.joins = p.schedule.join_queue->joins;
     take(p.schedule.items[blockIdx.x].rows ? int(blockIdx.x) : -1);
     if (kSparse) shared.take_run(p, shared.whole.keys.begin);
   }
@@ -147,7 +147,7 @@ __global__ void __launch_bounds__(kThreads, 2) attend_kernel(const __grid_consta
     __syncthreads();
   }
   if (kShares && shared.joins)
-    join_parts<kWarps>(p, shared.joins, shared.drawn, warp_id(), [] { __syncthreads(); });
+    join_parts<kWarps>(p, shared.joins, shared.tickets.drawn(), warp_id(), [] { __syncthreads(); });
 }
 
 Tiling tiling_for(const Launch& launch) {

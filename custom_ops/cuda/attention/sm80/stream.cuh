@@ -27,9 +27,9 @@ struct Shared {
   TokenScales<kTileKeys> scales[kByToken ? kNarrowStages : 1];  // by the stage of their K tile
   Item item;
   Tickets tickets;
-  int joins, drawn;  // of the step, and this worker's tickets
-  Item whole;        // with kSparse, the item that `item` is a run of
-  int run_end;       // within it
+  int joins;
+  Item whole;   // with kSparse, the item that `item` is a run of
+  int run_end;  // within it
 
   FDA_DEVICE Item& scheduled() { return kSparse ? whole : item; }
   // One thread calls it.

@@ -30,7 +30,8 @@ class Consumer {
         run_narrow<2>();
     }
     if (kShares && shared_.joins)
-      join_parts<kConsumerWarps>(p_, shared_.joins, shared_.tickets, thread_id() / 32 - 4, sync_consumers);
+      join_parts<kConsumerWarps>(p_, shared_.joins, shared_.tickets.drawn(), thread_id() / 32 - 4,
+                                 sync_consumers);
   }
 
  private:

@@ -9,7 +9,6 @@ namespace fda {
 // dependent misses, and late enough that the worker who draws it is the next to be free.
 constexpr int kDrawAheadTiles = 3;
 constexpr int kItemWords = sizeof(Item) / sizeof(int);
-constexpr int kPrefetchTiles = 2;  // while the earlier kernel ends; 5% on decode_1x32k
 
 // The page of the box that starts at `key`. Boxes with no live key get -1, which TMA answers with zeros.
 // To TMA, contiguous keys are all in page 0.
@@ -44,9 +43,8 @@ FDA_DEVICE void draw_items(const Params& p, Shared& shared) {
     return index >= 0 ? reinterpret_cast<const int*>(p.schedule.items + index)[min(lane, kItemWords - 1)] : 0;
   };
   int word = item_word(blockIdx.x);  // `rows` is an item's first word
-  Tickets tickets(p);
-  if (kShares) shared.joins = p.schedule.join_queue->joins;
-  const auto draw = [&] { return item_word(uniform(lane == 0 ? tickets.draw(p) : 0)); };
+  if (lane == 0) shared.tickets = Tickets(p), shared.joins = p.schedule.join_queue->joins;
+  const auto draw = [&] { return item_word(uniform(lane == 0 ? shared.tickets.draw(p) : 0)); };
   if (uniform(word) == 0) {
     wait_for_earlier();
     word = draw();
@@ -56,7 +54,6 @@ FDA_DEVICE void draw_items(const Params& p, Shared& shared) {
     shared.item_ring.wait_empty(at);
     Item& item = shared.items[at.stage];
     if (lane < kItemWords) reinterpret_cast<int*>(&item)[lane] = word;
-    if (kShares) shared.tickets = draws;
     __syncwarp();
     if (kInvariant && segment && lane == 0) item.keep_segment(segment, item.next);
     if (kInvariant) __syncwarp();
@@ -65,13 +62,11 @@ FDA_DEVICE void draw_items(const Params& p, Shared& shared) {
       segment = uniform(takes ? keep_run<kTileKeys>(p, item, max(segment, item.keys.begin)) : 0);
       __syncwarp();
     }
-    // The shuffle hides `lane` from ptxas, which would keep its multiples in registers that keep_run() needs.
-    const int own = kSparse ? __shfl_sync(~0u, lane, lane) : lane;
+    // The shuffle hides `lane` from ptxas, which would keep its multiples in registers that are short.
+    const int own = kSparse || kQuantised ? __shfl_sync(~0u, lane, lane) : lane;
     const int key = (item.keys.begin & -kTileKeys) + (own << box_keys_log2(p));
     const int page =
         kSparse && is_refused(p, item) ? -1 : page_of_box(p, item.seq, item.keys, run_of(item), key);
-    if (kShares && item.gathered >= 0 && 32 * lane < item.rows + 32)  // for the Q loader
-      asm volatile("prefetch.global.L1 [%0];" ::"l"(p.schedule.gathered + item.gathered + 32 * lane));
     if (uniform(is_refused(p, item))) {
       wait_for_earlier();
       word = kInvariant || item.next < 0 ? draw() : item_word(item.next);
@@ -103,6 +98,25 @@ FDA_DEVICE void load_scales(const Pages& cache, Box box, int row, int keys, floa
              static_cast<const char*>(cache.scales.read.data) + index * bytes, keys * bytes, landed);
 }
 
+// The earlier kernel may still be writing these pages, but L2 stays coherent with it. In a mixed step nobody
+// can draw until that kernel ends, so a worker prefetches for whoever will draw one of the first tickets.
+template <int kDim, int kBoxColumns>
+FDA_DEVICE void prefetch_first_tiles(const Params& p, const CUtensorMap& map) {
+  const Item* item = p.schedule.items + blockIdx.x;
+  const int narrow_workers = p.schedule.queues[kNarrow].workers;
+  const Queue& queue = p.schedule.queues[blockIdx.x < narrow_workers ? kNarrow : kWide];
+  if (!item->rows) {
+    const int ticket = blockIdx.x < narrow_workers ? blockIdx.x : blockIdx.x - narrow_workers;
+    if (ticket >= queue.tickets) return;
+    item = p.schedule.items + queue.first_item + ticket;
+  }
+  const int ahead = lane_id() << box_keys_log2(p), key = (item->keys.begin & -kTileKeys) + ahead;
+  if (ahead >= item->prefetch_tiles * kTileKeys) return;
+  const int page = page_of_box(p, item->seq, item->keys, {}, key);  // TMA passes over one that is bad
+  for (int column = 0; page >= 0 && column < kDim; column += kBoxColumns)
+    prefetch_box(map, {column, p.shape.offset_of(key), item->kv_head, page}, l2_policy(item->reads_once));
+}
+
 // Fills `to` with tiles, or with codes. A lane holds the page of one of the next 32 boxes.
 template <bool kIsK, class To>
 FDA_DEVICE void load_tiles(const Params& p, const CUtensorMap& map, Shared& shared, To to) {
@@ -115,6 +129,7 @@ FDA_DEVICE void load_tiles(const Params& p, const CUtensorMap& map, Shared& shar
   Cursor<kItemStages> item_at;
   typename To::At at;
   prefetch_map(map);
+  if (!kSparse && p.plan_settled && !p.shape.contiguous()) prefetch_first_tiles<kDim, kBoxColumns>(p, map);
   for (bool first = true;; first = false) {
     shared.item_ring.wait_full(item_at);
     const Item& item = shared.items[item_at.stage];
@@ -137,14 +152,12 @@ FDA_DEVICE void load_tiles(const Params& p, const CUtensorMap& map, Shared& shar
              max(0, box_key - last_start);
     };
 
-    if (first) {
-      // The earlier kernel may still be writing these pages, but L2 stays coherent with it.
-      if (p.plan_settled && lane_key < (once ? kPrefetchTiles : 1) * kTileKeys && page >= 0) {
-        for (int column = 0; column < kDim; column += kBoxColumns)
-          prefetch_box(map, {column, offset_of(key + lane_key), head, page}, policy);
-      }
-      wait_for_earlier();
+    // A pattern's item has no keys of the cache until it is taken run by run.
+    if (kSparse && first && p.plan_settled && lane_key < item.prefetch_tiles * kTileKeys && page >= 0) {
+      for (int column = 0; column < kDim; column += kBoxColumns)
+        prefetch_box(map, {column, offset_of(key + lane_key), head, page}, policy);
     }
+    if (first) wait_for_earlier();
     while (key < end) {
       const int batch_end = min(end, key + 32 * box_keys);
       const int next_page = page_of_box(p, item.seq, item.keys, run, key + lane_key + 32 * box_keys);
@@ -189,6 +202,8 @@ FDA_DEVICE void load_queries(const Params& p, Shared& shared) {
     shared.item_ring.wait_full(item_at);
     const Item& item = shared.items[item_at.stage];
     if (item.rows == 0) break;
+    if (kShares && item.gathered >= 0 && lane_id() <= kTileRows / 32)  // so that copy_q() misses only once
+      prefetch_l1(p.schedule.gathered + item.gathered + 32 * lane_id());
     shared.q_ring.wait_empty(at);
     const int rows = runs_narrow(item) ? (item.rows + 7) & -8 : (item.rows + 63) & -64;
     copy_q<kTileRows>(p, item, shared_address(shared.q), {0, rows});

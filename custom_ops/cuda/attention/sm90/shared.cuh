@@ -159,7 +159,8 @@ struct Shared {
   Ring<kKStages> k_ring;
   Ring<kVStages> v_ring;
   Barrier ticket_wanted;
-  int joins, tickets;  // of the step, and that this worker has drawn
+  Tickets tickets;
+  int joins;
 
   // Moves on to the item's next run, if it has one.
   FDA_DEVICE bool next_run(Cursor<kItemStages>& at) {

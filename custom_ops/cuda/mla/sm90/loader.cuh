@@ -34,9 +34,11 @@ class Loader {
 
   FDA_DEVICE void find_item(unsigned count) { keep(count, find()); }
 
-  // Once before each refill. After the products, every instruction before the copies shows in the time.
+  // Once before each refill. Indexed keys take many copies, and each instruction between the products and
+  // those shows in the time. Widening leaves no time for this, and whole pages need none.
+  FDA_DEVICE bool looks_ahead() const { return !kQuantised && p_.indices; }
   FDA_DEVICE void look_ahead() {
-    if (tiles_left_ == 0) return;
+    if (!looks_ahead() || tiles_left_ == 0) return;
     keys_ = finder_.keys();
     finder_.advance(p_, item());
   }
@@ -66,22 +68,25 @@ class Loader {
 
   // Codes are wanted soon after they are asked for, so L2 gets them a stage earlier.
   FDA_DEVICE void prefetch() {
-    if (!kQuantised || !leads_gang_ || tiles_left_ == 0 || keys_.live_bits() != 0xff) return;
+    if (!kQuantised || !leads_gang_ || tiles_left_ == 0 || finder_.keys().live_bits() != 0xff) return;
 #pragma unroll
     for (int at = 0; at < kTokenBytes; at += 512)
-      prefetch_l2(keys_.token(p_) + min(at + lane_id() / 8 * 128, kTokenBytes - 1));
+      prefetch_l2(finder_.keys().token(p_) + min(at + lane_id() / 8 * 128, kTokenBytes - 1));
   }
 
  private:
+  // Whatever goes through the load-store unit waits behind cp.async, so that comes last.
   FDA_DEVICE void copy_tile(Note& note, uint32_t group, Barrier& landed) {
+    if (!looks_ahead()) keys_ = finder_.keys();
     const uint32_t live = note.live[group_] = keys_.live_bits();
     if (!kQuantised && !p_.indices && live == 0xff) {
-      const Box box = {0, uniform(keys_.offset()), 0, uniform(keys_.page)};
+      const Box box = {0, uniform(keys_.offset), 0, uniform(keys_.page)};
       landed.warp_expect(kGroupBytes);
       if (elect_one()) load_box(group, map_, box, landed, l2_policy(alone_));
-      return;
+      return finder_.advance(p_, item());
     }
     const uint8_t* token = keys_.token(p_);
+    if (!looks_ahead()) finder_.advance(p_, item());
     if (kQuantised) {
       landed.warp_expect(__popc(live) * kCodeBytes);
       const int lane = lane_id();

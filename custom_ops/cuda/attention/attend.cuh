@@ -56,7 +56,7 @@ Tiling make_tiling(const Launch& launch, int tile_rows, int tile_keys, SmRates r
   const float tile_values = tile_keys * (kQkDim + kVDim);
   const float clocks_per_ns = device.clocks_per_ns / device.ctas_per_sm;
   return {std::min(sms_for(launch) * device.ctas_per_sm, whole_units ? INT_MAX : kMaxShares),
-          whole_units ? 0 : kNarrowRows,
+          kNarrowRows,
           tile_rows,
           tile_keys,
           kVDim,

@@ -2,6 +2,7 @@
 // time on starting items and on scores that the window hides.
 // A CTA holds all of a unit's keys at once. A warp scores only the *band* that its 16 rows see. Nothing is
 // split or pipelined: several CTAs share an SM and cover each other's loads.
+// A narrow unit is one warp's work, which takes its keys a step at a time through a buffer of its own.
 #pragma once
 
 #include "cuda/attention/wide.cuh"
@@ -18,19 +19,24 @@ inline bool serves(const Shape& shape, const Mask& mask) {
   return kExists && mask.causal && 0 < mask.window && mask.window <= kMaxWindow && shape.group_size() > 1;
 }
 
-struct Shared {
-  char k[kUnitSlices][kSliceBytes], v[kUnitSlices][kSliceBytes];
-  char staging[kWarps][kWarpRows * kRowBytes];
-  Item item, next;
-  int first_warp, workers, ticket;  // the next to fetch. Registers are short
+template <int kSlices>
+struct Keys {
+  char k[kSlices][kSliceBytes], v[kSlices][kSliceBytes];
 };
 
-// Decodes have rows for one warp. An SM's CTAs number theirs differently, to spread those over its
-// schedulers.
-FDA_DEVICE int own_warp(const Shared& shared) {
-  return (uniform(thread_id() / 32) + shared.first_warp) % unsigned(kWarps);
-}
+struct Shared {
+  union {
+    struct {
+      Keys<kUnitSlices> keys;
+      char staging[kWarps][kWarpRows * kRowBytes];
+    } wide;
+    Keys<kStepSlices> narrow[kWarps];
+  };
+  Item items[kWarps];   // each warp's narrow one; or the wide one, and then the next
+  int tickets[kWarps];  // the next to fetch. Registers are short
+};
 
+FDA_DEVICE int own_warp() { return uniform(thread_id() / 32); }
 FDA_DEVICE int origin_of(const Item& item) { return item.keys.begin & -16; }
 FDA_DEVICE int count_slices(const Item& item) {
   return max((item.keys.end - origin_of(item) + 15) >> 4, kStepSlices);
@@ -52,16 +58,19 @@ FDA_DEVICE void prefetch_keys(const Params& p, const Item& item) {
         cache.at<Element>(__shfl_sync(~0u, page, slice), item.kv_head, p.shape.offset_of(key) + lane % 16));
 }
 
-// Starts copying a unit's keys, with zeros for those that it does not see. A lane has a chunk of every
-// fourth.
-FDA_DEVICE void copy_keys(const Params& p, const Item& item, int page, int slices, int warp, Shared& shared) {
+// Starts copying every kStride-th of a unit's `slices`, with zeros for the keys that it does not see. The
+// first goes to `place` in the buffer. A lane has a chunk of every fourth key.
+template <int kStride, int kSlices>
+FDA_DEVICE void copy_keys(const Params& p, const Item& item, int page, Range slices, Keys<kSlices>& buffer,
+                          int place) {
   const int lane = lane_id(), column = lane % 8 * 8, size = item.keys.size();
   const Element *k = p.key_cache.at<Element>(0, item.kv_head, 0) + column,
                 *v = p.value_cache.at<Element>(0, item.kv_head, 0) + column;
-  uint32_t to = shared_address(shared.k[warp]) + tile_offset<16>(lane / 8, lane % 8);
-  int key = origin_of(item) + 16 * warp + lane / 8;
+  uint32_t to = shared_address(buffer.k[place]) + tile_offset<16>(lane / 8, lane % 8);
+  int key = origin_of(item) + 16 * slices.begin + lane / 8;
 #pragma unroll 1
-  for (int slice = warp; slice < slices; slice += kWarps, key += 16 * kWarps, to += kWarps * kSliceBytes) {
+  for (int slice = slices.begin; slice < slices.end;
+       slice += kStride, key += 16 * kStride, to += kStride * kSliceBytes) {
     const int own = __shfl_sync(~0u, page, slice), offset = p.shape.offset_of(key);
     const Element* from_k = k + own * p.key_cache.page_stride + offset * p.key_cache.token_stride;
     const Element* from_v = v + own * p.value_cache.page_stride + offset * p.value_cache.token_stride;
@@ -71,7 +80,7 @@ FDA_DEVICE void copy_keys(const Params& p, const Item& item, int page, int slice
       const bool live = unsigned(key + row - item.keys.begin) < unsigned(size);
       const uint32_t at = (to ^ (row % 8 * 16)) + row * kRowBytes;
       copy_async(at, from_k, live && column < p.shape.qk_dim);
-      copy_async(at + sizeof shared.k, from_v, live && column < p.shape.v_dim);
+      copy_async(at + sizeof buffer.k, from_v, live && column < p.shape.v_dim);
     }
   }
   commit_copies();
@@ -102,22 +111,24 @@ class BandRows {
     for (int i = 0; i < 16;
          ++i)  // This adds 0. Without it ptxas gathers four registers again for each product.
       q_[i / 4][i % 4] =
-          reinterpret_cast<const uint32_t*>(q.chunks[i % 2])[i / 2] + (uint32_t(item.rows) >> 8);
+          reinterpret_cast<const uint32_t*>(q.chunks[i % 2])[i / 2] + (uint32_t(item.rows) >> 16);
 #pragma unroll
     for (int r = 0; r < 2; ++r) seen_[r] = plain_keys_of(p, item, first_row + lane_id() / 4 + 8 * r);
   }
 
-  // The tiles hold the keys from `origin` on, and a step may start at `last_start` at most.
-  FDA_DEVICE void attend(uint32_t k, uint32_t v, int origin, int last_start) {
+  // keys_at(key) gives the shared address of a step's K, which kSlices slices later has its V.
+  // A step may start at `last_start` at most.
+  template <int kSlices, class KeysAt>
+  FDA_DEVICE void attend(int last_start, KeysAt keys_at) {
     const int lane = lane_id(), end = __shfl_sync(~0u, seen_[1].end, 31);
     const Range by_all = {__shfl_sync(~0u, seen_[1].begin, 31), uniform(seen_[0].end)};
-    k += tile_offset<16>(lane / 4, lane % 4 * 2) - uint32_t(origin) * kRowBytes;
-    v += tile_offset<16>(lane % 16, lane / 16) - uint32_t(origin) * kRowBytes;
+    const uint32_t k = tile_offset<16>(lane / 4, lane % 4 * 2),
+                   v = tile_offset<16>(lane % 16, lane / 16) + kSlices * kSliceBytes;
     int done = uniform(seen_[0].begin) & -16;
     const auto next = [&](bool is_first) {
       const int key = min(done, last_start);  // the last step may go back
-      step(is_first, k + uint32_t(key) * kRowBytes, v + uint32_t(key) * kRowBytes, key, done,
-           {max(by_all.begin, done), by_all.end});
+      const uint32_t at = keys_at(key);
+      step(is_first, at + k, at + v, key, done, {max(by_all.begin, done), by_all.end});
       done += 16 * kStepSlices;
     };
     next(true);
@@ -125,9 +136,10 @@ class BandRows {
     while (done < end) next(false);
   }
 
-  FDA_DEVICE void store(const Item& item, int first_row, uint32_t staging) {
+  template <class Meanwhile>
+  FDA_DEVICE void store(const Item& item, int first_row, uint32_t staging, Meanwhile meanwhile) {
     const RowState rows[2] = {{max_[0], sums_[0]}, {max_[1], sums_[2]}};
-    store_rows<64>(p_, item, first_row, out_, rows, staging);
+    store_rows<64>(p_, item, first_row, out_, rows, staging, meanwhile);
   }
 
  private:
@@ -188,25 +200,89 @@ class BandRows {
   float out_[kVDim / 2] = {}, sums_[4] = {}, max_[2] = {};
 };
 
+// A warp starts copying a ticket's item, or one with no rows, and moves the ticket on.
+FDA_DEVICE void fetch_item(const Params& p, Kind kind, int& next_ticket, int stride, Item& to) {
+  const int ticket = next_ticket;
+  const Queue& queue = p.schedule.queues[kind];
+  const uint4* from = reinterpret_cast<const uint4*>(p.schedule.items + queue.first_item + ticket);
+  __syncwarp();
+  next_ticket = ticket + stride;
+  if (const int i = lane_id(); i < sizeof(Item) / 16)
+    copy_async(shared_address(&to) + 16 * i, from + i, ticket < queue.tickets);
+  commit_copies();
+}
+
+FDA_DEVICE void await_own_copies() { wait_for_copies<0>(), __syncwarp(); }
+
+// Each warp takes a stride of the narrow units. It waits for the earlier kernel on the way.
+FDA_DEVICE void run_narrow(const Params& p, Shared& shared) {
+  shared.tickets[own_warp()] = own_warp() * gridDim.x + blockIdx.x;
+#pragma unroll 1
+  while (true) {
+    Item& item = shared.items[own_warp()];
+    fetch_item(p, kNarrow, shared.tickets[own_warp()], kWarps * gridDim.x, item), await_own_copies();
+    prefetch_keys(p, item);
+    wait_for_earlier();
+    allow_later();
+    if (!uniform(item.rows)) return;
+    Queries q;
+    q.load(p, item, 0);
+    if (is_refused(p, item)) continue;
+    BandRows rows(p, item, 0, q);
+    Keys<kStepSlices>& buffer = shared.narrow[own_warp()];
+    rows.attend<kStepSlices>(INT_MAX, [&](int key) {
+      const int first = (key - origin_of(item)) >> 4;
+      __syncwarp();
+      copy_keys<1>(p, item, own_page(p, item), {first, first + kStepSlices}, buffer, 0), await_own_copies();
+      return shared_address(&buffer);
+    });
+    rows.store(item, 0, shared_address(&buffer), [] {});
+  }
+}
+
 // `next` lands with the keys.
-FDA_DEVICE void run_item(const Params& p, const Item& item, const Item& next, Shared& shared) {
+FDA_DEVICE void run_wide_item(const Params& p, const Item& item, const Item& next, Shared& shared) {
   const int page = own_page(p, item);
-  int row = own_warp(shared) * kWarpRows;
+  int row = own_warp() * kWarpRows;
   Queries q;
   q.load(p, item, row);
   if (is_refused(p, item)) return;
-  copy_keys(p, item, page, count_slices(item), own_warp(shared), shared);
+  copy_keys<kWarps>(p, item, page, {own_warp(), count_slices(item)}, shared.wide.keys, own_warp());
   wait_for_copies<0>();
   __syncthreads();
-  if (row == (kWarps - 1) * kWarpRows && row >= item.rows) prefetch_keys(p, next);
+  if (row == 0 && next.rows) {
+    prefetch_l1(p.table.row(next.seq) +
+                p.shape.entry_of(min(origin_of(next) + 16 * lane_id(), next.keys.end - 1)));
+    prefetch_l1(plan_sequences(p.plan) + next.seq);
+  }
 #pragma unroll 1
   for (; row < item.rows; row += kWarps * kWarpRows) {
-    BandRows own(p, item, row, q);
-    const int origin = origin_of(item);
-    own.attend(shared_address(shared.k), shared_address(shared.v), origin,
-               origin + 16 * (count_slices(item) - kStepSlices));
-    q.load(p, item, row + kWarps * kWarpRows);
-    own.store(item, row, shared_address(shared.staging[thread_id() / 32]));
+    BandRows rows(p, item, row, q);
+    const uint32_t key_0 = shared_address(&shared.wide.keys) - uint32_t(origin_of(item)) * kRowBytes;
+    rows.attend<kUnitSlices>(origin_of(item) + 16 * (count_slices(item) - kStepSlices),
+                             [&](uint32_t key) { return key_0 + key * kRowBytes; });
+    rows.store(item, row, shared_address(shared.wide.staging[thread_id() / 32]),
+               [&] { q.load(p, item, row + kWarps * kWarpRows); });
+  }
+}
+
+// The CTA takes a stride of the wide units.
+FDA_DEVICE void run_wide(const Params& p, Shared& shared) {
+  Item &item = shared.items[0], &next = shared.items[1];
+  __syncthreads();
+  if (thread_id() < 32)
+    shared.tickets[0] = blockIdx.x, fetch_item(p, kWide, shared.tickets[0], gridDim.x, next);
+#pragma unroll 1
+  while (true) {
+    wait_for_copies<0>();
+    __syncthreads();
+    if (const int i = thread_id(); i < 32) {
+      if (i < sizeof(Item) / 4) reinterpret_cast<int*>(&item)[i] = reinterpret_cast<int*>(&next)[i];
+      fetch_item(p, kWide, shared.tickets[0], gridDim.x, next);
+    }
+    __syncthreads();
+    if (!uniform(item.rows)) return;
+    run_wide_item(p, item, next, shared);
   }
 }
 
@@ -216,40 +292,9 @@ __global__ void __launch_bounds__(32 * kWarps, 4) band_kernel(const __grid_const
     extern __shared__ __align__(1024) char shared_bytes[];
     Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
     if (!p.plan_settled) wait_for_earlier();
-    const Queue& queue = p.schedule.queues[kWide];
-    // A warp starts copying a ticket's item, or one with no rows.
-    const auto fetch = [&](int ticket) {
-      __syncwarp();
-      const uint4* from = reinterpret_cast<const uint4*>(p.schedule.items + queue.first_item + ticket);
-      if (const int i = thread_id(); i < sizeof(Item) / 16)
-        copy_async(shared_address(&shared.next) + 16 * i, from + i, ticket < queue.tickets);
-      commit_copies();
-      if (thread_id() == 0) shared.ticket = ticket + shared.workers;
-    };
-    if (thread_id() < 32) {
-      shared.first_warp = blockIdx.x * kWarps / gridDim.x, shared.workers = gridDim.x;
-      fetch(blockIdx.x);
-      wait_for_copies<0>();
-      __syncwarp();
-      if (p.plan_settled) prefetch_keys(p, shared.next);
-    }
-    wait_for_earlier();
-    allow_later();
-#pragma unroll 1
-    while (true) {
-      wait_for_copies<0>();
-      __syncthreads();
-      if (thread_id() < 32) {
-        if (thread_id() < sizeof(Item) / 4)
-          reinterpret_cast<int*>(&shared.item)[thread_id()] =
-              reinterpret_cast<int*>(&shared.next)[thread_id()];
-        fetch(uniform(shared.ticket));
-      }
-      __syncthreads();
-      if (!uniform(shared.item.rows)) break;
-      run_item(p, shared.item, shared.next, shared);
-    }
-    if (thread_id() < 32) clear_dead_rows(p);
+    run_narrow(p, shared);
+    if (own_warp() == kWarps - 1) clear_dead_rows(p);
+    if (p.schedule.queues[kWide].tickets) run_wide(p, shared);
   }
 }
 

@@ -47,7 +47,7 @@ struct Tiling {
   float wide_tile_ns;        // one worker's time for a key tile of a wide item
   float narrow_tile_ns;      // the same for a narrow item, while memory is not saturated
   float memory_tile_ns;      // the whole device's time to read one key tile
-  bool whole_units;          // for band.cuh: all are wide and about as long, and none is split or drawn
+  bool whole_units;          // for band.cuh: all are about as long, and none is split or drawn
 };
 
 // What an item has under a block-sparse pattern. The scheduler sets by_head(), and the kernel the others.
@@ -156,7 +156,7 @@ struct Schedule {
     return tiling.whole_units ? 0 : 4 * tiling.workers;
   }
   FDA_INLINE static int max_shares(const Tiling& tiling) {
-    return 3 * tiling.workers < kMaxShares ? 3 * tiling.workers : kMaxShares;
+    return tiling.whole_units ? 0 : least(3 * tiling.workers, +kMaxShares);
   }
 
   // Narrow tickets besides one for each unit: shares, or in invariant mode splits.

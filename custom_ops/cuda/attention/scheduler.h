@@ -75,9 +75,9 @@ class Scheduler {
     if (team_.publishes(kNarrow) && shape_.invariant) {
       narrow_tickets_ = split_narrow(kLongNarrowFraction * fast_divide(least_ns, tiling_.narrow_tile_ns));
     } else if (team_.publishes(kNarrow)) {
-      const Shares cut = !narrow_.units ? Shares{}
-                         : wide_.units  ? share_beside_wide(tiling_, narrow_)
-                                        : share_alone(tiling_, narrow_, totals.longest_narrow);
+      const Shares cut = !narrow_.units || tiling_.whole_units ? Shares{}
+                         : wide_.units ? share_beside_wide(tiling_, narrow_)
+                                       : share_alone(tiling_, narrow_, totals.longest_narrow);
       narrow_tickets_ = cut_into_shares(cut, narrow_.units, totals.narrow_cost);
     }
     splitting_ = {};
@@ -327,7 +327,8 @@ class Scheduler {
                           to < end ? boundary_tile(to) : units_.count_tiles(item.keys));
         if (to > end) item.next = places.of(shares + unit + 1);
       }
-      if (2 * places.tickets <= tiling_.workers) item.prefetch_tiles *= 2;
+      // The next launch then starts early on the idle SMs, and its keys would leave L2 again unread.
+      if (2 * places.tickets <= tiling_.workers) item.prefetch_tiles = 0;
       schedule_.items[places.of(i)] = item;
     });
   }

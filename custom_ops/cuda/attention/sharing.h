@@ -6,12 +6,14 @@
 
 namespace fda {
 
-constexpr float kJoinNs = 5000;         // waiting for the last item and merging the parts, with all workers
-constexpr float kJoinFraction = 0.03f;  // of a step, which runs as a mixed one
 constexpr float kMissFraction = 0.6f, kHittingMembers = 24;
 constexpr float kPartNs = 80;  // reading one more part of a row there
 // A prefix's splits should end within this fraction of the step, since its members' own keys fill the gaps.
-constexpr float kPrefixFinishFraction = 0.7f;
+constexpr float kPrefixFinishFraction = 0.85f;
+
+// What a step must save to pay for its join and for running as a mixed one. The model overrates the savings
+// of a short step, whose workers are not all busy and whose keys stay in L2.
+FDA_INLINE float worthwhile_ns(float step_ns) { return most(10000 - 0.03f * step_ns, 0.02f * step_ns); }
 
 template <class Team>
 class SharingCosts {
@@ -49,17 +51,17 @@ class SharingCosts {
   FDA_INLINE bool could_pay(const PageTable& table) const {
     const float keys = float(table.width) * shape_.page_size() / kPrefixAlign;
     const int tokens = least(ceil_div(shape_.tokens, shape_.num_seqs), max_tokens);
-    const float saved = (least(shape_.num_seqs, shape_.tokens) - 1) * keys * (cost(tokens) + reread_cost(2));
-    return max_tokens > 0 &&
-           (shape_.sharing == Sharing::kAlways || saved * shape_.kv_heads > kJoinNs * t_.workers);
+    const float reads = (least(shape_.num_seqs, shape_.tokens) - 1) * keys * shape_.kv_heads;
+    const float saved_ns = reads * (cost(tokens) + reread_cost(2)) / t_.workers;
+    return max_tokens > 0 && (shape_.sharing == Sharing::kAlways ||
+                              saved_ns > worthwhile_ns(reads * tiles_ * t_.memory_tile_ns));
   }
 
   FDA_INLINE int decide(const Tally& tally) const {
     const float per_worker = fast_divide(shape_.kv_heads, t_.workers), tile_ns = tiles_ * t_.wide_tile_ns;
     const float step_ns =
         most(tally.cost * per_worker, tally.keys * shape_.kv_heads * tiles_ * t_.memory_tile_ns);
-    if (shape_.sharing == Sharing::kAuto && tally.saved * per_worker < kJoinNs + kJoinFraction * step_ns)
-      return 0;
+    if (shape_.sharing == Sharing::kAuto && tally.saved * per_worker < worthwhile_ns(step_ns)) return 0;
     if (tally.longest == 0) return 1;
     // As if all were as long as the longest: the shorter ones fill the gaps.
     const float units = fast_divide(tally.split_keys * shape_.kv_heads, tally.longest);

@@ -237,13 +237,11 @@ FDA_DEVICE void sum_over_columns(RowState (&rows)[2]) {
   }
 }
 
-// Stores finished rows through the warp's staging tile of kColumns, so that lanes write whole cache lines.
-template <int kColumns>
-FDA_DEVICE void store_rows(const Params& p, const Item& item, int first_row, const float (&out)[kVDim / 2],
-                           const RowState (&rows)[2], uint32_t staging) {
+// What turns a lane's two rows into results. It also stores their log-sum-exp.
+FDA_DEVICE void find_factors(const Params& p, const Item& item, int first_row, const RowState (&rows)[2],
+                             float (&factor)[2]) {
   const int lane = lane_id();
-  const OutputScales scales(p, item);
-  float factor[2] = {finish_factor(rows[0]), finish_factor(rows[1])};
+  factor[0] = finish_factor(rows[0]), factor[1] = finish_factor(rows[1]);
   if (p.sinks.data || p.lse) {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
@@ -256,6 +254,18 @@ FDA_DEVICE void store_rows(const Params& p, const Item& item, int first_row, con
     const float scale = head_scale(p.value_cache, item);
     factor[0] = __fmul_rn(factor[0], scale), factor[1] = __fmul_rn(factor[1], scale);
   }
+}
+
+// Stores finished rows through the warp's staging tile of kColumns, so that lanes write whole cache lines.
+// `meanwhile` may start loads, for which nothing here waits.
+template <int kColumns, class Meanwhile>
+FDA_DEVICE void store_rows(const Params& p, const Item& item, int first_row, const float (&out)[kVDim / 2],
+                           const RowState (&rows)[2], uint32_t staging, Meanwhile meanwhile) {
+  const int lane = lane_id();
+  const OutputScales scales(p, item);
+  float factor[2];
+  find_factors(p, item, first_row, rows, factor);
+  meanwhile();
   const RowChunks row_chunks(p, item, p.out);
   uint4* base = static_cast<uint4*>(p.out.data) + lane % 8;
   const int own_row = first_row + lane / 8, rows_left = item.rows - own_row,
@@ -316,7 +326,7 @@ FDA_DEVICE void finish_unsplit(const Params& p, const Item& item, int first_row,
   if (kInvariant && (first_row >= item.rows ||
                      !fold_segment<kTileRows / kWarpRows>(p, item, first_row / kWarpRows, out, rows)))
     return;
-  store_rows<kStagedColumns>(p, item, first_row, out, rows, staging);
+  store_rows<kStagedColumns>(p, item, first_row, out, rows, staging, [] {});
 }
 
 // Ends a warp's rows of any item. A merge may use kMergeBatch times as many registers as `out` has.
@@ -336,7 +346,7 @@ FDA_DEVICE void finish_wide(const Params& p, const Item& item, int first_row, fl
     whole = fold_segment<kStrips>(p, item, strip, out, rows);
   if (!whole) return;
   if (uniform(gives_parts(item))) return store_parts(p, item, first_row, out, rows);
-  store_rows<kStagedColumns>(p, item, first_row, out, rows, staging);
+  store_rows<kStagedColumns>(p, item, first_row, out, rows, staging, [] {});
 }
 
 }  // namespace fda

@@ -98,25 +98,6 @@ FDA_DEVICE void load_scales(const Pages& cache, Box box, int row, int keys, floa
              static_cast<const char*>(cache.scales.read.data) + index * bytes, keys * bytes, landed);
 }
 
-// The earlier kernel may still be writing these pages, but L2 stays coherent with it. In a mixed step nobody
-// can draw until that kernel ends, so a worker prefetches for whoever will draw one of the first tickets.
-template <int kDim, int kBoxColumns>
-FDA_DEVICE void prefetch_first_tiles(const Params& p, const CUtensorMap& map) {
-  const Item* item = p.schedule.items + blockIdx.x;
-  const int narrow_workers = p.schedule.queues[kNarrow].workers;
-  const Queue& queue = p.schedule.queues[blockIdx.x < narrow_workers ? kNarrow : kWide];
-  if (!item->rows) {
-    const int ticket = blockIdx.x < narrow_workers ? blockIdx.x : blockIdx.x - narrow_workers;
-    if (ticket >= queue.tickets) return;
-    item = p.schedule.items + queue.first_item + ticket;
-  }
-  const int ahead = lane_id() << box_keys_log2(p), key = (item->keys.begin & -kTileKeys) + ahead;
-  if (ahead >= item->prefetch_tiles * kTileKeys) return;
-  const int page = page_of_box(p, item->seq, item->keys, {}, key);  // TMA passes over one that is bad
-  for (int column = 0; page >= 0 && column < kDim; column += kBoxColumns)
-    prefetch_box(map, {column, p.shape.offset_of(key), item->kv_head, page}, l2_policy(item->reads_once));
-}
-
 // Fills `to` with tiles, or with codes. A lane holds the page of one of the next 32 boxes.
 template <bool kIsK, class To>
 FDA_DEVICE void load_tiles(const Params& p, const CUtensorMap& map, Shared& shared, To to) {
@@ -129,7 +110,6 @@ FDA_DEVICE void load_tiles(const Params& p, const CUtensorMap& map, Shared& shar
   Cursor<kItemStages> item_at;
   typename To::At at;
   prefetch_map(map);
-  if (!kSparse && p.plan_settled && !p.shape.contiguous()) prefetch_first_tiles<kDim, kBoxColumns>(p, map);
   for (bool first = true;; first = false) {
     shared.item_ring.wait_full(item_at);
     const Item& item = shared.items[item_at.stage];
@@ -148,16 +128,18 @@ FDA_DEVICE void load_tiles(const Params& p, const CUtensorMap& map, Shared& shar
     const int first_row = !kQuantised && p.shape.contiguous() ? uniform(*p.table.row(item.seq)) : 0;
     const Run run = run_of(item);
     const auto offset_of = [&](int box_key) {
-      return first_row + p.shape.offset_of(sequence_key(p.blocks, run, box_key)) -
-             max(0, box_key - last_start);
+      return p.shape.offset_of(sequence_key(p.blocks, run, box_key));
     };
 
-    // A pattern's item has no keys of the cache until it is taken run by run.
-    if (kSparse && first && p.plan_settled && lane_key < item.prefetch_tiles * kTileKeys && page >= 0) {
-      for (int column = 0; column < kDim; column += kBoxColumns)
-        prefetch_box(map, {column, offset_of(key + lane_key), head, page}, policy);
+    if (first) {
+      // The earlier kernel may still be writing these pages, but L2 stays coherent with it.
+      if (p.plan_settled && lane_key < item.prefetch_tiles * kTileKeys && page >= 0) {
+        for (int column = 0; column < kDim; column += kBoxColumns)
+          prefetch_box(map, {column, first_row + offset_of(key + lane_key), head, page}, policy);
+      }
+      wait_for_earlier();
     }
-    if (first) wait_for_earlier();
+    int offset = offset_of(key);  // of the next box, unless a pattern skips keys
     while (key < end) {
       const int batch_end = min(end, key + 32 * box_keys);
       const int next_page = page_of_box(p, item.seq, item.keys, run, key + lane_key + 32 * box_keys);
@@ -171,7 +153,10 @@ FDA_DEVICE void load_tiles(const Params& p, const CUtensorMap& map, Shared& shar
         int box_page = __shfl_sync(~0u, page, lane);
 #pragma unroll 1
         for (int row = 0; row < kLoadKeys; row += box_keys) {
-          const Box box = {0, offset_of(key + row), head, box_page};
+          const Box box = {
+              0, first_row + (kSparse ? offset_of(key + row) : offset) - max(0, key + row - last_start), head,
+              box_page};
+          if ((offset += box_keys) == p.shape.page_size()) offset = 0;
           box_page = __shfl_sync(~0u, page, ++lane);
           if (elect_one()) {
 #pragma unroll

@@ -106,6 +106,7 @@ inline void run(const Layer& layer, const AttentionWork& work) {
                              work.lse.data<float>(),
                              p.plan,
                              work.plan_settled || work.writes,
+                             work.writes,
                              p.layout.blocks};
     TVM_FFI_ICHECK(args.mask.is_plain() || args.q.data != args.out.data);
     call<AttendFunction>(n.attend, &args);

@@ -322,7 +322,8 @@ struct AttendArgs {
   Floats sinks;    // [q_heads]
   float* lse;      // [tokens, q_heads], or null
   void* plan;
-  bool plan_settled;  // an earlier launch on this stream has already waited for the plan
+  bool plan_settled;   // an earlier launch on this stream has already waited for the plan
+  bool follows_write;  // the earlier launch is this layer's write
   BlockPattern blocks;
 
   // Unquantised, not invariant, and with no bias, no cap and a plain mask.

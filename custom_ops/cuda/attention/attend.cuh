@@ -12,11 +12,19 @@
 
 namespace fda {
 
+// The strides of q or out, as 32-bit counts of 16-byte chunks: Python limits their extent.
+struct ChunkStrides {
+  uint32_t token, head;
+
+  explicit ChunkStrides(const Rows& rows) : token(rows.token_stride >> 3), head(rows.head_stride >> 3) {}
+};
+
 struct Params : AttendArgs {
   Schedule schedule;
   float scale_log2;
   int group_size;
   uint32_t group_reciprocal;  // 2^31 / group_size, rounded up
+  ChunkStrides q_strides{q}, out_strides{out};
 
   Params(const AttendArgs& args, const Tiling& tiling)
       : AttendArgs(args),
@@ -83,17 +91,16 @@ FDA_DEVICE Row row_of(const Params& p, const Item& item, int row) {
 }
 FDA_DEVICE bool gives_parts(const Item& item) { return kShares && item.slot >= 0; }
 
-// Where the rows of an item are in q or out, as 32-bit counts of 16-byte chunks: Python limits their extent.
+// Where the rows of an item are in q or out, in chunks.
 class RowChunks {
  public:
-  FDA_DEVICE RowChunks(const Params& p, const Item& item, const Rows& rows)
+  FDA_DEVICE RowChunks(const Params& p, const Item& item, const ChunkStrides& strides)
       : p_(p),
         by_head_(run_of(item).by_head()),
         first_head_(item.first_head),
-        head_step_(rows.head_stride >> 3),
-        token_step_(uint32_t(rows.token_stride >> 3) - (by_head_ ? 1 : p.group_size) * head_step_),
-        first_(item.first_token * uint32_t(rows.token_stride >> 3) +
-               (item.kv_head * p.group_size + first_head_) * head_step_) {}
+        head_step_(strides.head),
+        token_step_(strides.token - (by_head_ ? 1 : p.group_size) * head_step_),
+        first_(item.first_token * strides.token + (item.kv_head * p.group_size + first_head_) * head_step_) {}
 
   FDA_DEVICE uint32_t of(int row) const {
     return first_ + row * head_step_ + tokens_before(p_, first_head_, row, by_head_) * token_step_;
@@ -104,7 +111,7 @@ class RowChunks {
     if (!kShares || item.gathered < 0 || row >= item.rows) return of(row);
     const int before = tokens_before(p_, first_head_, row, false);
     const int token = p_.schedule.gathered[item.gathered + before];
-    return of(row) + (token - item.first_token - before) * uint32_t(p_.q.token_stride >> 3);
+    return of(row) + (token - item.first_token - before) * p_.q_strides.token;
   }
 
  private:
@@ -182,7 +189,7 @@ FDA_DEVICE float finish_row(const Params& p, Row row, RowState state, bool leade
 template <int kTileRows>
 FDA_DEVICE void copy_q(const Params& p, const Item& item, uint32_t tile, Range rows) {
   const int lane = lane_id(), columns_left = p.shape.qk_dim - lane % 8 * 8;
-  const RowChunks chunks(p, item, p.q);
+  const RowChunks chunks(p, item, p.q_strides);
   const uint4* base = static_cast<const uint4*>(p.q.data) + lane % 8;
 #pragma unroll 1
   for (int first = rows.begin; first < rows.end; first += 32) {

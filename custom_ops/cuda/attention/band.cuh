@@ -86,32 +86,38 @@ FDA_DEVICE void copy_keys(const Params& p, const Item& item, int page, Range sli
   commit_copies();
 }
 
-// Q never passes through shared memory. A lane takes 16 channels in a row, of both Q and K, which changes
-// only the order of a product's terms.
-struct Queries {
-  uint4 chunks[2][2];
-
-  FDA_DEVICE void load(const Params& p, const Item& item, int first_row) {
-    const int lane = lane_id();
-    const RowChunks rows(p, item, p.q);
+// Starts copying a warp's rows of Q into a tile of its own.
+FDA_DEVICE void copy_rows(const Params& p, const Item& item, int first_row, uint32_t tile) {
+  const int lane = lane_id();
+  const RowChunks chunks(p, item, p.q_strides);
+  const uint4* base = static_cast<const uint4*>(p.q.data) + lane % 8;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const int row = first_row + lane / 4 + i / 2 * 8, chunk = lane % 4 * 2 + i % 2;
-      const uint4* from = static_cast<const uint4*>(p.q.data) + rows.of(row) + chunk;
-      chunks[i / 2][i % 2] = row < item.rows && 8 * chunk < p.shape.qk_dim ? __ldcg(from) : uint4{};
-    }
+  for (int i = 0; i < kWarpRows; i += 4) {
+    const int row = first_row + i + lane / 8;
+    copy_async(tile + tile_offset<kWarpRows>(i + lane / 8, lane % 8), base + chunks.of(row),
+               row < item.rows && lane % 8 * 8 < p.shape.qk_dim);
+  }
+  commit_copies();
+}
+
+FDA_DEVICE void await_own_copies() { wait_for_copies<0>(), __syncwarp(); }
+
+struct Queries {
+  uint32_t blocks[4][4];
+
+  FDA_DEVICE void take(uint32_t tile) {
+    await_own_copies();
+    const uint32_t at = tile_offset<kWarpRows>(lane_id() % 16, lane_id() / 16);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) load_matrices(blocks[i], tile + tile_advance<kWarpRows>(at, 2 * i));
+    __syncwarp();
   }
 };
 
 // What a warp has of 16 rows.
 class BandRows {
  public:
-  FDA_DEVICE BandRows(const Params& p, const Item& item, int first_row, const Queries& q) : p_(p) {
-#pragma unroll
-    for (int i = 0; i < 16;
-         ++i)  // This adds 0. Without it ptxas gathers four registers again for each product.
-      q_[i / 4][i % 4] =
-          reinterpret_cast<const uint32_t*>(q.chunks[i % 2])[i / 2] + (uint32_t(item.rows) >> 16);
+  FDA_DEVICE BandRows(const Params& p, const Item& item, int first_row, const Queries& q) : p_(p), q_(q) {
 #pragma unroll
     for (int r = 0; r < 2; ++r) seen_[r] = plain_keys_of(p, item, first_row + lane_id() / 4 + 8 * r);
   }
@@ -122,7 +128,7 @@ class BandRows {
   FDA_DEVICE void attend(int last_start, KeysAt keys_at) {
     const int lane = lane_id(), end = __shfl_sync(~0u, seen_[1].end, 31);
     const Range by_all = {__shfl_sync(~0u, seen_[1].begin, 31), uniform(seen_[0].end)};
-    const uint32_t k = tile_offset<16>(lane / 4, lane % 4 * 2),
+    const uint32_t k = tile_offset<16>(lane % 8 + lane / 16 * 8, lane / 8 % 2),
                    v = tile_offset<16>(lane % 16, lane / 16) + kSlices * kSliceBytes;
     int done = uniform(seen_[0].begin) & -16;
     const auto next = [&](bool is_first) {
@@ -131,15 +137,14 @@ class BandRows {
       step(is_first, at + k, at + v, key, done, {max(by_all.begin, done), by_all.end});
       done += 16 * kStepSlices;
     };
-    next(true);
+    if (kSlices == kUnitSlices) next(true);
 #pragma unroll 1
-    while (done < end) next(false);
+    for (bool is_first = kSlices != kUnitSlices; done < end; is_first = false) next(is_first);
   }
 
-  template <class Meanwhile>
-  FDA_DEVICE void store(const Item& item, int first_row, uint32_t staging, Meanwhile meanwhile) {
+  FDA_DEVICE void store(const Item& item, int first_row, uint32_t staging) {
     const RowState rows[2] = {{max_[0], sums_[0]}, {max_[1], sums_[2]}};
-    store_rows<64>(p_, item, first_row, out_, rows, staging, meanwhile);
+    store_rows<64>(p_, item, first_row, out_, rows, staging);
   }
 
  private:
@@ -147,14 +152,12 @@ class BandRows {
   FDA_DEVICE void step(bool is_first, uint32_t k, uint32_t v, int key, int done, Range unmasked) {
     float scores[8 * kStepSlices] = {};
 #pragma unroll
-    for (int n = 0; n < 2 * kStepSlices; ++n) {
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const uint4 chunk = load_shared((k ^ 16 * half) + n * 8 * kRowBytes);
-        const uint32_t b[2][2] = {{chunk.x, chunk.y}, {chunk.z, chunk.w}};
-        mma<Element>(scores + 4 * n, q_[2 * half], b[0]),
-            mma<Element>(scores + 4 * n, q_[2 * half + 1], b[1]);
-      }
+    for (int i = 0; i < 4 * kStepSlices; ++i) {
+      const int block = i / kStepSlices, slice = i % kStepSlices;
+      uint32_t b[4];
+      load_matrices(b, tile_advance<16>(k, 2 * block) + slice * kSliceBytes);
+      mma<Element>(scores + 8 * slice, q_.blocks[block], b),
+          mma<Element>(scores + 8 * slice + 4, q_.blocks[block], b + 2);
     }
 #pragma unroll
     for (int slice = 0; slice < kStepSlices; ++slice) {
@@ -195,7 +198,7 @@ class BandRows {
   }
 
   const Params& p_;
-  uint32_t q_[4][4];
+  const Queries& q_;
   Range seen_[2];
   float out_[kVDim / 2] = {}, sums_[4] = {}, max_[2] = {};
 };
@@ -212,8 +215,6 @@ FDA_DEVICE void fetch_item(const Params& p, Kind kind, int& next_ticket, int str
   commit_copies();
 }
 
-FDA_DEVICE void await_own_copies() { wait_for_copies<0>(), __syncwarp(); }
-
 // Each warp takes a stride of the narrow units. It waits for the earlier kernel on the way.
 FDA_DEVICE void run_narrow(const Params& p, Shared& shared) {
   shared.tickets[own_warp()] = own_warp() * gridDim.x + blockIdx.x;
@@ -225,44 +226,45 @@ FDA_DEVICE void run_narrow(const Params& p, Shared& shared) {
     wait_for_earlier();
     allow_later();
     if (!uniform(item.rows)) return;
-    Queries q;
-    q.load(p, item, 0);
-    if (is_refused(p, item)) continue;
-    BandRows rows(p, item, 0, q);
     Keys<kStepSlices>& buffer = shared.narrow[own_warp()];
+    copy_rows(p, item, 0, shared_address(&buffer));
+    const bool refused = is_refused(p, item);
+    Queries q;
+    q.take(shared_address(&buffer));
+    if (refused) continue;
+    BandRows rows(p, item, 0, q);
     rows.attend<kStepSlices>(INT_MAX, [&](int key) {
       const int first = (key - origin_of(item)) >> 4;
       __syncwarp();
       copy_keys<1>(p, item, own_page(p, item), {first, first + kStepSlices}, buffer, 0), await_own_copies();
       return shared_address(&buffer);
     });
-    rows.store(item, 0, shared_address(&buffer), [] {});
+    rows.store(item, 0, shared_address(&buffer));
   }
 }
 
-// `next` lands with the keys.
-FDA_DEVICE void run_wide_item(const Params& p, const Item& item, const Item& next, Shared& shared) {
+// A warp's staging tile has its next rows of Q while it attends, and then its results on their way out.
+FDA_DEVICE void run_wide_item(const Params& p, const Item& item, Shared& shared) {
   const int page = own_page(p, item);
-  int row = own_warp() * kWarpRows;
-  Queries q;
-  q.load(p, item, row);
   if (is_refused(p, item)) return;
+  const auto staging = [&] { return shared_address(shared.wide.staging[thread_id() / 32]); };
+  int row = own_warp() * kWarpRows;
+  copy_rows(p, item, row, staging());
   copy_keys<kWarps>(p, item, page, {own_warp(), count_slices(item)}, shared.wide.keys, own_warp());
-  wait_for_copies<0>();
+  Queries q;
+  q.take(staging());
   __syncthreads();
-  if (row == 0 && next.rows) {
-    prefetch_l1(p.table.row(next.seq) +
-                p.shape.entry_of(min(origin_of(next) + 16 * lane_id(), next.keys.end - 1)));
-    prefetch_l1(plan_sequences(p.plan) + next.seq);
-  }
 #pragma unroll 1
   for (; row < item.rows; row += kWarps * kWarpRows) {
+    const bool goes_on = row + kWarps * kWarpRows < item.rows;
+    if (goes_on) copy_rows(p, item, row + kWarps * kWarpRows, staging());
     BandRows rows(p, item, row, q);
     const uint32_t key_0 = shared_address(&shared.wide.keys) - uint32_t(origin_of(item)) * kRowBytes;
     rows.attend<kUnitSlices>(origin_of(item) + 16 * (count_slices(item) - kStepSlices),
                              [&](uint32_t key) { return key_0 + key * kRowBytes; });
-    rows.store(item, row, shared_address(shared.wide.staging[thread_id() / 32]),
-               [&] { q.load(p, item, row + kWarps * kWarpRows); });
+    q.take(staging());
+    rows.store(item, row, staging());
+    __syncwarp();
   }
 }
 
@@ -282,7 +284,7 @@ FDA_DEVICE void run_wide(const Params& p, Shared& shared) {
     }
     __syncthreads();
     if (!uniform(item.rows)) return;
-    run_wide_item(p, item, next, shared);
+    run_wide_item(p, item, shared);
   }
 }
 

@@ -37,14 +37,16 @@ FDA_DEVICE void store_part_state(const Params& p, const Item& item, int row, Row
 // A thread merges 16 channels of a row, in fours that lie side by side with those of the next threads.
 constexpr unsigned kRowThreads = kVDim / 16;
 
-// Adds up to kBatch parts from `first` on, whose loads are in flight together.
-template <int kBatch>
+// docs/contributing/kernels.md says why a change to this may slow prefill down.
+constexpr int kPartBatch = 4;
+
+// Adds up to kPartBatch parts from `first` on, whose loads are in flight together.
 FDA_DEVICE void add_parts(const Params& p, const Join& join, int first, int head, int thread, RowState& state,
                           float4 (&sums)[4]) {
-  float2 states[kBatch];
-  float4 values[kBatch][4];
+  float2 states[kPartBatch];
+  float4 values[kPartBatch][4];
 #pragma unroll
-  for (int b = 0; b < kBatch; ++b) {
+  for (int b = 0; b < kPartBatch; ++b) {
     const int row = join.slot_of(min(first + b, join.parts - 1)) * p.shape.q_heads + head;
     states[b] = __ldcg(part_state(p, row));
 #pragma unroll
@@ -59,7 +61,7 @@ FDA_DEVICE void add_parts(const Params& p, const Join& join, int first, int head
 #pragma unroll
   for (float4& s : sums) s = {s.x * carry, s.y * carry, s.z * carry, s.w * carry};
 #pragma unroll
-  for (int b = 0; b < kBatch; ++b) {
+  for (int b = 0; b < kPartBatch; ++b) {
     const float weight = first + b < join.parts ? carry_factor(states[b].x, max) : 0;
     state.sum += states[b].y * weight;
 #pragma unroll
@@ -71,15 +73,12 @@ FDA_DEVICE void add_parts(const Params& p, const Join& join, int first, int head
 }
 
 FDA_DEVICE void merge_parts(const Params& p, const Join& join, int head, int thread) {
-  constexpr int kFew = 3, kMany = 7;
   RowState state = {-INFINITY, 0};
   float4 sums[4] = {};
   const int most_parts = __reduce_max_sync(~0u, join.parts);
-  int first = 0;
 #pragma unroll 1
-  for (; first + kFew < most_parts; first += kMany)
-    add_parts<kMany>(p, join, first, head, thread, state, sums);
-  if (first < most_parts) add_parts<kFew>(p, join, first, head, thread, state, sums);
+  for (int first = 0; first < most_parts; first += kPartBatch)
+    add_parts(p, join, first, head, thread, state, sums);
   const float factor = finish_row(p, {join.token, head}, state, thread == 0);
   uint2* to = reinterpret_cast<uint2*>(p.out.at<Element>(join.token, head));
 #pragma unroll

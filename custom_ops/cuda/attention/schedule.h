@@ -79,12 +79,12 @@ struct alignas(16) Item {
   Range keys;      // seen by some row, and within this split
   Range unmasked;  // seen by every row: tiles inside it need no mask
   int split, num_splits;
-  int first_slot;      // with slot_of(), where the splits keep their partial results
-  int next;            // the share's next item, or -1
-  int slot;            // for the part of row 0's token, or -1 if the unit gives results
-  int gathered;        // a prefix's tokens are Schedule::gathered[] from here on; otherwise -1
-  int reads_once;      // no other unit reads its keys, so memory bounds it
-  int prefetch_tiles;  // if it is a worker's first: to bring into L2 while the earlier kernel ends
+  int first_slot;       // with slot_of(), where the splits keep their partial results
+  int next;             // the share's next item, or -1
+  int slot;             // for the part of row 0's token, or -1 if the unit gives results
+  int gathered;         // a prefix's tokens are Schedule::gathered[] from here on; otherwise -1
+  int reads_once;       // no other unit reads its keys, so memory bounds it
+  int leaves_sms_idle;  // the step has items for half of the workers at most
 
   // Invariant mode has no shares, and one worker takes the segments of an unsplit unit in turn. There
   //   split   is 0 in the first segment, and 1 in the others

@@ -293,7 +293,7 @@ class Scheduler {
     if (shares == 0) return 0;
     const float cost_per_step = fast_divide(float(total_cost), cut.tapered ? shares * shares : shares);
     // A tenth of a share. Tapered ones need not be exact, and a split costs more than a short unit's tiles.
-    const int snap = cut.tapered ? 2 : least(2, int(fast_divide(float(total_cost), 10 * kTileCost * shares)));
+    const int snap = cut.tapered ? 3 : least(2, int(fast_divide(float(total_cost), 10 * kTileCost * shares)));
     const PackedBoundary end = boundary_at(units, 0);
     team_.each(shares, [&](int share) {
       const int64_t cost =
@@ -327,8 +327,7 @@ class Scheduler {
                           to < end ? boundary_tile(to) : units_.count_tiles(item.keys));
         if (to > end) item.next = places.of(shares + unit + 1);
       }
-      // The next launch then starts early on the idle SMs, and its keys would leave L2 again unread.
-      if (2 * places.tickets <= tiling_.workers) item.prefetch_tiles = 0;
+      item.leaves_sms_idle = 2 * places.tickets <= tiling_.workers;
       schedule_.items[places.of(i)] = item;
     });
   }

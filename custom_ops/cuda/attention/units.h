@@ -97,7 +97,7 @@ struct Units {
                  s.first_position() + first,
                  {s.kv_len}};
     item.num_splits = 1, item.next = item.slot = item.gathered = -1;
-    item.reads_once = s.q_len * group_size <= tile_rows, item.prefetch_tiles = item.reads_once ? 2 : 1;
+    item.reads_once = s.q_len * group_size <= tile_rows;
     if (pieces && pieces[seq].first_slot >= 0) item.slot = pieces[seq].first_slot + split * s.q_len + first;
     if (is_prefix(seq)) {
       item.keys = item.unmasked = pieces[seq].keys_of_split(split),

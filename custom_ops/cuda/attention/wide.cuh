@@ -97,8 +97,6 @@ FDA_DEVICE void mask_scores(const Params& p, const Item& item, Range unmasked, i
           if (seen >> column & 1 && mask.hides(sequence_key(p, item, key))) seen ^= 1u << column;
         }
       }
-    } else if (!kSparse && first_key >= unmasked.begin) {
-      seen = columns_below(plain_keys_of(p, item, row).end);
     } else {
       seen = columns_of(plain_keys_of(p, item, row));
     }
@@ -237,11 +235,13 @@ FDA_DEVICE void sum_over_columns(RowState (&rows)[2]) {
   }
 }
 
-// What turns a lane's two rows into results. It also stores their log-sum-exp.
-FDA_DEVICE void find_factors(const Params& p, const Item& item, int first_row, const RowState (&rows)[2],
-                             float (&factor)[2]) {
+// Stores finished rows through the warp's staging tile of kColumns, so that lanes write whole cache lines.
+template <int kColumns>
+FDA_DEVICE void store_rows(const Params& p, const Item& item, int first_row, const float (&out)[kVDim / 2],
+                           const RowState (&rows)[2], uint32_t staging) {
   const int lane = lane_id();
-  factor[0] = finish_factor(rows[0]), factor[1] = finish_factor(rows[1]);
+  const OutputScales scales(p, item);
+  float factor[2] = {finish_factor(rows[0]), finish_factor(rows[1])};
   if (p.sinks.data || p.lse) {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
@@ -254,19 +254,7 @@ FDA_DEVICE void find_factors(const Params& p, const Item& item, int first_row, c
     const float scale = head_scale(p.value_cache, item);
     factor[0] = __fmul_rn(factor[0], scale), factor[1] = __fmul_rn(factor[1], scale);
   }
-}
-
-// Stores finished rows through the warp's staging tile of kColumns, so that lanes write whole cache lines.
-// `meanwhile` may start loads, for which nothing here waits.
-template <int kColumns, class Meanwhile>
-FDA_DEVICE void store_rows(const Params& p, const Item& item, int first_row, const float (&out)[kVDim / 2],
-                           const RowState (&rows)[2], uint32_t staging, Meanwhile meanwhile) {
-  const int lane = lane_id();
-  const OutputScales scales(p, item);
-  float factor[2];
-  find_factors(p, item, first_row, rows, factor);
-  meanwhile();
-  const RowChunks row_chunks(p, item, p.out);
+  const RowChunks row_chunks(p, item, p.out_strides);
   uint4* base = static_cast<uint4*>(p.out.data) + lane % 8;
   const int own_row = first_row + lane / 8, rows_left = item.rows - own_row,
             columns_left = p.shape.v_dim - lane % 8 * 8;
@@ -326,7 +314,7 @@ FDA_DEVICE void finish_unsplit(const Params& p, const Item& item, int first_row,
   if (kInvariant && (first_row >= item.rows ||
                      !fold_segment<kTileRows / kWarpRows>(p, item, first_row / kWarpRows, out, rows)))
     return;
-  store_rows<kStagedColumns>(p, item, first_row, out, rows, staging, [] {});
+  store_rows<kStagedColumns>(p, item, first_row, out, rows, staging);
 }
 
 // Ends a warp's rows of any item. A merge may use kMergeBatch times as many registers as `out` has.
@@ -346,7 +334,7 @@ FDA_DEVICE void finish_wide(const Params& p, const Item& item, int first_row, fl
     whole = fold_segment<kStrips>(p, item, strip, out, rows);
   if (!whole) return;
   if (uniform(gives_parts(item))) return store_parts(p, item, first_row, out, rows);
-  store_rows<kStagedColumns>(p, item, first_row, out, rows, staging, [] {});
+  store_rows<kStagedColumns>(p, item, first_row, out, rows, staging);
 }
 
 }  // namespace fda

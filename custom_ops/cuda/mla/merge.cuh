@@ -107,29 +107,30 @@ __global__ void __launch_bounds__(kMergeWarps * 32, 1) merge_kernel(const __grid
   const int all_chunks = (merged_rows + totals.joins * heads) * kRowChunks;
   int chunks_log2 = 5;
   while (chunks_log2 > 2 && all_chunks >> (chunks_log2 - 1) <= warps) --chunks_log2;
-  const auto part_at = [&](int at) {
-    return at < all_chunks && at / kRowChunks >= merged_rows ? own_part(p, at / kRowChunks - merged_rows)
-                                                             : RowSplits{};
-  };
-  RowSplits part = part_at(warp << chunks_log2);
+  const int first = warp << chunks_log2, step = warps << chunks_log2,
+            join_chunks = totals.joins * heads * kRowChunks;
+  RowSplits part = first < join_chunks ? own_part(p, first / kRowChunks) : RowSplits{};
   __syncthreads();
   wait_for_earlier();
   allow_later();
-  for (int at = warp << chunks_log2; at < all_chunks; part = part_at(at += warps << chunks_log2)) {
-    RowMerger merger(p, totals.gang, at % kRowChunks, chunks_log2);
-    if (const int joined = at / kRowChunks - merged_rows; joined >= 0) {
-#pragma unroll 1
-      for (int i = 0; i <= kMaxLevels; ++i)
-        merger.add({__shfl_sync(~0u, part.row, i), __shfl_sync(~0u, part.first_gang, i),
-                    __shfl_sync(~0u, part.count, i)});
-      merger.store(p.schedule.joins[joined / heads].token * heads + joined % heads);
-      continue;
-    }
+  for (int at = first; at < merged_rows * kRowChunks; at += step) {
     const Merge& merge = merges[at / kRowChunks / totals.most_merged_rows];
     const int row = at / kRowChunks % totals.most_merged_rows;
     if (row >= merge.rows) continue;
+    __builtin_assume(merge.first_gang >= 0);
+    RowMerger merger(p, totals.gang, at % kRowChunks, chunks_log2);
     merger.add({row, merge.first_gang, merge.num_splits});
     merger.store(merge.first_row + row);
+  }
+  for (int at = first; __builtin_expect(at < join_chunks, 0); at += step) {
+    const int row = at / kRowChunks;
+    if (at != first) part = own_part(p, row);
+    RowMerger merger(p, totals.gang, at % kRowChunks, chunks_log2);
+#pragma unroll 1
+    for (int i = 0; i <= kMaxLevels; ++i)
+      merger.add({__shfl_sync(~0u, part.row, i), __shfl_sync(~0u, part.first_gang, i),
+                  __shfl_sync(~0u, part.count, i)});
+    merger.store(p.schedule.joins[row / heads].token * heads + row % heads);
   }
   if (kFormat == LatentFormat::kFp8 && warp == warps - 1) refuses_scale(p, lane_id() == 0);
   for (int token = warp; totals.has_padding && token < p.shape.tokens; token += warps) {

@@ -98,6 +98,15 @@ FDA_DEVICE void load_scales(const Pages& cache, Box box, int row, int keys, floa
              static_cast<const char*>(cache.scales.read.data) + index * bytes, keys * bytes, landed);
 }
 
+// The tiles of a worker's first item that it brings into L2 while the earlier kernel ends: 3% on
+// decode_1x32k.
+FDA_DEVICE int count_prefetched(const Params& p, const Shared& shared, const Item& item) {
+  if (!p.plan_settled || shared.tickets.drawn()) return 0;  // that has ended
+  // On SMs that another attention leaves idle we start so early that the tiles would leave L2 again unread.
+  if (item.leaves_sms_idle && !p.follows_write) return 0;
+  return item.reads_once ? 2 : 1;
+}
+
 // Fills `to` with tiles, or with codes. A lane holds the page of one of the next 32 boxes.
 template <bool kIsK, class To>
 FDA_DEVICE void load_tiles(const Params& p, const CUtensorMap& map, Shared& shared, To to) {
@@ -133,7 +142,7 @@ FDA_DEVICE void load_tiles(const Params& p, const CUtensorMap& map, Shared& shar
 
     if (first) {
       // The earlier kernel may still be writing these pages, but L2 stays coherent with it.
-      if (p.plan_settled && lane_key < item.prefetch_tiles * kTileKeys && page >= 0) {
+      if (lane_key < count_prefetched(p, shared, item) * kTileKeys && page >= 0) {
         for (int column = 0; column < kDim; column += kBoxColumns)
           prefetch_box(map, {column, first_row + offset_of(key + lane_key), head, page}, policy);
       }

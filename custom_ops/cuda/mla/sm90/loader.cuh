@@ -20,13 +20,14 @@ class Loader {
     if (!p_.prepared) wait_for_earlier();
     unit_ = share().begin.unit, leads_gang_ = uniform(share().first_row) == 0,
     alone_ = uniform(share().gang) == 1;
-    Item first = find(), second = find();
+    const Item first = find();
     wait_for_earlier();
     allow_later();
-    keep(0, first), keep(1, second);
+    keep(0, first);
 #pragma unroll 1
     for (int stage = 0; stage < kStages; ++stage) {
       const bool had_keys = has_keys_;
+      if (stage == 2) find_item(1);  // no sooner, as the first loads would wait for it
       look_ahead(), refill(stage);
       if (kQuantised && stage > 0) publish<1>({stage - 1, 1}, had_keys);
     }

@@ -161,13 +161,16 @@ class BandRows {
     }
 #pragma unroll
     for (int slice = 0; slice < kStepSlices; ++slice) {
-      if (unmasked.begin <= key + 16 * slice && key + 16 * slice + 16 <= unmasked.end) continue;
-      const int own = key + 16 * slice + lane_id() % 4 * 2;
+      const int first = key + 16 * slice, own = first + lane_id() % 4 * 2;
+      const auto hide_if = [&](auto is_hidden) {
 #pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        const Range columns = {max(seen_[i / 2 % 2].begin, done) - own, seen_[i / 2 % 2].end - own};
-        if (!columns.contains(i / 4 * 8 + i % 2)) scores[8 * slice + i] = -INFINITY;
-      }
+        for (int i = 0; i < 8; ++i)
+          if (is_hidden(seen_[i / 2 % 2], i / 4 * 8 + i % 2)) scores[8 * slice + i] = -INFINITY;
+      };
+      if (first < unmasked.begin)
+        hide_if([&](Range seen, int column) { return column < max(seen.begin, done) - own; });
+      if (first + 16 > unmasked.end)
+        hide_if([&](Range seen, int column) { return column >= seen.end - own; });
     }
     const ScoreFactors factors = ScoreFactors().or_plain(p_);
     OnlineSoftmax softmax = {

@@ -38,7 +38,10 @@ __global__ void __launch_bounds__(kThreads, 1)
   const auto v_tiles = buffers(shared.v_ring, shared.v);
   const auto k_codes = buffers(codes.k_ring, codes.k);
   const auto v_codes = buffers(codes.v_ring, codes.v);
-  if (warp < 4) {
+  if (warp >= 4 && (!kQuantised || warp < 4 + kConsumerWarps)) {
+    grow_registers<kConsumerRegisters>();
+    Consumer(p, shared, warp - 4).run();
+  } else if (!kQuantised || warp < 4) {
     shrink_registers<kProducerRegisters>();
     if (warp == 0)
       draw_items(p, shared);
@@ -50,9 +53,6 @@ __global__ void __launch_bounds__(kThreads, 1)
                  : load_tiles<false>(p, value_map, shared, v_tiles);
     else
       load_queries(p, shared);
-  } else if (!kQuantised || warp < 4 + kConsumerWarps) {
-    grow_registers<kConsumerRegisters>();
-    Consumer(p, shared, warp - 4).run();
   } else if constexpr (kQuantised) {
     shrink_registers<kWidenerRegisters>();
     const bool is_k = warp % 4 < kWidenerWarps;

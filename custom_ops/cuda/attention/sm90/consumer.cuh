@@ -6,7 +6,7 @@
 namespace fda {
 
 // Exponentials that fit the time between the ends of Q K and P V, chosen on prefill_1x8k.
-constexpr int kEarlyScores = kVDim * kTileKeys > 64 * 128 ? 24 : 16;
+constexpr int kEarlyScores = kVDim * kTileKeys > 64 * 128 ? 22 : 16;
 constexpr bool kTriesWeights = kTuned && !kByToken;  // see trying_step()
 
 class Consumer {

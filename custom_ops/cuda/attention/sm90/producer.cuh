@@ -7,7 +7,7 @@ namespace fda {
 
 // A ticket is drawn this many tiles before the loads of the last one end: early enough to hide three
 // dependent misses, and late enough that the worker who draws it is the next to be free.
-constexpr int kDrawAheadTiles = 3;
+constexpr int kDrawAheadTiles = 2;
 constexpr int kItemWords = sizeof(Item) / sizeof(int);
 
 // The page of the box that starts at `key`. Boxes with no live key get -1, which TMA answers with zeros.

@@ -10,6 +10,8 @@ Suites:
   formats    each quantised cache against our bf16, and on decode against XQA with an fp8 cache
   invariant  the bf16 rows in invariant mode, against our default
   options    a soft cap, ALiBi, offsets, key ranges and trees, against our kernel without them
+  cap        a soft cap, against FlashAttention-3 with one
+  encoders   flash_attn_func with no mask and heads of 72 to 96, against FlashAttention-3
   masks      chunks, sink tokens and a window for each head, against full attention
   previous   the main rows against the commit that --previous holds
 
@@ -52,6 +54,8 @@ SUITES = {  # workloads and peers
     "formats": (workloads.QUANTISED, ["fi_xqa"]),
     "invariant": (workloads.BF16, []),
     "options": (workloads.ADJUSTED, []),
+    "cap": (workloads.CAPPED, ["fa3", "fa3_varlen"]),
+    "encoders": (workloads.ENCODERS, ["fa3", "fa3_varlen"]),
     "masks": (workloads.MASKED, []),
     "previous": (list(workloads.MAIN.values()), []),
     "shared": (traffic.SHARED, ["fi_decode", "fi_xqa", "fi_fa2", "fi_persistent", *CASCADES]),
@@ -84,6 +88,13 @@ def ours(step: Step, kernels: str | None = None, invariant: bool = False) -> Run
         k_scale=k.scale_of(call % step.copies), v_scale=v.scale_of(call % step.copies),
         alibi_slopes=step.slopes, soft_cap=soft_cap, invariant=invariant, **stored,
     )  # fmt: skip
+
+
+def ours_contiguous(step: Step) -> Run:
+    (k, v), rest = step.flat(), (step.cu_q, step.cu_kv)
+    return lambda call: fda.flash_attn_func(
+        step.q, k[call % step.copies], v[call % step.copies], *rest, causal=step.workload.causal
+    )[0]
 
 
 def unshared(step: Step) -> Contender:
@@ -148,6 +159,8 @@ def _ours_by_suite(suite: str, step: Step) -> dict[str, Contender]:
             f"{OURS}+{name}": Contender(OURS, step.adjusted(name), ours)
             for name in (["tree"] if drafts else ["cap", "alibi", "offsets", "key_ranges"])
         }
+    if suite == "encoders":
+        return {OURS: Contender(OURS, step, ours_contiguous)}
     if suite == "masks":
         return {"ours_full": Contender("full attention", step, ours)} | {
             f"{OURS}+{name}": Contender(OURS, step.adjusted(name), ours) for name in MASKS
@@ -160,7 +173,7 @@ def _ours_by_suite(suite: str, step: Step) -> dict[str, Contender]:
 def contenders(
     suite: str, peers: Sequence[str], checkout: Path | None, workload: Workload, device: str = "cuda"
 ) -> dict[str, Contender]:
-    step = Step(workload, device)
+    step = Step(workload, device).adjusted("cap") if suite == "cap" else Step(workload, device)
     own = _ours_by_suite(suite, step)
     if checkout and suite in _WITH_PREVIOUS:
         own["ours_previous"] = Contender("previous build", step, functools.partial(ours_at, checkout))

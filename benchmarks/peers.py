@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks.formats import FP8_SCALE
-from benchmarks.step import Output, Step
+from benchmarks.step import SOFT_CAP, Output, Step
 
 Attend = Callable[[Tensor, int], Output]  # from q and the number of the call
 Peer = Callable[[Step], Attend | None]
@@ -32,6 +32,10 @@ def _flat_batches(step: Step) -> list[Tensor]:
     return [cache.unflatten(1, (len(step.kv_lens), -1)) for cache in step.flat()]
 
 
+def _fa3_options(step: Step) -> dict[str, Any]:
+    return {"causal": step.workload.causal, "softcap": SOFT_CAP * (step.adjustment == "cap"), "num_splits": 0}
+
+
 def fa3(step: Step) -> Attend | None:
     import fa3_fwd_interface
 
@@ -41,7 +45,7 @@ def fa3(step: Step) -> Attend | None:
 
     def attend(q: Tensor, call: int) -> Any:
         q, i = q.unflatten(0, (len(step.q_lens), -1)), call % step.copies
-        return fa3_fwd_interface.flash_attn_func(q, k[i], v[i], causal=True, num_splits=0).flatten(0, 1)
+        return fa3_fwd_interface.flash_attn_func(q, k[i], v[i], **_fa3_options(step)).flatten(0, 1)
 
     return attend
 
@@ -54,7 +58,7 @@ def fa3_varlen(step: Step) -> Attend | None:
     k, v = step.flat()
     lengths = (step.cu_q, step.cu_kv, max(step.q_lens), max(step.kv_lens))
     return lambda q, call: fa3_fwd_interface.flash_attn_varlen_func(
-        q, k[call % step.copies], v[call % step.copies], *lengths, causal=True, num_splits=0
+        q, k[call % step.copies], v[call % step.copies], *lengths, **_fa3_options(step)
     )
 
 

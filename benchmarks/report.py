@@ -23,6 +23,8 @@ TITLES = {
     "formats": "Quantised caches against our bf16",
     "invariant": "Invariant mode against the default",
     "options": "A soft cap, ALiBi, key ranges and trees against the plain kernel",
+    "cap": "A soft cap against FlashAttention-3 with one",
+    "encoders": "Vision encoders",
     "masks": "Chunks, sink tokens and a window for each head against full attention",
     "previous": "This build against the previous one",
     "shared": "Shared prefixes",
@@ -32,6 +34,7 @@ TITLES = {
     "trace_chat": "Sampled steps of many-turn chat",
     "trace_documents": "Sampled steps of questions over long documents",
     "trace_samples": "Sampled steps of 8 samples a prompt, with drafts",
+    "trace_short": "The same with short prompts",
     "layer": "A whole layer: plan, RoPE, cache write and attention",
 }
 

@@ -66,7 +66,8 @@ class Step:
         kv_bytes = self._distinct_keys(pages) * self.kv_heads * (channels * bits // 8 + scale_bytes)
         self.bytes = kv_bytes + 2 * sum(q_lens) * self.q_heads * channels
         pairs = sum(
-            _pairs(kv, workload.window) - _pairs(kv - q, workload.window) for q, kv in workload.lengths
+            _pairs(kv, workload.window) - _pairs(kv - q, workload.window) if workload.causal else q * kv
+            for q, kv in workload.lengths
         )
         self.flops = 2 * pairs * self.q_heads * channels
         self.copies = min(CALLS, max(2, math.ceil(COLD_BYTES / kv_bytes)))
@@ -200,7 +201,7 @@ class Step:
             q = self.q[rows[-1]].float().unflatten(1, (self.kv_heads, -1))
             scores = torch.einsum("thgd,hnd->thgn", q, k) * self.head_dim**-0.5
             ahead = torch.arange(kv_len, device=self.device) - (tokens + kv_len - q_len)[:, None]
-            hidden = ahead > 0
+            hidden = (ahead > 0) & self.workload.causal
             if self.adjustment == "cap":
                 scores = SOFT_CAP * (scores / SOFT_CAP).tanh()
             if self.slopes is not None:

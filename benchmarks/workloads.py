@@ -12,7 +12,7 @@ FORMATS = ("bf16", "fp8", "fp8_by_token", "int8", "int8_by_channel", "int4")
 
 @dataclass(frozen=True)
 class Workload:
-    """One causal step. Each entry of `sequences` is (count, new tokens, total tokens).
+    """One step. Each entry of `sequences` is (count, new tokens, total tokens).
 
     Each entry of `prefixes` is (families, keys). The sequences with so many keys before their new tokens are
     dealt out to the families in turn, and each family shares the full pages of those keys. To nest them, give
@@ -31,6 +31,7 @@ class Workload:
     page_ids: Sequence[int] | None = None  # sequence after sequence, if a pool has decided what they share
     window: int | None = None
     has_sinks: bool = False  # a learned logit for each head
+    causal: bool = True
 
     @property
     def lengths(self) -> list[tuple[int, int]]:
@@ -51,6 +52,11 @@ HEADS = [
     ),
     replace(MAIN["prefill_1x8k"], name="prefill_1x8k_d192_128", head_dim=192, v_dim=128),
 ]
+ENCODERS = [  # with contiguous K and V
+    Workload(f"encoder_{count}x{tokens}_d{dim}", [(count, tokens, tokens)], 16, 16, dim, causal=False)
+    for count, tokens, dim in ((4, 4096, 72), (4, 4096, 80), (4, 4096, 96), (16, 1000, 80), (256, 64, 80))
+]
+CAPPED = [MAIN["prefill_1x8k"], MAIN["prefill_16x1k"], replace(HEADS[2], q_heads=16)]
 CONTEXTS = [
     Workload(f"{name}_of_{total // 1000}k", [(count, new, total)])
     for name, count, new in (("decode_4", 4, 1), ("chunk_1k", 1, 1024))
@@ -66,7 +72,7 @@ QUANTISED = [  # the shapes that are timed in every format
         "prefill_chunk_2k_of_32k",
         "mixed_512_chunk_64_decodes",
     )
-]
+] + [HEADS[2]]
 ADJUSTED = [  # with a soft cap, ALiBi or offsets, or, for drafts, with a tree
     *(MAIN[name] for name in ("prefill_1x8k", "decode_64x4k", "decode_spec4_64x4k")),
     Workload("decode_spec16_16x4k", [(16, 16, 4096)]),

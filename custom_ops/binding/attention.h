@@ -111,6 +111,12 @@ inline void run(const Layer& layer, const AttentionWork& work) {
     TVM_FFI_ICHECK(args.mask.is_plain() || args.q.data != args.out.data);
     call<AttendFunction>(n.attend, &args);
     if (!args.mask.is_plain()) call<AttendFunction>(n.recompute, &args);
+    if (n.attend_widened) {
+      const WidenedArgs widened = {args, reinterpret_cast<TilingFunction*>(p.layout.tiling),
+                                   reinterpret_cast<TilingFunction*>(p.layout.plain_tiling),
+                                   reinterpret_cast<AttendFunction*>(n.attend_plain)};
+      call<WidenedFunction>(n.attend_widened, &widened);
+    }
   }
   if (work.quantised) {
     const QuantiseArgs args = {p.launch,

@@ -45,7 +45,8 @@ struct Planned {
 
   PageTable table() const {
     const Argument& t = metadata.table;
-    return shape.contiguous() ? plan_table(plan) : PageTable{t.data<int>(), t.stride(0), int(t.size(1))};
+    return shape.contiguous() ? first_rows_of(plan_sequences(plan))
+                              : PageTable{t.data<int>(), t.stride(0), int(t.size(1))};
   }
 
   Mask mask() const {
@@ -74,6 +75,7 @@ inline PlanArgs plan_args(const Planner& planner, const Layout& layout) {
   args.head_windows = reinterpret_cast<const int*>(layout.mask.head_windows);
   args.blocks = layout.blocks;
   args.tiling = reinterpret_cast<TilingFunction*>(layout.tiling);
+  args.plain_tiling = reinterpret_cast<TilingFunction*>(layout.plain_tiling);
   return args;
 }
 

@@ -256,8 +256,9 @@ struct PlanArgs {
   int max_positions;       // rows of the RoPE table, or INT_MAX
   bool attends;            // false for a plan that only writes or gathers
   bool allows_fewer_keys;  // than rows, in a plan that stores nothing
-  const int* head_windows;  // on the host, for the plan to copy to the mask's
-  TilingFunction* tiling;   // of the GPU kernel whose queues the plan is to hold, or null
+  const int* head_windows;       // on the host, for the plan to copy to the mask's
+  TilingFunction* tiling;        // of the GPU kernel whose queues the plan is to hold, or null
+  TilingFunction* plain_tiling;  // of the one for sequences that are widened ahead, or null
   FaultFlag fault;
   bool claims_slots;  // two tokens for one slot are a fault
   void* plan;
@@ -325,12 +326,20 @@ struct AttendArgs {
   bool plan_settled;   // an earlier launch on this stream has already waited for the plan
   bool follows_write;  // the earlier launch is this layer's write
   BlockPattern blocks;
+  const void* schedule;  // a GPU's Schedule, on the host, in place of the plan's own; or null
 
   // Unquantised, not invariant, and with no bias, no cap and a plain mask.
   bool is_plain() const {
     return shape.format == Format::kPlain && !shape.invariant && mask.is_plain() && !blocks && !soft_cap &&
            !slopes.data;
   }
+};
+
+// cuda/attention/widening.h. `attend` is the quantised kernel's call.
+struct WidenedArgs {
+  AttendArgs attend;
+  TilingFunction *tiling, *plain_tiling;
+  const char* (*attend_plain)(const AttendArgs* args);
 };
 
 // Turns attention's dense [tokens, q_heads * v_dim] into int8 or fp8 (rules/format.h). Padding gives 0.
@@ -354,7 +363,8 @@ using GatherFunction = const char*(const GatherArgs* args);                   //
 using AttendFunction = const char*(const AttendArgs* args);                   // fda_attend, fda_recompute
 using QuantiseFunction = const char*(const QuantiseArgs* args);               // fda_quantise
 // CPU only: fda_attend_bytes, in cpu/attention/attend.cc.
-// GPU only. The first gives the id of the graph capture under way on a stream, or 0.
+// GPU only. The second gives the id of the graph capture under way on a stream, or 0.
+using WidenedFunction = const char*(const WidenedArgs* args);                      // fda_attend_widened
 using CaptureIdFunction = const char*(void* stream, uint64_t* id);                 // fda_capture_id
 using MappedWordsFunction = const char*(int device, int count, uint64_t** words);  // fda_mapped_words
 

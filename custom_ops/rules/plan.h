@@ -81,8 +81,8 @@ FDA_INLINE int64_t plan_common_bytes(const Shape& shape) {
   return align_up(plan_array_bytes(shape) + sizeof(FaultFlag) + align_up(shape.num_seqs, 16) + windows, 256);
 }
 // The page table of contiguous K and V.
-FDA_INLINE PageTable plan_table(const void* plan) {
-  return {&plan_sequences(plan)->first_key_row, sizeof(Sequence) / sizeof(int), 1};
+FDA_INLINE PageTable first_rows_of(const Sequence* sequences) {
+  return {&sequences->first_key_row, sizeof(Sequence) / sizeof(int), 1};
 }
 
 // fd_attention/runtime/faults.py words these.

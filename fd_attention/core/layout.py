@@ -42,6 +42,7 @@ class Layout:
     invariant: bool = False
     # Of the GPU kernel that the plan is to schedule. It is 0 for an operator that shares out its own work.
     tiling: Address = Address(0)  # noqa: RUF009
+    plain_tiling: Address = Address(0)  # noqa: RUF009  of the one for sequences that are widened ahead
     may_share: bool = True  # False for work that would gain nothing from knowing the shared prefixes
 
     @functools.cached_property

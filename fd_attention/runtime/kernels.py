@@ -32,6 +32,10 @@ class Kernels:
             self._entries[key] = native.address(own or self._common, f"fda_{name}")
         return self._entries[key]
 
+    def has(self, library: str, variant: Variant) -> bool:
+        """Whether the variant has a library of that name for these kernels."""
+        return bool(self.arch) and library in variant.libraries(self.family, self.arch)
+
     def host_words(self, device_number: int, count: int) -> Address:
         """Zeroed 64-bit words of host memory that these kernels can read and write. They are never freed."""
         if self.arch:

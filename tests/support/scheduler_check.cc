@@ -58,6 +58,8 @@ Step random_step() {
     step.shape.tokens += q_len;
   }
   step.shape.invariant = seed % 3 == 2;
+  if (!step.shape.invariant && seed % 5 == 4)
+    step.tiling.whole_units = true, step.tiling.tile_rows = pick({64, 128, 256});
   if (causal && seed % 5 < 2) {
     const int stride = pick({1, 2, 3, 8, 8, 50, 1 << 26}), alike = pick({1, 1, group}),
               shift = pick({0, 1, 1, std::max(1, stride / step.shape.q_heads)});
@@ -105,8 +107,9 @@ std::vector<Item> reached_items(const Step& step) {
   const Schedule schedule(plan.data(), step.shape, step.blocks, step.tiling);
   Loop team;
   const auto memory = std::make_unique<SchedulerMemory>();
-  Scheduler<Loop> scheduler(team, *memory, schedule.lists, {step.sequences.data(), step.shape.num_seqs}, step.shape, step.mask,
-                            step.blocks, step.tiling, schedule, step.mask.head_windows);
+  Scheduler<Loop> scheduler(team, *memory, schedule.lists, {step.sequences.data(), step.shape.num_seqs},
+                            step.shape, step.mask, step.blocks, step.tiling, schedule,
+                            step.mask.head_windows);
   scheduler.run();
 
   std::vector<Item> items;
@@ -235,7 +238,8 @@ int main() {
   for (int i = 0; i < 200'000; ++i) {
     const int by = 1 + (random() >> (2 + i % 30)), near = int(random() >> 1) / by * by;
     for (const int n : {near, std::max(near - 1, 0), INT32_MAX})
-      REQUIRE(Divisor::of(by).quotient(n) == n / by && (by == 1 || Divisor::of(by).short_quotient(n) == n / by));
+      REQUIRE(Divisor::of(by).quotient(n) == n / by &&
+              (by == 1 || Divisor::of(by).short_quotient(n) == n / by));
   }
   int split_steps[2] = {};
   for (seed = 0; seed < 900; ++seed) {

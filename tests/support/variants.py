@@ -11,11 +11,14 @@ from fd_attention.operators.attention.kernels import Variant
 
 GPU_KERNELS = [  # with a plain cache and no further option
     *((BF16, *dims) for dims in [(64, 64), (128, 128), (192, 128), (192, 192), (256, 256), (64, 128)]),
+    *((dtype, dim, dim) for dtype in (BF16, FP16) for dim in (80, 96)),
     *((FP16, dim, dim) for dim in (64, 128, 256)),
 ]
 GPU_VARIANTS = [
     *(Variant(dtype.name, *dims) for dtype, *dims in GPU_KERNELS),
     Variant("bfloat16", 128, 128, adjusts=True),
+    Variant("bfloat16", 256, 256, adjusts=True),
+    Variant("float16", 64, 64, adjusts=True),
     *(Variant("bfloat16", 128, 128, format, adjusts=on) for format in QUANTISED for on in (False, True)),
     Variant("bfloat16", 128, 128, invariant=True),
     Variant("bfloat16", 128, 128, invariant=True, adjusts=True),

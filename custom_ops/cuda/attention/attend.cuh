@@ -25,10 +25,13 @@ struct Params : AttendArgs {
   int group_size;
   uint32_t group_reciprocal;  // 2^31 / group_size, rounded up
   ChunkStrides q_strides{q}, out_strides{out};
+  float cap_log2 = soft_cap * kLog2E, scale_over_cap = soft_cap ? scale / soft_cap : 0;
+  float scale_reciprocal = 1 / scale_log2;
 
   Params(const AttendArgs& args, const Tiling& tiling)
       : AttendArgs(args),
-        schedule(args.plan, args.shape, args.blocks, tiling),
+        schedule(args.schedule ? *static_cast<const Schedule*>(args.schedule)
+                               : Schedule(args.plan, args.shape, args.blocks, tiling)),
         scale_log2(args.scale * kLog2E),
         group_size(args.shape.group_size()),
         group_reciprocal(((1u << 31) + group_size - 1) / group_size) {}
@@ -165,12 +168,14 @@ FDA_DEVICE int keep_run(const Params& p, Item& item, int from) {
 }
 
 // ALiBi, for a row's exponents.
+FDA_DEVICE float slope_of(const Params& p, const Item& item, int row) {
+  return kLog2E * load_float<Element>(p.slopes, row_of(p, item, min(row, item.rows - 1)).head);
+}
 class RowBias {
  public:
   // The row's keys are counted from `first_key`.
   FDA_DEVICE RowBias(const Params& p, const Item& item, int row, int first_key)
-      : slope_(kLog2E * load_float<Element>(p.slopes, row_of(p, item, min(row, item.rows - 1)).head)),
-        distance_(first_key - position_of(p, item, row)) {}
+      : slope_(slope_of(p, item, row)), distance_(first_key - position_of(p, item, row)) {}
 
   FDA_DEVICE float add_to(float exponent, int key) const { return fmaf(slope_, distance_ + key, exponent); }
 

@@ -1,5 +1,5 @@
 // Copies sequences out of the cache into contiguous rows. A thread takes 8 channels of one head of one key.
-#include "cuda/common/codes.cuh"
+#include "cuda/attention/dequantise.cuh"
 #include "cuda/common/launch.cuh"
 #include "rules/plan.h"
 
@@ -12,24 +12,8 @@ template <class T>
 FDA_DEVICE uint4 read_chunk(Format format, const Pages& cache, int page, int head, int offset, int channel) {
   if (format == Format::kPlain)
     return *reinterpret_cast<const uint4*>(cache.at<T>(page, head, offset) + channel);
-  const uint8_t* from = cache.at<uint8_t>(page, head, offset) + channel * code_bits(format) / 8;
-  const Codes codes = format == Format::kInt4 ? Codes{*reinterpret_cast<const uint32_t*>(from)}
-                                              : *reinterpret_cast<const Codes*>(from);
-  const auto scaled = [&](float value, int c) {
-    const Scales& scales = cache.scales;
-    const int64_t index = scale_index(format, scales, page, head, offset, channel + c);
-    if (format == Format::kInt4) value = value * kNibbleUnit - code_bias(format);
-    return (value - load_float<T>(scales.zero, index, 0)) * load_float<T>(scales.read, index, scales.number);
-  };
-  uint32_t pairs[4];
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const float2 pair = unpack<__half>(format == Format::kInt4 ? widen_pair<Format::kInt4>(codes, i)
-                                       : is_fp8(format)        ? widen_pair<Format::kFp8>(codes, i)
-                                                               : widen_pair<Format::kInt8>(codes, i));
-    pairs[i] = pack<T>(scaled(pair.x, 2 * i), scaled(pair.y, 2 * i + 1));
-  }
-  return {pairs[0], pairs[1], pairs[2], pairs[3]};
+  const Dequantiser<T> dequantiser(format, cache, head, channel);
+  return dequantiser.values(dequantiser.load(page, offset));
 }
 
 // blockIdx.y is the sequence. K and V have one head size here.

@@ -55,7 +55,7 @@ class NarrowWarp {
     for (int i = 0; i < 2 * kBlocks * kSparse; ++i) {
       const int row = i / 2 * 8 + lane_id() % 4 * 2 + i % 2;
       seen_[i / 2][i % 2] =
-          keys_in_run(p, item, row, kAdjusts ? mask_of(p, item, row).keys : plain_keys_of(p, item, row));
+          keys_in_run(p, item, row, kMasksAny ? mask_of(p, item, row).keys : plain_keys_of(p, item, row));
     }
   }
 
@@ -87,7 +87,9 @@ class NarrowWarp {
     for (int i = 0; i < 4 * kBlocks * kByToken; ++i) scores_[i / 4][i % 4] *= scales.k[place_at(i)];
 #pragma unroll
     for (int i = 0; i < 4 * kBlocks * kHasZeros; ++i) scores_[i / 4][i % 4] += factors_[i / 4].offsets[i % 2];
-    if constexpr (kAdjusts) {
+#pragma unroll
+    for (int b = 0; b < kBlocks * kOnlyCaps; ++b) cap_scores(p, scores_[b]);
+    if constexpr (kAdjustsAny || kOnlyBiases) {
 #pragma unroll
       for (int b = 0; b < kBlocks; ++b) scale_and_cap<1>(p, factors_[b].or_plain(p), scores_[b]);
 #pragma unroll
@@ -101,17 +103,17 @@ class NarrowWarp {
 #pragma unroll
     for (int i = 0; i < 4 * kBlocks * kByToken; ++i) {
       float& score = scores_[i / 4][i % 4];
-      score = fmaf(score, kAdjusts ? 1.f : factors_[i / 4].of[i % 2], scales.v_log2[place_at(i)]);
+      score = fmaf(score, kAdjustsAny ? 1.f : factors_[i / 4].of[i % 2], scales.v_log2[place_at(i)]);
     }
     if (first_key < max(unmasked.begin, first_new) || first_key + 16 > unmasked.end) {
 #pragma unroll
       for (int i = 0; i < 4 * kBlocks; ++i) {
         const int key = first_key + key_at(i);
         const bool seen =
-            kSparse    ? seen_[i / 4][i % 2].contains(key) &&
-                             !(kAdjusts && mask_of(p, item, row_at(i)).hides(sequence_key(p, item, key)))
-            : kAdjusts ? mask_of(p, item, row_at(i)).sees(key)
-                       : plain_keys_of(p, item, row_at(i)).contains(key);
+            kSparse     ? seen_[i / 4][i % 2].contains(key) &&
+                              !(kMasksAny && mask_of(p, item, row_at(i)).hides(sequence_key(p, item, key)))
+            : kMasksAny ? mask_of(p, item, row_at(i)).sees(key)
+                        : plain_keys_of(p, item, row_at(i)).contains(key);
         if (!seen || key < first_new) scores_[i / 4][i % 4] = -INFINITY;
       }
     }
@@ -119,7 +121,9 @@ class NarrowWarp {
     for (int b = 0; b < kBlocks; ++b) {
       float (&s)[4] = scores_[b];
       RowState(&rows)[2] = rows_[b];
-      const auto factor = [&](int r) { return after_adjusting(factors_[b].or_plain(p), r); };
+      const auto factor = [&](int r) {
+        return kOnlyBiases ? 1.f : after_adjusting(factors_[b].or_plain(p), r);
+      };
       float peak[2] = {fmaxf(s[0], s[2]) * factor(0), fmaxf(s[1], s[3]) * factor(1)};
       if (__any_sync(~0u, peak[0] > rows[0].max + kMaxLag<Half> || peak[1] > rows[1].max + kMaxLag<Half>)) {
 #pragma unroll

@@ -62,11 +62,13 @@ struct ByChannel {
 // For each of a lane's two rows: the factor that turns query . widened key into an exponent of 2.
 struct ScoreFactors {
   float of[2];
-  float offsets[2];  // added to the products first, with zero points
+  float offsets[2];  // with zero points, added to the products first; with kOnlyBiases, to the exponents
+  float slopes[2];   // with kOnlyBiases, for exponents
 
   // Without a quantised K they are a constant, which takes no register.
   FDA_DEVICE ScoreFactors or_plain(const Params& p) const {
-    return kQuantised ? *this : ScoreFactors{{p.scale_log2, p.scale_log2}};
+    const float plain = kOnlyCaps ? p.cap_log2 : p.scale_log2;
+    return kQuantised ? *this : ScoreFactors{{plain, plain}, {offsets[0], offsets[1]}};
   }
 };
 

@@ -15,6 +15,8 @@
 //          | joins and parts
 #pragma once
 
+#include <stdexcept>
+
 #include "rules/cascade.h"
 #include "rules/softmax.h"
 
@@ -49,6 +51,12 @@ struct Tiling {
   float memory_tile_ns;      // the whole device's time to read one key tile
   bool whole_units;          // for band.cuh: all are about as long, and none is split or drawn
 };
+
+inline Tiling tiling_from(TilingFunction* function, const PlanArgs& args) {
+  Tiling tiling;
+  if (const char* error = function(&args, &tiling)) throw std::runtime_error(error);
+  return tiling;
+}
 
 // What an item has under a block-sparse pattern. The scheduler sets by_head(), and the kernel the others.
 class Run {
@@ -174,6 +182,21 @@ struct Schedule {
     return least(tiling.workers * tiling.tile_rows / shape.q_heads + (kMaxLevels + 1) * tokens,
                  kMaxPartRows / shape.q_heads);
   }
+  static int64_t max_items(const Shape& shape, const BlockPattern& blocks, const Tiling& tiling) {
+    // Each KV head of a sequence may end in a unit that is not full.
+    // So may each query head, where a pattern gives heads their own units.
+    const int64_t full_units = int64_t(shape.tokens) * shape.q_heads / tiling.tile_rows,
+                  seqs = least(shape.num_seqs, shape.tokens);
+    const int64_t by_head = blocks.phases > 1 ? least(seqs, full_units / shape.kv_heads) : 0;
+    const int slots = part_slots(shape, tiling), part_rows = slots * shape.q_heads;
+    // So may a head, and a prefix.
+    const int64_t of_pieces = slots ? part_rows / tiling.tile_rows +
+                                          (seqs + shape.num_seqs) * shape.kv_heads + max_prefix_splits(tiling)
+                                    : 0;
+    const int64_t units =
+        full_units + seqs * shape.kv_heads + by_head * (shape.q_heads - shape.kv_heads) + of_pieces;
+    return tiling.workers + max_wide_splits(tiling) + max_extra_tickets(shape, tiling) + units;
+  }
   static constexpr int kWorkspaceBytes = 384;  // for a sequence
 
   Schedule() = default;
@@ -188,24 +211,13 @@ struct Schedule {
     const auto floats = [&](int64_t strips, Kind kind) {
       return strips * strip_pairs(kind, tiling.v_dim) * 64;
     };
-    // Each KV head of a sequence may end in a unit that is not full.
-    // So may each query head, where a pattern gives heads their own units.
-    const int64_t full_units = int64_t(shape.tokens) * shape.q_heads / tiling.tile_rows,
-                  seqs = least(shape.num_seqs, shape.tokens);
-    const int64_t by_head = blocks.phases > 1 ? least(seqs, full_units / shape.kv_heads) : 0;
     const int slots = part_slots(shape, tiling), part_rows = slots * shape.q_heads;
-    // So may a head, and a prefix.
-    const int64_t of_pieces = slots ? part_rows / tiling.tile_rows +
-                                          (seqs + shape.num_seqs) * shape.kv_heads + max_prefix_splits(tiling)
-                                    : 0;
-    const int64_t units =
-        full_units + seqs * shape.kv_heads + by_head * (shape.q_heads - shape.kv_heads) + of_pieces;
     num_counters = wide_strips + narrow_strips;
     place(queues, 3);
     join_queue = reinterpret_cast<JoinQueue*>(queues + 2);
     place(counters[kWide], num_counters);
     counters[kNarrow] = counters[kWide] + wide_strips;
-    place(items, tiling.workers + max_wide_splits(tiling) + max_extra_tickets(shape, tiling) + units);
+    place(items, max_items(shape, blocks, tiling));
     place(lists, shape.num_seqs + 1);
     place(partials[kWide], floats(wide_strips, kWide));
     place(partials[kNarrow], floats(narrow_strips, shape.invariant ? kWide : kNarrow));

@@ -1,5 +1,5 @@
 // What a library's one attention kernel was compiled for: Variant in fd_attention/operators/attention/.
-// The two head sizes are multiples of 64; smaller heads are padded with zeros as they are loaded.
+// Heads are padded with zeros to a multiple of 64 as they are loaded.
 #pragma once
 
 #include "cuda/common/codes.cuh"
@@ -7,10 +7,16 @@
 namespace fda {
 
 using Element = FDA_ELEMENT;
-constexpr int kQkDim = FDA_QK_DIM, kVDim = FDA_V_DIM;
+constexpr int kQkComputed = FDA_QK_DIM, kVComputed = FDA_V_DIM;  // the channels that wgmma multiplies
+constexpr int kQkDim = (kQkComputed + 63) & -64, kVDim = (kVComputed + 63) & -64;
 constexpr Format kFormat = Format(FDA_FORMAT);
 constexpr bool kInvariant = FDA_INVARIANT;
-constexpr bool kAdjusts = FDA_ADJUSTS;             // a soft cap, ALiBi, or a mask that is not plain
+// A soft cap, ALiBi, or a mask that is not plain. Hopper also has a kernel for each of them alone.
+enum class Adjusts { kNo, kAny, kCap, kAlibi, kMask };
+constexpr Adjusts kAdjusting = Adjusts(FDA_ADJUSTS);
+constexpr bool kAdjusts = kAdjusting != Adjusts::kNo, kAdjustsAny = kAdjusting == Adjusts::kAny;
+constexpr bool kOnlyCaps = kAdjusting == Adjusts::kCap, kOnlyBiases = kAdjusting == Adjusts::kAlibi;
+constexpr bool kMasksAny = kAdjustsAny || kAdjusting == Adjusts::kMask;
 constexpr bool kSparse = FDA_BLOCKS;               // a block-sparse pattern, which sink tokens use too
 constexpr bool kShares = !kInvariant && !kSparse;  // it may be given shared prefixes
 

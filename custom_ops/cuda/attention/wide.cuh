@@ -8,9 +8,37 @@
 
 namespace fda {
 
-// With kAdjusts or kByToken, adjusted scores are exponents already.
+// With kAdjustsAny or kByToken, adjusted scores are exponents already.
 FDA_DEVICE float after_adjusting(const ScoreFactors& factors, int row) {
-  return kAdjusts || kByToken ? 1.f : factors.of[row];
+  return kAdjustsAny || kByToken ? 1.f : factors.of[row];
+}
+
+// Leaves scores as fractions of the cap. Hopper's tanh is within 1e-5, which is enough for a small cap.
+template <int kScores>
+FDA_DEVICE void cap_scores(const Params& p, float (&scores)[kScores]) {
+#pragma unroll
+  for (float& score : scores) asm("tanh.approx.f32 %0, %1;" : "=f"(score) : "f"(score * p.scale_over_cap));
+}
+
+// ALiBi. With kFolds it takes one multiply-add for each score, for the bias within the tile. The rest is the
+// same for all of a lane's scores in a row, and waits in factors.offsets for the exponent's multiply-add. The
+// two parts cancel near a row's own key, and so would lose bits there.
+template <bool kFolds, int kScores>
+FDA_DEVICE void bias_scores(const Params& p, const Item& item, ScoreFactors& factors, int first_row,
+                            int first_key, float (&scores)[kScores]) {
+  const int lane = lane_id();
+#pragma unroll
+  for (int r = 0; r < 2; ++r) {
+    const float distance = first_key + lane % 4 * 2 - position_of(p, item, first_row + lane / 4 + 8 * r);
+    const float slope = factors.slopes[r] * p.scale_reciprocal;
+    factors.offsets[r] = kFolds ? factors.slopes[r] * distance : 0;
+#pragma unroll
+    for (int column = 0; column < kScores / 2; ++column) {
+      float& score = scores[column / 2 * 4 + 2 * r + column % 2];
+      const float key = column / 2 * 8 + column % 2;
+      score = fmaf(slope, kFolds ? key : distance + key, score);
+    }
+  }
 }
 
 // Scales scores to exponents and caps them. A lane's two rows alternate every kAlternation scores.
@@ -47,8 +75,9 @@ FDA_DEVICE void adjust_scores(const Params& p, const Item& item, const ScoreFact
   for (int i = 0; i < kScores * kByToken; ++i) scores[i] = __fmul_rn(scores[i], of_column(scales.k, lane, i));
 #pragma unroll
   for (int i = 0; i < kScores * kHasZeros; ++i) scores[i] = __fadd_rn(scores[i], factors.offsets[i / 2 % 2]);
-  if constexpr (kAdjusts) scale_and_cap<2>(p, factors, scores);
-  if (kAdjusts && p.slopes.data) {
+  if constexpr (kOnlyCaps) cap_scores(p, scores);
+  if constexpr (kAdjustsAny) scale_and_cap<2>(p, factors, scores);
+  if (kAdjustsAny && p.slopes.data) {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       const int origin = sequence_key(p, item, first_key);
@@ -64,7 +93,7 @@ FDA_DEVICE void adjust_scores(const Params& p, const Item& item, const ScoreFact
   }
 #pragma unroll
   for (int i = 0; i < kScores * kByToken; ++i)
-    scores[i] = fmaf(scores[i], kAdjusts ? 1.f : factors.of[i / 2 % 2], of_column(scales.v_log2, lane, i));
+    scores[i] = fmaf(scores[i], kAdjustsAny ? 1.f : factors.of[i / 2 % 2], of_column(scales.v_log2, lane, i));
 }
 
 // Replaces the scores of the keys that a row does not see, which may be NaN. `first_row` is the warp's.
@@ -86,7 +115,7 @@ FDA_DEVICE void mask_scores(const Params& p, const Item& item, Range unmasked, i
       return columns_below(keys.end) & ~columns_below(keys.begin);
     };
     uint32_t seen;
-    if (kAdjusts && !p.mask.is_plain()) {
+    if (kMasksAny && !p.mask.is_plain()) {
       const RowMask mask = mask_of(p, item, row);
       seen = columns_of(mask.keys);
       if (mask.may_hide_below(run_of(item).vertical() ? position_of(p, item, row)
@@ -127,6 +156,8 @@ struct OnlineSoftmax {
       return __any_sync(~0u,
                         !(peak[0] <= rows[0].max + kMaxLag<Half> && peak[1] <= rows[1].max + kMaxLag<Half>));
     };
+    float peak[2];
+    bool has_peaks = false;
 #if __CUDA_ARCH__ >= 900
     // Hopper takes the maximum of three integers at once, and floats from 0 up are in the order of their
     // bits. This bound settles the matter in half the instructions unless a row's maximum is below -kMaxLag.
@@ -136,13 +167,14 @@ struct OnlineSoftmax {
       bits[i / 2 % 4] =
           __vimax3_s32(bits[i / 2 % 4], __float_as_int(scores[i]), __float_as_int(scores[i + 1]));
     }
-    if (!any_too_high({__int_as_float(max(bits[0], bits[2])) * after_adjusting(factors, 0),
-                       __int_as_float(max(bits[1], bits[3])) * after_adjusting(factors, 1)})) {
-      return false;
-    }
+    const int bounds[2] = {max(bits[0], bits[2]), max(bits[1], bits[3])};
+#pragma unroll
+    for (int r = 0; r < 2; ++r) peak[r] = exponent_of(__int_as_float(bounds[r]), factors, r);
+    if (!any_too_high(peak)) return false;
+    // A steep slope moves the maxima in every tile. Bounds above 0 are the peaks.
+    has_peaks = kOnlyBiases && __all_sync(~0u, bounds[0] > 0 && bounds[1] > 0);
 #endif
-    float peak[2];
-    find_peaks(scores, factors, peak);
+    if (!has_peaks) find_peaks(scores, factors, peak);
     if (!any_too_high(peak)) return false;
 #pragma unroll
     for (int r = 0; r < 2; ++r) carry[r] = follow_peak<Half>(rows[r], over_columns(peak[r]));
@@ -165,8 +197,13 @@ struct OnlineSoftmax {
 #pragma unroll
     for (int i = 4; i < kScores; ++i) peaks[i % 4] = fmaxf(peaks[i % 4], scores[i]);
 #pragma unroll
-    for (int r = 0; r < 2; ++r)
-      peak[r] = __fmul_rn(fmaxf(peaks[2 * r], peaks[2 * r + 1]), after_adjusting(factors, r));
+    for (int r = 0; r < 2; ++r) peak[r] = exponent_of(fmaxf(peaks[2 * r], peaks[2 * r + 1]), factors, r);
+  }
+
+  // It is rounded up beside an offset, so that no weight overflows however large that is.
+  FDA_DEVICE static float exponent_of(float score, const ScoreFactors& factors, int row) {
+    return kOnlyBiases ? __fmaf_ru(score, factors.of[row], factors.offsets[row])
+                       : __fmul_rn(score, after_adjusting(factors, row));
   }
 
   // Turns scores kBegin to kEnd - 1 into weights.
@@ -176,6 +213,7 @@ struct OnlineSoftmax {
     float base[2] = {exponent_base(rows[0].max), exponent_base(rows[1].max)};
     // The next lane has the same bases. Reading them from it stops ptxas from hoisting these exponentials.
     if (kBegin > 0) base[0] = __shfl_xor_sync(~0u, base[0], 1), base[1] = __shfl_xor_sync(~0u, base[1], 1);
+    if (kOnlyBiases) base[0] -= factors.offsets[0], base[1] -= factors.offsets[1];
 #pragma unroll
     for (int i = kBegin; i < kEnd; ++i) {
       scores[i] = fast_exp2(fmaf(scores[i], after_adjusting(factors, i / 2 % 2), -base[i / 2 % 2]));

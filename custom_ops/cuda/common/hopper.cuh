@@ -173,8 +173,9 @@ FDA_DEVICE void pin(uint32_t (&registers)[kCount]) {
 #define FDA_D32(i) FDA_D8(i), FDA_D8(i + 8), FDA_D8(i + 16), FDA_D8(i + 24)
 #define FDA_FIRST_32 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
                      "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define FDA_FIRST_64 FDA_FIRST_32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
-                     "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define FDA_FIRST_40 FDA_FIRST_32 ", %32, %33, %34, %35, %36, %37, %38, %39"
+#define FDA_FIRST_48 FDA_FIRST_40 ", %40, %41, %42, %43, %44, %45, %46, %47"
+#define FDA_FIRST_64 FDA_FIRST_48 ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 #define FDA_FIRST_128 FDA_FIRST_64 ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, " \
                       "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, " \
                       "%96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, " \
@@ -189,10 +190,14 @@ FDA_DEVICE void pin(uint32_t (&registers)[kCount]) {
 // b is kN rows of a tile, or with kTransposed 16 rows of kN columns.
 template <class T, int kN, bool kTransposed>
 FDA_DEVICE void wgmma(float* d, const uint32_t* a, uint64_t b, bool accumulate) {
-  static_assert(kN == 64 || kN == 128);
+  static_assert(kN == 64 || kN == 80 || kN == 96 || kN == 128);
 #define FDA_INPUTS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int(accumulate)), "n"(int(kTransposed))
   if constexpr (kN == 64) {
     FDA_WGMMA(64, "%37", "{" FDA_FIRST_32 "}, {%32, %33, %34, %35}, %36, p, 1, 1, %38", FDA_D32(0) : FDA_INPUTS);
+  } else if constexpr (kN == 80) {
+    FDA_WGMMA(80, "%45", "{" FDA_FIRST_40 "}, {%40, %41, %42, %43}, %44, p, 1, 1, %46", FDA_D32(0), FDA_D8(32) : FDA_INPUTS);
+  } else if constexpr (kN == 96) {
+    FDA_WGMMA(96, "%53", "{" FDA_FIRST_48 "}, {%48, %49, %50, %51}, %52, p, 1, 1, %54", FDA_D32(0), FDA_D8(32), FDA_D8(40) : FDA_INPUTS);
   } else {
     FDA_WGMMA(128, "%69", "{" FDA_FIRST_64 "}, {%64, %65, %66, %67}, %68, p, 1, 1, %70", FDA_D32(0), FDA_D32(32) : FDA_INPUTS);
   }

@@ -2,9 +2,10 @@
 // checks one sequence in full and finds its tokens' slots. So a sequence may be scheduled and yet refused,
 // and the attention kernels pass over its items. Where prefixes may be shared, the schedulers are a second
 // launch, and the first also traces each sequence's lineage. They wait for it only if two sequences begin
-// alike.
+// alike. Where sequences may be widened ahead, a launch before all these chooses and schedules those.
 #include "cuda/attention/scheduler.h"
 #include "cuda/attention/sharing.h"
+#include "cuda/attention/widening.h"
 #include "cuda/common/launch.cuh"
 #include "cuda/common/ptx.cuh"
 #include "cuda/common/team.cuh"
@@ -144,12 +145,43 @@ __device__ void resolve_all(const PlanArgs& args, Team& team, Keep keep) {
   });
 }
 
+// Its teams are those of plan_kernel. The narrow queue stays empty, so its teams list the blocks.
+__global__ void __launch_bounds__(kThreads, 1)
+    widening_kernel(const __grid_constant__ PlanArgs args, const __grid_constant__ Widening widening) {
+  extern __shared__ uint4 shared_bytes[];
+  auto& shared = *reinterpret_cast<Shared*>(shared_bytes);
+  Team team = {CtaTeam(shared.team), kScheduleTeams};
+  const int num_seqs = args.shape.num_seqs;
+  auto* lists = reinterpret_cast<ListEntry*>(shared.sequences + num_seqs);
+  int* first_blocks = reinterpret_cast<int*>(lists);
+  wait_for_earlier();
+  allow_later();
+  resolve_all(args, team, [&](int seq, const Sequence& s) { shared.sequences[seq] = s; });
+  const int blocks = choose_widened(team, shared.sequences, first_blocks, args.shape, args.mask, widening);
+  if (team.publishes(kNarrow)) {
+    team.publish(1, [&](int) { *widening.used_blocks = blocks; });
+    team.publish(num_seqs, [&](int seq) { widening.sequences[seq] = shared.sequences[seq]; });
+    team.publish(blocks, [&](int block) {
+      widening.sources[block] = source_of(block, shared.sequences, first_blocks, args.shape, args.table);
+    });
+  }
+  __syncthreads();
+  Scheduler<Team>(team, shared.memory, lists, {shared.sequences, num_seqs}, widening.shape, args.mask,
+                  args.blocks, widening.tiling, widening.schedule, false)
+      .run();
+}
+
+// `widened` is Widening::sequences, or null.
+__device__ Sequence unless_widened(const Sequence* widened, int seq, const Sequence& s) {
+  return widened && widened[seq].q_len ? Sequence{} : s;
+}
+
 // With no CTA that checks, the sequences have been checked already. With one team, the lists are in the plan.
 // A window for each head takes registers that the usual kernel lacks.
 template <bool kOneTeam, bool kHeadWindows>
 __global__ void __launch_bounds__(kThreads, kHeadWindows ? 1 : 2)
     plan_kernel(const __grid_constant__ PlanArgs args, const __grid_constant__ Tiling tiling,
-                const __grid_constant__ Schedule schedule, unsigned teams) {
+                const __grid_constant__ Schedule schedule, unsigned teams, const Sequence* widened) {
   extern __shared__ uint4 shared_bytes[];
   auto& shared = *reinterpret_cast<Shared*>(shared_bytes);
   Team team = {CtaTeam(shared.team), teams};
@@ -165,7 +197,8 @@ __global__ void __launch_bounds__(kThreads, kHeadWindows ? 1 : 2)
   if (!kOneTeam && gridDim.x == teams) {
     team.each(num_seqs, [&](int seq) { shared.sequences[seq] = plan_sequences(args.plan)[seq]; });
   } else if (!kOneTeam) {
-    resolve_all(args, team, [&](int seq, const Sequence& s) { shared.sequences[seq] = s; });
+    resolve_all(args, team,
+                [&](int seq, const Sequence& s) { shared.sequences[seq] = unless_widened(widened, seq, s); });
   }
   scheduler.run();
 }
@@ -200,7 +233,7 @@ __device__ bool any_begin_alike(const PlanArgs& args, Team& team, const SharingM
 template <bool kOneTeam>
 __global__ void __launch_bounds__(kThreads, 1)
     sharing_kernel(const __grid_constant__ PlanArgs args, const __grid_constant__ Tiling tiling,
-                   const __grid_constant__ Schedule schedule) {
+                   const __grid_constant__ Schedule schedule, const Sequence* widened) {
   extern __shared__ uint4 shared_bytes[];
   auto& shared = *reinterpret_cast<Shared*>(shared_bytes);
   Team team = {CtaTeam(shared.team), gridDim.x};
@@ -213,7 +246,8 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (threadIdx.x < num_seqs) prefetch_l1(args.table.row(threadIdx.x));
   if (args.mask.reach) wait_for_earlier();
   resolve_all(args, team, [&](int seq, const Sequence& s) {
-    memory.sequences[seq] = args.mask.reach ? plan_sequences(args.plan)[seq] : s,
+    memory.sequences[seq] =
+        args.mask.reach ? plan_sequences(args.plan)[seq] : unless_widened(widened, seq, s),
     memory.pieces[seq] = Piece::whole(seq);
     memory.groups[2 * seq].key = memory.groups[2 * seq + 1].key = 0;
   });
@@ -224,7 +258,8 @@ __global__ void __launch_bounds__(kThreads, 1)
     const auto counts = cascade.cut(plan_lineages(args.plan, args.shape), [&](int seq) {
       wait_for_earlier();
       prefetch_l1(plan_lineages(args.plan, args.shape) + seq);
-      return (memory.sequences[seq] = plan_sequences(args.plan)[seq]).q_len > 0;
+      memory.sequences[seq] = unless_widened(widened, seq, plan_sequences(args.plan)[seq]);
+      return memory.sequences[seq].q_len > 0;
     });
     if (team.publishes(kListsJoins) && counts.joins)
       team.publish(num_seqs, [&](int seq) { cascade.list_tokens(seq, schedule.joins, schedule.gathered); });
@@ -245,10 +280,23 @@ __global__ void __launch_bounds__(kThreads) claim_kernel(const __grid_constant__
     claim_slot(args, token, [](int& entry, int value) { return atomicCAS(&entry, 0, value); });
 }
 
-Tiling tiling_for(const PlanArgs& args) {
-  Tiling tiling;
-  if (const char* error = args.tiling(&args, &tiling)) throw std::runtime_error(error);
-  return tiling;
+// With no rows, it is not there.
+Widening widening_for(const PlanArgs& args, const Schedule& schedule) {
+  if (!args.plain_tiling || !may_widen(args.shape)) return {};
+  const Widening widening(args.plan, args.shape, args.mask.window, schedule,
+                          tiling_from(args.plain_tiling, args));
+  return widening.rows ? widening : Widening{};
+}
+
+size_t lists_bytes(int num_seqs) {
+  return sizeof(Shared) + (num_seqs + 1) * (sizeof(Sequence) + sizeof(ListEntry));
+}
+
+void launch_widening(const PlanArgs& args, const Widening& widening) {
+  static_assert(kMostWideningSeqs <= kMostSharedSeqs);
+  const size_t bytes = lists_bytes(args.shape.num_seqs);
+  if (bytes > kDefaultSharedBytes) allow_shared_bytes(widening_kernel, lists_bytes(kMostWideningSeqs));
+  launch("planning", widening_kernel, kScheduleTeams, kThreads, bytes, args.launch.stream, args, widening);
 }
 
 // Warps that have nothing to do would only slow the others down.
@@ -259,35 +307,34 @@ void launch_checks(const PlanArgs& args, const Schedule& schedule, bool traces) 
          tracers);
 }
 
-void launch_plain(const PlanArgs& args, const Tiling& tiling, const Schedule& schedule) {
+void launch_plain(const PlanArgs& args, const Tiling& tiling, const Schedule& schedule,
+                  const Sequence* widened) {
   const int num_seqs = args.shape.num_seqs;
-  const auto shared_bytes = [](int seqs) {
-    return sizeof(Shared) + (seqs + 1) * (sizeof(Sequence) + sizeof(ListEntry));
-  };
   const unsigned teams = num_seqs <= kMostSharedSeqs ? kScheduleTeams : 1;
   const auto kernel = args.head_windows ? teams == 1 ? plan_kernel<true, true> : plan_kernel<false, true>
                       : teams == 1      ? plan_kernel<true, false>
                                         : plan_kernel<false, false>;
-  const size_t bytes = shared_bytes(teams > 1 ? num_seqs : 0);
+  const size_t bytes = lists_bytes(teams > 1 ? num_seqs : 0);
   if (bytes > kDefaultSharedBytes - kStaticSharedBytes)
-    allow_shared_bytes(kernel, shared_bytes(kMostSharedSeqs));
+    allow_shared_bytes(kernel, lists_bytes(kMostSharedSeqs));
   const bool checks_first = teams == 1 || args.mask.reach;  // the scheduler needs what they write
   if (checks_first) launch_checks(args, schedule, false);
   launch("planning", kernel, teams + (checks_first ? 0 : num_seqs + 1), kThreads, bytes, args.launch.stream,
-         args, tiling, schedule, teams);
+         args, tiling, schedule, teams, widened);
 }
 
-void launch_sharing(const PlanArgs& args, const Tiling& tiling, const Schedule& schedule) {
+void launch_sharing(const PlanArgs& args, const Tiling& tiling, const Schedule& schedule,
+                    const Sequence* widened) {
   const size_t most_bytes = device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, args.launch.device);
   const size_t bytes =
       sizeof(Shared) + SharingMemory(nullptr, args.shape.num_seqs, args.mask.may_begin_late()).bytes;
   launch_checks(args, schedule, true);
   if (bytes > most_bytes)
     return launch("planning", sharing_kernel<true>, 1, kThreads, sizeof(Shared), args.launch.stream, args,
-                  tiling, schedule);
+                  tiling, schedule, widened);
   if (bytes > kDefaultSharedBytes) allow_shared_bytes(sharing_kernel<false>, most_bytes);
   launch("planning", sharing_kernel<false>, kSharingTeams, kThreads, bytes, args.launch.stream, args, tiling,
-         schedule);
+         schedule, widened);
 }
 
 }  // namespace
@@ -297,25 +344,29 @@ using namespace fda;
 
 FDA_EXPORT const char* fda_plan_bytes(const PlanArgs* args, int64_t* bytes) {
   return guarded([&] {
-    *bytes = args->tiling ? Schedule(nullptr, args->shape, args->blocks, tiling_for(*args)).plan_bytes
-                          : plan_common_bytes(args->shape);
+    *bytes = plan_common_bytes(args->shape);
+    if (!args->tiling) return;
+    const Schedule schedule(nullptr, args->shape, args->blocks, tiling_from(args->tiling, *args));
+    *bytes = most(schedule.plan_bytes, widening_for(*args, schedule).plan_bytes);
   });
 }
 
 FDA_EXPORT const char* fda_plan(const PlanArgs* args) {
   return guarded([&] {
     DeviceGuard guard(args->launch.device);
-    const Tiling tiling = args->tiling ? tiling_for(*args) : Tiling{};
+    const Tiling tiling = args->tiling ? tiling_from(args->tiling, *args) : Tiling{};
     const Schedule schedule =
         args->tiling ? Schedule(args->plan, args->shape, args->blocks, tiling) : Schedule();
+    const Widening widening = widening_for(*args, schedule);
+    if (widening.rows) launch_widening(*args, widening);
     LoopTeam host;
     const bool may_share = args->shape.sharing != Sharing::kNever;
     if (!args->tiling)
       launch_checks(*args, schedule, may_share);
     else if (may_share && SharingCosts(host, args->shape, tiling).could_pay(args->table))
-      launch_sharing(*args, tiling, schedule);
+      launch_sharing(*args, tiling, schedule, widening.sequences);
     else
-      launch_plain(*args, tiling, schedule);
+      launch_plain(*args, tiling, schedule, widening.sequences);
     if (args->claims_slots && args->shape.tokens > 1)
       launch("claiming slots", claim_kernel, ceil_div(args->shape.tokens, kThreads), kThreads, 0,
              args->launch.stream, *args);

@@ -6,6 +6,8 @@ from fd_attention.core.layout import FORMATS
 from fd_attention.runtime import libraries
 from fd_attention.runtime.libraries import Library
 
+_ONLY = {"cap": 2, "alibi": 3, "mask": 4}  # Adjusts in custom_ops/cuda/attention/variant.cuh
+
 
 class Variant(NamedTuple):
     """All that a GPU's attention kernel is compiled for."""
@@ -19,8 +21,30 @@ class Variant(NamedTuple):
     blocks: bool = False  # has a block-sparse pattern, or sink tokens
 
     def libraries(self, family: str, arch: int) -> dict[str, Library]:
-        """Head sizes share the kernel of the next multiple of 64."""
-        qk_dim, v_dim = (-(-dim // 64) * 64 for dim in (self.qk_dim, self.v_dim))
+        """`attend` serves every call. Hopper has faster kernels for some:
+
+        - `cap`, `alibi` and `mask`, for a call that adjusts scores in that way alone;
+        - `plain`, for the sequences of a quantised cache that are widened ahead.
+        """
+        found = {"attend": self._library(family, arch)}
+        if family != "sm90" or self.invariant or self.blocks:
+            return found
+        if self.format == "plain" and self.adjusts:
+            return found | {only: self._library(family, arch, only) for only in _ONLY}
+        if self.format != "plain" and not self.adjusts:
+            return found | {"plain": self._replace(format="plain")._library(family, arch)}
+        return found
+
+    def _computed_dims(self, family: str) -> list[int]:
+        """Head sizes share the kernel of the next multiple of 64, but for those of vision encoders."""
+        dims = self.qk_dim, self.v_dim
+        is_encoder = (
+            family == "sm90" and self == Variant(self.dtype, *dims) and 64 < min(dims) <= max(dims) <= 96
+        )
+        return [-(-max(dims) // 16) * 16] * 2 if is_encoder else [-(-dim // 64) * 64 for dim in dims]
+
+    def _library(self, family: str, arch: int, only: str = "") -> Library:
+        qk_dim, v_dim = self._computed_dims(family)
         switches = {"invariant": self.invariant, "adjusts": self.adjusts, "blocks": self.blocks}
         macros: dict[str, object] = {"ELEMENT": libraries.cuda_element(self.dtype), "QK_DIM": qk_dim}
         macros |= {"V_DIM": v_dim, "FORMAT": FORMATS.index(self.format)}
@@ -33,5 +57,6 @@ class Variant(NamedTuple):
             name, args = f"{name}_{self.format}", f"{args} --cache-format {self.format}"
         for switch in filter(switches.get, switches):
             name, args = f"{name}_{switch}", f"{args} --{switch}"
-        source = "cuda/attention/{}/attend.cu"
-        return {"attend": libraries.gpu_kernel(name, source, family, arch, macros, args)}
+        if only:
+            name, macros["ADJUSTS"] = f"{name}_{only}", _ONLY[only]
+        return libraries.gpu_kernel(name, "cuda/attention/{}/attend.cu", family, arch, macros, args)

@@ -4,12 +4,13 @@ import ctypes
 
 from fd_attention.core.batch_kind import MAX_SEQUENCES
 from fd_attention.core.blocks import BlockSparse, check_pattern, pattern_fields
-from fd_attention.core.checks import MAX_HEADS, describe, whole_number
+from fd_attention.core.checks import INT32_MAX, MAX_HEADS, describe, whole_number
 from fd_attention.core.layout import MAX_ROWS, PAGE_STEP, Layout, check_head_dim, model_dtypes
 from fd_attention.core.plan import Plan
 from fd_attention.operators.attention.kernels import Variant
 from fd_attention.operators.attention.signature import tiling_of
 from fd_attention.runtime import settings
+from fd_attention.runtime.abi import Address
 from fd_attention.runtime.frameworks import Tensor
 from fd_attention.runtime.kernels import kernels_for
 
@@ -28,6 +29,7 @@ def scratch_bytes(
     v_dim: int | None = None,
     invariant: bool = False,
     block_sparse: BlockSparse | None = None,
+    quantised: bool = True,
 ) -> int:
     """The most that a step takes for one kind of layer besides its results, whatever its lengths.
 
@@ -49,6 +51,8 @@ def scratch_bytes(
         tokens, sequences: the most in a step, padding and empty slots included.
         heads, kv_heads, head_dim, v_dim: the layer's on this rank; v_dim is head_dim by default.
         invariant, block_sparse: as in paged_attention().
+        quantised: whether the cache may be quantised. On Hopper a step of 512 tokens or more then has room to
+            widen its prompts' keys, which brings the plan of attention up to 240 MiB.
     """
     arguments = describe(_CALL, like=like)
     spec = arguments.expect_dtype("like", *model_dtypes(arguments.device))
@@ -63,14 +67,20 @@ def scratch_bytes(
         check_head_dim(f"{_CALL}: the layer", dim)
     blocks = pattern_fields(_CALL, check_pattern(_CALL, block_sparse), heads, kv_heads)
     kernels = kernels_for(arguments.device, like)
-    # The size depends on neither the pages, their format nor any other mask.
+    # No format or mask takes more than these.
     variant = Variant(dtype, head_dim, v_dim, invariant=bool(invariant), blocks=block_sparse is not None)
+    tiling = tiling_of(kernels, variant)
+    widens = quantised and kernels.has("plain", variant._replace(format="fp8"))
     layout = Layout(
-        dtype, "plain", tokens, heads, kv_heads, head_dim, v_dim, PAGE_STEP, 1, blocks=blocks,
-        invariant=variant.invariant, tiling=tiling_of(kernels, variant),
+        dtype, "plain", tokens, heads, kv_heads, head_dim, v_dim, PAGE_STEP, INT32_MAX, blocks=blocks,
+        invariant=variant.invariant, tiling=tiling, plain_tiling=tiling if widens else Address(0),
     )  # fmt: skip
     write = Layout(dtype, "plain", tokens, kv_heads, kv_heads, head_dim, v_dim, PAGE_STEP, 1, attends=False)
-    size = sum(Plan(kernels, arguments.device, each, sequences).num_bytes for each in (layout, write))
+    # Fewer sequences leave more tokens to a prompt, which may then be widened.
+    size = max(
+        Plan(kernels, arguments.device, layout, count).num_bytes for count in (sequences, min(sequences, 1))
+    )
+    size += Plan(kernels, arguments.device, write, sequences).num_bytes
     size += tokens * heads * (head_dim + v_dim) * spec.item_bytes  # q's copy and the unquantised result
     size += 2 * kv_heads * (head_dim + v_dim) * 4  # scales and zero points, in float32
     if not kernels.arch:

@@ -18,6 +18,8 @@ from fd_attention.runtime.frameworks import Tensor
 from fd_attention.runtime.kernels import Kernels
 
 _COMMON_ENTRIES = ("write", "gather", "quantise", "recompute")
+# The kernels for one option have a tanh whose error grows with the cap, and divide slopes by the scale.
+_SMALL_CAP, _LEAST_SCALE = 64, 2.0**-60
 
 
 @abi.record("AttentionNumbers")
@@ -42,6 +44,8 @@ class _Numbers(NamedTuple):
     quantise: Address = Address(0)
     recompute: Address = Address(0)
     attend: Address = Address(0)
+    attend_widened: Address = Address(0)
+    attend_plain: Address = Address(0)
 
 
 class Launch(NamedTuple):
@@ -86,22 +90,29 @@ def check_call(arguments: Arguments, batch: BatchKind, options: Options, work: s
     )
     rule, blocks, is_plain = check_masks(arguments, batch, options, tokens, q_heads, cache.kv_heads)
 
-    kernels, attends, tiling = batch.kernels, work.endswith("attend"), Address(0)
-    numbers = numbers._replace(**{name: kernels.entry(name) for name in _COMMON_ENTRIES})  # type: ignore[arg-type]
+    kernels, attends, tilings = batch.kernels, work.endswith("attend"), [Address(0)] * 2
+    entries = {name: kernels.entry(name) for name in _COMMON_ENTRIES}
     if attends:
-        adjusts = options.soft_cap is not None or "slopes" in arguments or not is_plain
+        adjusts = {"cap": options.soft_cap is not None, "alibi": "slopes" in arguments, "mask": not is_plain}
         variant = Variant(
-            dtype, cache.qk_dim, cache.v_dim, cache.format, options.invariant, adjusts, bool(blocks.stride)
-        )
-        numbers, tiling = (
-            numbers._replace(attend=kernels.entry("attend", variant)),
-            tiling_of(kernels, variant),
-        )
+            dtype, cache.qk_dim, cache.v_dim, cache.format, options.invariant, any(adjusts.values()),
+            bool(blocks.stride),
+        )  # fmt: skip
+        only = "+".join(filter(adjusts.get, adjusts))
+        is_usual = numbers.soft_cap <= _SMALL_CAP and numbers.scale >= _LEAST_SCALE
+        library = only if is_usual and kernels.has(only, variant) else "attend"
+        entries["attend"] = kernels.entry("attend", variant, beside=library)
+        tilings[0] = tiling_of(kernels, variant, library)
+        if kernels.has("plain", variant):
+            entries["attend_widened"] = kernels.entry("attend_widened")
+            entries["attend_plain"] = kernels.entry("attend", variant, beside="plain")
+            tilings[1] = tiling_of(kernels, variant, "plain")
+    numbers = numbers._replace(**entries)  # type: ignore[arg-type]
     sees_ahead = not rule.causal or "key_ranges" in arguments
     layout = shared_layout(
         dtype, cache.format, tokens, q_heads, *cache[1:], rule, blocks,
         min(positions, options.max_kv_len or INT32_MAX), attends, work == "attend" and sees_ahead,
-        options.invariant, tiling,
+        options.invariant, *tilings,
     )  # fmt: skip
     given = operator.itemgetter(*(index for index, name in enumerate(Operands._fields) if name in arguments))
     return Signature(
@@ -109,9 +120,9 @@ def check_call(arguments: Arguments, batch: BatchKind, options: Options, work: s
     )
 
 
-def tiling_of(kernels: Kernels, variant: Variant) -> Address:
+def tiling_of(kernels: Kernels, variant: Variant, library: str = "attend") -> Address:
     """The function that tells a GPU's planner the kernel's tiles."""
-    return kernels.entry("tiling", variant, beside="attend") if kernels.arch else Address(0)
+    return kernels.entry("tiling", variant, beside=library) if kernels.arch else Address(0)
 
 
 def _check_inputs(arguments: Arguments, options: Options, work: str) -> _Inputs:

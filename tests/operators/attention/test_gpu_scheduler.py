@@ -12,6 +12,8 @@ from paths import ROOT, SUPPORT
     [
         pytest.param("scheduler_check.cc", marks=pytest.mark.long),
         pytest.param("cascade_check.cc", marks=pytest.mark.long),
+        pytest.param("sharing_scheduler_check.cc", marks=pytest.mark.long),
+        pytest.param("widening_check.cc", marks=pytest.mark.long),
         "mla_scheduler_check.cc",
     ],
 )

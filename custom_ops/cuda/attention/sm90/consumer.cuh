@@ -6,7 +6,7 @@
 namespace fda {
 
 // Exponentials that fit the time between the ends of Q K and P V, chosen on prefill_1x8k.
-constexpr int kEarlyScores = kVDim * kTileKeys > 64 * 128 ? 22 : 16;
+constexpr int kEarlyScores = kVComputed * kTileKeys > 96 * 128 ? 22 : 16;
 constexpr bool kTriesWeights = kTuned && !kByToken;  // see trying_step()
 
 class Consumer {
@@ -36,7 +36,7 @@ class Consumer {
 
  private:
   struct WideRegisters {
-    uint32_t q[kQInRegisters ? kQkDim / 4 : 1], weights[kTileKeys / 4];
+    uint32_t q[kQInRegisters ? kQkComputed / 4 : 1], weights[kTileKeys / 4];
     float out[kVDim / 2];
     bool accumulate;  // false until the item's first P V has replaced `out`
     ScoreFactors factors;
@@ -129,7 +129,7 @@ class Consumer {
     if constexpr (kQInRegisters) {
       const uint32_t offset = tile_offset<kTileRows>(warp_ * kWarpRows + lane_id() % 16, lane_id() / 16);
 #pragma unroll
-      for (int i = 0; i < kQkDim / 16; ++i) {
+      for (int i = 0; i < kQkComputed / 16; ++i) {
         load_matrices(r.q + 4 * i, shared_address(shared_.q) + tile_advance<kTileRows>(offset, 2 * i));
       }
       shared_.q_ring.release(q_at_);
@@ -139,6 +139,9 @@ class Consumer {
       const float2 both = convert_query(p_, item, [&](int i) -> uint32_t& { return r.q[2 * i + row]; });
       r.factors.of[row] = both.x, r.factors.offsets[row] = both.y;
     }
+#pragma unroll
+    for (int row = 0; row < 2 * kOnlyBiases; ++row)
+      r.factors.slopes[row] = slope_of(p_, item, warp_ * kWarpRows + lane_id() / 4 + 8 * row);
     shared_.k_ring.wait_full(k_at_);
   }
 
@@ -148,7 +151,7 @@ class Consumer {
     const Operand<kTileRows> q(shared_address(shared_.q) + warpgroup() * 64 * 128);
     wgmma_begin();
 #pragma unroll
-    for (int i = 0; i < kQkDim / 16; ++i) {
+    for (int i = 0; i < kQkComputed / 16; ++i) {
       if constexpr (kQInRegisters)
         wgmma<Half, 2 * kScores, false>(scores, r.q + 4 * i, k.at(0, 16 * i), i > 0);
       else
@@ -166,13 +169,11 @@ class Consumer {
     for (int i = 0; i < kKeys / 16; ++i) {
       const bool accumulate = r.accumulate || i > 0;
 #pragma unroll
-      for (int column = 0; column + 128 <= kVDim; column += 128) {
+      for (int column = 0; column + 128 <= kVComputed; column += 128) {
         wgmma<Half, 128, true>(r.out + column / 2, r.weights + 4 * i, v.at(16 * i, column), accumulate);
       }
-      if constexpr (kVDim % 128) {
-        wgmma<Half, 64, true>(r.out + kVDim / 2 - 32, r.weights + 4 * i, v.at(16 * i, kVDim - 64),
-                              accumulate);
-      }
+      if constexpr (constexpr int kRest = kVComputed % 128, kFirst = kVComputed - kRest; kRest > 0)
+        wgmma<Half, kRest, true>(r.out + kFirst / 2, r.weights + 4 * i, v.at(16 * i, kFirst), accumulate);
     }
     wgmma_commit();
   }
@@ -205,11 +206,13 @@ class Consumer {
   // Lets go of what a retired Q K has read, adjusts and masks its scores and moves on a tile.
   // Returns what weigh() needs of the tile's scales.
   template <bool kInner, int kScores>
-  FDA_DEVICE const float* take_scores(TileLoop& loop, const WideRegisters& r, float (&scores)[kScores]) {
+  FDA_DEVICE const float* take_scores(TileLoop& loop, WideRegisters& r, float (&scores)[kScores]) {
     const auto& scales = shared_.scales_at(k_at_);
     pin(scores);
     shared_.k_ring.release(k_at_);
     adjust_scores(p_, item(), r.factors.or_plain(p_), scales, warp_ * kWarpRows, loop.key, scores);
+    if constexpr (kOnlyBiases)
+      bias_scores<kInner>(p_, item(), r.factors, warp_ * kWarpRows, loop.key, scores);
     if constexpr (!kInner) {
       if (!kQInRegisters && loop.key + kTileKeys >= loop.end && !continues(item()))
         shared_.q_ring.release(q_at_);

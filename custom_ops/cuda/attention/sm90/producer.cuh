@@ -22,7 +22,7 @@ FDA_DEVICE int page_of_box(const Params& p, int seq, Range keys, Run run, int ke
 FDA_DEVICE TileLoop loop_of(const Params& p, const Item& item, int warpgroup) {
   if (runs_narrow(item) || item.rows <= 64 * warpgroup) return {};
   const int last_tile = (item.keys.end - 1) & -kTileKeys;
-  const bool ends_short = kShortKeys < kTileKeys && !(kAdjusts && p.mask.reach) &&
+  const bool ends_short = kShortKeys < kTileKeys && !(kMasksAny && p.mask.reach) &&
                           plain_keys_of(p, item, 64 * warpgroup + 63).end <= last_tile + kShortKeys;
   const int kv_len = kSparse ? plan_sequences(p.plan)[item.seq].kv_len : item.kv_len;
   const bool loads_past_end = !run_of(item).vertical() && align_up_to_box(p, item.keys.end) > kv_len;

@@ -16,7 +16,7 @@ constexpr int kWidenerRegisters = kQuantised ? 32 : 0;
 constexpr int kConsumerRegisters = (kAllRegisters - kProducerRegisters - kWidenerRegisters) / 16 * 8;
 constexpr int kTileRows = kConsumerWarps * kWarpRows;
 // S, P and O must fit the registers with room to adjust scores, and the codes must fit beside the tiles.
-constexpr int kTileKeysLog2 = kVDim <= 128 && kQkDim <= (kQuantised ? 128 : 192) && !kAdjusts ? 7 : 6,
+constexpr int kTileKeysLog2 = kVDim <= 128 && kQkDim <= (kQuantised ? 128 : 192) && !kAdjustsAny ? 7 : 6,
               kTileKeys = 1 << kTileKeysLog2;
 // The keys that TMA brings under one barrier. Codes of 8 bits come by half tiles, as there is room for three.
 constexpr int kLoadKeysLog2 = kTileKeysLog2 - (kCacheBits == 8), kLoadKeys = 1 << kLoadKeysLog2;
@@ -25,7 +25,7 @@ constexpr bool kTuned =
     kCacheBits == 8 && kQkDim == 128 && kVDim == 128 && !kAdjusts && !kInvariant && !kSparse;
 // Registers that a consumer needs besides Q, S, P and O.
 constexpr int kSpareRegisters =
-    kAdjusts || (kByToken && !kTuned) || kHasZeros || (kQuantised && kInvariant) ? 56 : 32;
+    kAdjustsAny || (kByToken && !kTuned) || kHasZeros || (kQuantised && kInvariant) ? 56 : 32;
 // Q in registers saves a fifth of the operand reads, and frees its buffer for the next item at once.
 constexpr bool kQInRegisters =
     kQkDim / 4 + kTileKeys * 3 / 4 + kVDim / 2 + kSpareRegisters <= kConsumerRegisters;

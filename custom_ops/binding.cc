@@ -3,6 +3,7 @@
 // tvm-ffi takes the framework's current stream from it.
 #include "binding/attention.h"
 #include "binding/copy.h"
+#include "binding/delta.h"
 #include "binding/merge.h"
 #include "binding/mla.h"
 #include "cpu/common/families.h"

@@ -18,6 +18,8 @@ from fd_attention.layers.context import forward_context
 from fd_attention.operators.attention.calls import paged_attention, write_and_attend, write_cache
 from fd_attention.operators.attention.rope import Rope
 from fd_attention.operators.attention.scratch import scratch_bytes
+from fd_attention.operators.delta.calls import delta_attention
+from fd_attention.operators.delta.journal import DeltaJournal
 from fd_attention.operators.merge import merge_states
 from fd_attention.operators.mla.calls import mla_attention, select_top_k, write_mla_cache
 from fd_attention.serving.buffers import StepBuffers
@@ -36,6 +38,7 @@ __all__ = [
     "BlockSparse",
     "ContextParallel",
     "DSAAttentionBackend",
+    "DeltaJournal",
     "DraftTree",
     "FlashAttentionBackend",
     "FlashAttentionMetadata",
@@ -47,6 +50,7 @@ __all__ = [
     "Rope",
     "Step",
     "StepBuffers",
+    "delta_attention",
     "flash_attn_func",
     "forward_context",
     "init_flash_attn_version",

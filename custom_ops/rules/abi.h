@@ -76,6 +76,7 @@ struct Shape {
   FDA_INLINE int entry_of(int key) const { return page.short_quotient(key); }  // in a row of the page table
   FDA_INLINE int offset_of(int key) const { return key - entry_of(key) * page.value; }  // in its page
   FDA_INLINE bool contiguous() const { return page.value == kContiguousPage; }
+  FDA_INLINE bool recurrent() const { return contiguous() && !num_pages; }  // it has states, and no keys
   // Where a head starts in a fused row, whose heads are q's, then k's, then v's.
   FDA_INLINE int fused_column(int head) const {
     const int values = head - q_heads - kv_heads;

@@ -99,7 +99,10 @@ enum class Fault : int {
   kSlot,
   kIndex,
   kSharedSlot,
-  kScale
+  kScale,
+  kStateSlot,
+  kSharedState,
+  kPastJournal
 };
 
 FDA_INLINE void report(FaultFlag flag, Fault fault, int seq) {
@@ -140,7 +143,7 @@ FDA_INLINE bool is_selected(const Lengths& lengths, int seq) {
 
 // For a sequence that has rows, which end at `rows_end`.
 FDA_INLINE Fault fault_of(const PlanArgs& args, int seq, const Claim& claim, int rows_end) {
-  const bool needs_own_keys = !args.shape.contiguous() && !args.allows_fewer_keys;
+  const bool needs_own_keys = (!args.shape.contiguous() || args.shape.recurrent()) && !args.allows_fewer_keys;
   if (args.lengths.form == LengthsForm::kRowBySlot && args.lengths.q[seq] != 1) return Fault::kRows;
   if (claim.kv_len < (needs_own_keys ? claim.q_len : 0) || claim.kv_len > kMaxKvLen) return Fault::kKvLen;
   if (claim.kv_len > int64_t(args.table.width) * args.shape.page_size()) return Fault::kPastTable;

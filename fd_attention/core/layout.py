@@ -45,6 +45,11 @@ class Layout:
     plain_tiling: Address = Address(0)  # noqa: RUF009  of the one for sequences that are widened ahead
     may_share: bool = True  # False for work that would gain nothing from knowing the shared prefixes
 
+    @property
+    def is_recurrent(self) -> bool:
+        """The layer has a state for each sequence, and no keys. Its plan checks only the lengths."""
+        return self.page_size == CONTIGUOUS and not self.num_pages
+
     @functools.cached_property
     def packed(self) -> bytes:
         return abi.pack(self)

@@ -26,6 +26,9 @@ class Fault(enum.IntEnum):
     INDEX = enum.auto()
     SHARED_SLOT = enum.auto()
     SCALE = enum.auto()
+    STATE_SLOT = enum.auto()
+    SHARED_STATE = enum.auto()
+    PAST_JOURNAL = enum.auto()
 
 
 _REASONS = {
@@ -43,6 +46,10 @@ _REASONS = {
     Fault.INDEX: "it has an entry of indices that is neither -1 nor one of its keys",
     Fault.SHARED_SLOT: "one of its new tokens has the same page and offset as another new token of the step",
     Fault.SCALE: "a tensor of the cache's scales holds a value that is 0, negative, infinite or NaN",
+    Fault.STATE_SLOT: "its slot is outside the states",
+    Fault.SHARED_STATE: "it has the same slot of the states as another sequence of the step",
+    Fault.PAST_JOURNAL: "its cached length is more than its slot has seen, or further back than the journal "
+    "reaches (journal.lengths has the bounds)",
 }
 # On a GPU, where it is not that the sequence is refused.
 _OUTCOMES = {

@@ -73,7 +73,13 @@ class Bounds:
 
     def _check_layout(self, call: str, layout: Layout) -> None:
         pool = self._pool
-        if pool and (layout.num_pages < pool.num_pages or layout.page_size != pool.page_size):
+        if layout.is_recurrent:
+            if pool and pool.prefix_reuse:
+                raise ValueError(
+                    f"{call}: the step's pool reuses prefixes, but a reused page brings no state with it; "
+                    "make the pool with prefix_reuse=False"
+                )
+        elif pool and (layout.num_pages < pool.num_pages or layout.page_size != pool.page_size):
             raise ValueError(
                 f"{call}: the cache has {layout.num_pages} pages of {layout.page_size} tokens, but the "
                 f"step's pool has {pool.num_pages} of {pool.page_size}"

@@ -1,0 +1,47 @@
+"""The operators of the delta rule: the rule alone, and all of a layer between its projections."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from fd_attention.core.batch import Batch
+from fd_attention.core.batch_kind import BatchKind
+from fd_attention.core.checks import Arguments, Caller
+from fd_attention.core.operator import Call, Operator, Result, Shaped, Signature
+from fd_attention.core.plan import Plan
+from fd_attention.operators.delta.signature import Operands, Options, check_call
+from fd_attention.runtime.frameworks import Tensor
+
+
+class Delta(Operator):
+    name, Operands, Options = "delta", Operands, Options
+    caches = ("states", "journal_entries", "journal_lengths", "conv_states")
+    stored = ("k", "v", "qkv", "g", "beta", "conv_weight", "decay_rates", "dt_bias")
+    _rows_field = "q"
+
+    def check(self, arguments: Arguments, batch: BatchKind, options: Any) -> Signature:
+        return check_call(arguments, batch, options, is_layer=self._rows_field == "qkv")
+
+    def results(self, operands: Mapping[str, Shaped], options: Any, key_rows: int) -> tuple[Result, ...]:
+        rows, states = operands[self._rows_field], operands["states"].shape
+        return (Result((*rows.shape[:1], *states[1:2], *states[3:]), rows.dtype),)
+
+    def launch(self, plan: Plan, signature: Signature, operands: Any, results: list[Tensor]) -> None:
+        flag = plan.flag
+        plan.binding.delta(*plan.opening, flag.address, flag.tag, signature.launch, *operands, *results)
+
+    def _plan(self, caller: Caller, batch: Batch, call: Call, operands: Any, cache: Tensor) -> Plan:
+        if (count := operands.state_slots.shape[0]) != batch._num_seqs:
+            raise ValueError(
+                f"{caller.call}: {caller.name_of('state_slots')} has {count} entries, but the batch has "
+                f"{batch._num_seqs} sequences"
+            )
+        return batch._plan(caller.call, call.signature.layout, cache, writes=False)  # to any page
+
+
+class DeltaLayer(Delta):
+    """One call, so that a refused step changes neither the convolution's state nor the rule's."""
+
+    name, _rows_field = "delta_layer", "qkv"
+
+
+delta, delta_layer = Delta(), DeltaLayer()

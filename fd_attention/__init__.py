@@ -32,7 +32,7 @@ __version__ = "0.2.0"
 _hooks.install()
 
 # The layers are public too, but a star import of them would load Paddle.
-_LAYERS = ("DeepseekV32MLAAttention", "LocalStridedBlockSparseAttn", "PagedAttention")
+_LAYERS = ("DeepseekV32MLAAttention", "GatedDeltaNet", "LocalStridedBlockSparseAttn", "PagedAttention")
 __all__ = [
     "Batch",
     "BlockSparse",

@@ -4,6 +4,7 @@ import paddle
 
 from fd_attention.layers.blocksparse import LocalStridedBlockSparseAttnImpl
 from fd_attention.layers.deepseek.layer import DeepseekV32MLAAttentionImpl
+from fd_attention.layers.delta.layer import GatedDeltaNetImpl
 from fd_attention.layers.paged import PagedAttentionImpl
 
 
@@ -17,6 +18,14 @@ class LocalStridedBlockSparseAttn(LocalStridedBlockSparseAttnImpl, paddle.nn.Lay
 
 class DeepseekV32MLAAttention(DeepseekV32MLAAttentionImpl, paddle.nn.Layer):  # type: ignore[misc]
     __doc__ = DeepseekV32MLAAttentionImpl.__doc__
+    _framework = "paddle"
+
+    def _hold(self, name: str, tensor: paddle.Tensor) -> None:
+        self.register_buffer(name, tensor)
+
+
+class GatedDeltaNet(GatedDeltaNetImpl, paddle.nn.Layer):  # type: ignore[misc]
+    __doc__ = GatedDeltaNetImpl.__doc__
     _framework = "paddle"
 
     def _hold(self, name: str, tensor: paddle.Tensor) -> None:

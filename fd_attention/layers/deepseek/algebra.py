@@ -2,17 +2,9 @@
 
 from collections.abc import Sequence
 
+from fd_attention.layers.weights import linear
 from fd_attention.runtime import frameworks, tracing
 from fd_attention.runtime.frameworks import Tensor
-
-
-def linear(x: Tensor, weight: Tensor) -> Tensor:
-    """x [..., rows, in] by weight [..., out, in], in x's dtype."""
-    if not frameworks.is_paddle(x):
-        return x @ weight.mT
-    if not frameworks.on_gpu(x):  # the CPU has no 16-bit product
-        return x.float().matmul(weight.float(), transpose_y=True).type_as(x)
-    return x.matmul(weight, transpose_y=True)
 
 
 def by_head(x: Tensor, weight: Tensor) -> Tensor:

@@ -4,16 +4,15 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from fd_attention.core.layout import DTYPES, FP8
 from fd_attention.layers.deepseek import storage
 from fd_attention.layers.deepseek.config import CALL, LayerConfig
+from fd_attention.layers.weights import Floats, Weights, as_floats, own_weights
 from fd_attention.operators.mla.signature import INDEX_DIM, LATENT_DIM, MLA_DIM, ROPE_DIM
 from fd_attention.runtime.frameworks import Tensor, dtype_name
 
 _BLOCK = 128  # the rows and the columns that share an entry of weight_scale_inv
-Floats = NDArray[np.float32]
 
 
 def held_layout(c: LayerConfig, format: str) -> dict[str, tuple[tuple[int, ...], str]]:
@@ -39,22 +38,19 @@ def input_widths(c: LayerConfig) -> list[int]:
     return [LATENT_DIM, ROPE_DIM, INDEX_DIM * bool(c.index_heads), c.q_rank, c.index_heads]
 
 
-def convert(
-    c: LayerConfig, format: str, weights: Mapping[str, Any], like: Tensor
-) -> Iterator[tuple[str, Any]]:
+def convert(c: LayerConfig, format: str, weights: Weights, like: Tensor) -> Iterator[tuple[str, Any]]:
     """An array for each name of held_layout(). Every weight is checked before the first."""
-    start = f"{c.prefix}."
-    own = {name.removeprefix(start): weights[name] for name in weights if name.startswith(start)} or weights
+    own = own_weights(f"{CALL}.load_weights", weights, c.prefix)
     if c.top_k and not c.index_heads:  # a config may turn off an indexer that the checkpoint has
         own = {name: own[name] for name in own if not name.startswith("indexer.")}
     _check(c, own)
 
     def read(module: str) -> Floats:
-        weight, scales = _floats(own[f"{module}.weight"]), own.get(f"{module}.weight_scale_inv")
+        weight, scales = as_floats(own[f"{module}.weight"]), own.get(f"{module}.weight_scale_inv")
         if scales is None:
             return weight
         rows, columns = (np.arange(size) // _BLOCK for size in weight.shape)
-        return weight * _floats(scales)[rows][:, columns]
+        return weight * as_floats(scales)[rows][:, columns]
 
     inputs = ["kv_a_proj_with_mqa", "indexer.wk", "q_a_proj", "indexer.weights_proj"]
     fused = np.concatenate([read(module) for module in inputs if f"{module}.weight" in own])
@@ -71,7 +67,7 @@ def convert(
     if c.index_heads:
         yield "index_q_proj", read("indexer.wq_b")
         yield "index_norm", read("indexer.k_norm")
-        yield "index_bias", _floats(own["indexer.k_norm.bias"])
+        yield "index_bias", as_floats(own["indexer.k_norm.bias"])
 
 
 def _shapes(c: LayerConfig) -> dict[str, tuple[int, ...]]:
@@ -113,8 +109,3 @@ def _check(c: LayerConfig, own: Mapping[str, Any]) -> None:
                 f"{call}: {name} has shape {list(own[name].shape)}, but must be {list(shape)}: "
                 "a matrix is [out, in], with every rank's heads"
             )
-
-
-def _floats(weight: Any) -> Floats:
-    array = weight if isinstance(weight, np.ndarray) else weight.detach().cpu().float().numpy()
-    return np.asarray(array, np.float32)

@@ -13,8 +13,9 @@ import numpy as np
 from fd_attention.core.batch import Batch
 from fd_attention.core.checks import INT32_MAX, Caller
 from fd_attention.core.plan import Lengths, LengthsForm, Metadata
-from fd_attention.layers.deepseek.algebra import joined, linear
+from fd_attention.layers.deepseek.algebra import joined
 from fd_attention.layers.deepseek.config import CALL, LayerConfig
+from fd_attention.layers.weights import linear
 from fd_attention.operators.attention import operators
 from fd_attention.operators.attention.operands import Operands, Options
 from fd_attention.operators.mla.operators import gather

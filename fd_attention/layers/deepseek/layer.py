@@ -2,11 +2,8 @@
 
 import importlib
 import itertools
-import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
-
-import numpy as np
 
 from fd_attention.core import tensors
 from fd_attention.core.batch import Batch
@@ -15,8 +12,9 @@ from fd_attention.core.graphs import in_graphs
 from fd_attention.core.layout import check_head_and_page, model_dtypes
 from fd_attention.layers import context
 from fd_attention.layers.deepseek import checkpoint, forms, storage
-from fd_attention.layers.deepseek.algebra import by_head, joined, linear, rms_norm, rows_of, turned
+from fd_attention.layers.deepseek.algebra import by_head, joined, rms_norm, rows_of, turned
 from fd_attention.layers.deepseek.config import CACHE_WIDTHS, CALL, LayerConfig, check_choice
+from fd_attention.layers.weights import Weights, linear, overwrite
 from fd_attention.operators.attention.kernels import Variant
 from fd_attention.operators.mla import operators
 from fd_attention.operators.mla.calls import write_mla_cache
@@ -96,19 +94,15 @@ class DeepseekV32MLAAttentionImpl:
     def _hold(self, name: str, tensor: Tensor) -> None:
         setattr(self, name, tensor)
 
-    def load_weights(self, weights: Mapping[str, Any] | Iterable[tuple[str, Any]]) -> None:
+    def load_weights(self, weights: Weights) -> None:
         """Takes this rank's share of the layer's weights, in place. If it raises, nothing has changed.
 
         Args:
             weights: arrays or tensors by their names in the checkpoint, where other layers' are passed over,
                 or by those names without the prefix. An fp8 matrix needs its `weight_scale_inv`.
         """
-        if isinstance(weights, str | os.PathLike):
-            raise TypeError(f"{CALL}.load_weights: takes names and weights, not a path; load the file first")
-        weights = weights if isinstance(weights, Mapping) else dict(weights)
         for name, array in checkpoint.convert(self._config, self._kv_b_dtype, weights, self.o_proj):
-            held = getattr(self, name)
-            held[...] = frameworks.from_numpy(held, np.ascontiguousarray(array)).type_as(held)
+            overwrite(getattr(self, name), array)
 
     def create_kv_cache(self, num_pages: int, page_size: int = 64) -> tuple[Tensor, ...]:
         """Zeroed caches for forward_context(): the latents', and the indexer's if this layer has one."""

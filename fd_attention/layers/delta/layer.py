@@ -106,11 +106,10 @@ class GatedDeltaNetImpl:
         if c.is_kimi:
             z, g = linear(z, held("z_proj")), linear(g, held("g_proj"))
         recurrent, conv, journal = states
-        operands = Operands(
-            qkv=qkv, g=g, beta=beta, z=z, states=recurrent, conv_states=conv, state_slots=slots,
-            **journal_operands(CALL, journal),
-            **{name: held(name) for name in ("conv_weight", "decay_rates", "dt_bias", "norm")},
-        )  # fmt: skip
+        kept = {"states": recurrent, "conv_states": conv} | journal_operands(CALL, journal)
+        kept = {name: tracing.in_graph_of(hidden_states, self, x) for name, x in kept.items()}
+        kept |= {name: held(name) for name in ("conv_weight", "decay_rates", "dt_bias", "norm")}
+        operands = Operands(qkv=qkv, g=g, beta=beta, z=z, state_slots=slots, **kept)
         out = operators.delta_layer(_CALLER, batch, operands, Options(eps=c.eps, sigmoid_gate=c.is_kimi))[0]
         return linear(out.flatten(1), held("o_proj"))
 

@@ -150,3 +150,41 @@ def test_deepseek_s_layers(check, mode, kv_b_dtype):
 
     index_cache = np.zeros((8, 16, 132), np.uint8)
     check(Deepseek(kv_b_dtype=kv_b_dtype), mode, rows, [random(8, 16, 576), index_cache, random(8, 16, 576)])
+
+
+@modes
+def test_the_delta_rule(check, mode):
+    def attend(x, g, starts, lengths, pages, slots, states):
+        return fda.delta_attention(x, x, x, g, g.exp(), states, slots, fda.Batch(starts, lengths, pages))
+
+    def rows(step):
+        return random(step.tokens, 2, 64), -abs(random(step.tokens, 2))
+
+    check(attend, mode, rows, [np.int32([2, 0]), random(3, 2, 64, 64)])
+
+
+class Kimi(paddle.nn.Layer):
+    """Its states and their journal are the layer's own."""
+
+    def __init__(self):
+        super().__init__()
+        sizes = {"hidden_size": 24, "linear_num_heads": 2, "linear_head_dim": 64, "linear_conv_kernel_dim": 4}
+        self.layer = fda.GatedDeltaNet({"model_type": "kimi_linear", "rms_norm_eps": 1e-5, **sizes})
+        self.layer.set_state_dict(
+            {name: abs(random(*x.shape)) / 8 for name, x in self.layer.state_dict().items()}
+        )
+        self.states = self.layer.create_states(2, drafts=2)
+
+    def forward(self, x, starts, lengths, pages, slots):
+        return self.layer(x, self.states, slots, fda.Batch(starts, lengths, pages))
+
+
+@modes
+def test_gated_delta_net_with_a_rollback(convert, mode):
+    def inputs(cached, new):
+        step = ([0, new], [cached + new], [[0]], [1])
+        return [CPU.tensor(random(new, 24)), *(CPU.tensor(np.int32(x)) for x in step)]
+
+    converted, eager = convert(Kimi(), mode, inputs(0, 9), [0]), Kimi()
+    for step in ((0, 9), (7, 3), (10, 1)):
+        np.testing.assert_allclose(converted(*inputs(*step)), eager(*inputs(*step)), rtol=1e-4, atol=1e-5)

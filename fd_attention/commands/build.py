@@ -3,6 +3,7 @@
 import argparse
 import itertools
 import re
+import sys
 from pathlib import Path
 
 from fd_attention.commands import precompile
@@ -138,6 +139,11 @@ def _latents(args: argparse.Namespace, dtypes: list[str]) -> list[LatentVariant]
 
 def _of_model(args: argparse.Namespace, fields: dict[str, int]) -> list[libraries.Variant]:
     attention = read_attention(args.config, fields, needs_head_dims=any(args.arch))
+    if attention.has_delta_layers and any(args.arch):
+        print(
+            f"{args.config}: the delta rule has CPU kernels only, so a GPU gets those of the other layers",
+            file=sys.stderr,
+        )
     formats = [
         name for asked in args.cache_format or [None] for name in _formats(args.config, asked, attention)
     ]

@@ -11,6 +11,7 @@ from fd_attention.operators.mla.signature import LATENT_DIM, ROPE_DIM
 
 # Where a multimodal model keeps its language model.
 _NESTED = ("thinker_config", "text_config", "llm_config", "language_config")
+_DELTA_FIELDS = ("linear_num_value_heads", "linear_num_heads", "linear_attn_config")
 
 
 class Attention(NamedTuple):
@@ -19,6 +20,10 @@ class Attention(NamedTuple):
     head_dims: list[tuple[int, int]]  # QK and V, for each kind of layer. MLA's are its expanded form's
     quant_type: Any  # FastDeploy's kv_cache_quant_type
     fields: Fields  # all of the language model's
+
+    @property
+    def has_delta_layers(self) -> bool:
+        return any(name in self.fields for name in _DELTA_FIELDS)
 
 
 def read_attention(path: Path, given: Fields, needs_head_dims: bool) -> Attention:

@@ -66,6 +66,18 @@ class Reference:
         return chosen
 
 
+def delta_rule(q: Array, k: Array, v: Array, g: Array, beta: Array) -> Array:
+    """One sequence from its start, with gates by channel."""
+    q, k = (x.repeat(v.shape[1] // x.shape[1], 1).astype(np.float64) for x in (q, k))
+    q, k = (x / np.sqrt(np.sum(x * x, -1, keepdims=True) + 1e-6) for x in (q, k))
+    state, out = np.zeros((*k.shape[1:], v.shape[2])), np.zeros(v.shape)
+    for t in range(len(v)):
+        state *= np.exp(g[t, :, :, None])
+        state += np.einsum("h,hk,hv->hkv", beta[t], k[t], v[t] - np.einsum("hk,hkv->hv", k[t], state))
+        out[t] = np.einsum("hk,hkv->hv", q[t], state) / q.shape[2] ** 0.5
+    return out
+
+
 def worst_error(got: Array, expected: Array) -> float:
     """Of a token's head, relative to its norm. A NaN stays one."""
     difference = got.reshape(expected.shape) - expected

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 import fd_attention as fda
-from fd_attention.commands.reference import CACHED, NEW, PAGE_SIZE, Array, Reference, worst_error
+from fd_attention.commands.reference import CACHED, NEW, PAGE_SIZE, Array, Reference, delta_rule, worst_error
 from fd_attention.commands.target import Target, new_backend
 from fd_attention.operators.attention.kernels import Variant
 from fd_attention.operators.mla.kernels import LatentVariant
@@ -76,6 +76,21 @@ def _sparse_mla(target: Target) -> float:
     out = target.numpy(fda.mla_attention(q, cache, batch, scale=576**-0.5, indices=indices))
     batch.check()
     return worst_error(out, r.step(CACHED, chosen=chosen)[..., :512])
+
+
+def _delta_rule(target: Target) -> float:
+    """A prompt, and then a step that takes back its last two tokens."""
+    r = Reference(4, 2, _DIM)
+    arrays = (r.k, r.v, r.q, -abs(r.q) / 16, abs(r.q[..., 0]) / 2)
+    states = target.tensor(np.full((2, 4, _DIM, _DIM), np.nan, np.float32), "float32")
+    journal, outs = fda.DeltaJournal(states, 4), []
+    for start, end in ((0, 72), (70, 75)):
+        q, k, v = (target.tensor(x[start:end], _DTYPE) for x in arrays[:3])
+        g, beta = (target.tensor(x[start:end], "float32") for x in arrays[3:])
+        slots, *step = (target.tensor(x, "int32") for x in ([1], [0, end - start], [end], [[0]]))
+        out = fda.delta_attention(q, k, v, g, beta, states, slots, fda.Batch(*step), journal=journal)
+        outs.append(target.numpy(out)[:70])
+    return worst_error(np.concatenate(outs), delta_rule(*(x[:75] for x in arrays)))
 
 
 class _Layer:
@@ -162,6 +177,7 @@ def trials_for(target: Target, is_chosen: bool) -> dict[str, Callable[[], float]
         "block-sparse": _block_sparse,
         "MLA": _mla,
         "sparse MLA": _sparse_mla,
+        "delta rule": _delta_rule,
     }
     if target.is_gpu:
         trials |= {"side stream": _side_stream, "CUDA graph": _cuda_graph}

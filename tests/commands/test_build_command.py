@@ -210,6 +210,14 @@ def test_build_covers_a_block_sparse_models_dense_layers_too(built_for):
     }
 
 
+def test_build_says_that_a_hybrid_s_delta_layers_have_no_gpu_kernels(built_for, capsys):
+    hybrid = {"text_config": LLAMA | {"linear_num_value_heads": 32}}
+    assert built_for(hybrid, "--kernels avx2") == {"binding", "cpu_avx2", "signals"}
+    assert built_for(LLAMA, "--arch 90") and "CPU kernels only" not in capsys.readouterr().err
+    assert built_for(hybrid, "--arch 90") == built_for(LLAMA, "--arch 90")
+    assert "the delta rule has CPU kernels only" in capsys.readouterr().err
+
+
 def test_build_serves_mla_on_the_cpu(built_for):
     built = built_for(DEEPSEEK, "--kernels portable --paddle-op")
     assert built == {"binding", "cpu_portable", "signals", "paddle_op"}

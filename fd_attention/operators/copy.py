@@ -84,7 +84,7 @@ class Caches:
         if not isinstance(caches, list | tuple):
             raise TypeError(f"{call}: caches must be a list of tensors, not {type(caches).__name__}")
         by_address: dict[int, tuple[str, Tensor]] = {}
-        for name, cache in _flatten("caches", caches):
+        for name, cache in flatten("caches", caches):
             frameworks.check_tensor(cache)
             other, twin = by_address.setdefault(cache.data_ptr(), (name, cache))
             if twin is not cache and twin.shape != cache.shape:
@@ -160,10 +160,10 @@ class Caches:
         native.binding().move_tokens(*arguments, self._geometry.parts, table, *self._tensors)
 
 
-def _flatten(name: str, caches: Sequence[Any]) -> Iterator[tuple[str, Tensor]]:
+def flatten(name: str, caches: Sequence[Any]) -> Iterator[tuple[str, Tensor]]:
     for index, item in enumerate(caches):
         if isinstance(item, list | tuple):
-            yield from _flatten(f"{name}[{index}]", item)
+            yield from flatten(f"{name}[{index}]", item)
         elif item is not None:
             yield f"{name}[{index}]", item
 

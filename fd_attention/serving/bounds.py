@@ -74,10 +74,10 @@ class Bounds:
     def _check_layout(self, call: str, layout: Layout) -> None:
         pool = self._pool
         if layout.is_recurrent:
-            if pool and pool.prefix_reuse:
+            if pool and pool.prefix_reuse and not pool._states:
                 raise ValueError(
                     f"{call}: the step's pool reuses prefixes, but a reused page brings no state with it; "
-                    "make the pool with prefix_reuse=False"
+                    "make the pool with states=..., or with prefix_reuse=False"
                 )
         elif pool and (layout.num_pages < pool.num_pages or layout.page_size != pool.page_size):
             raise ValueError(

@@ -87,6 +87,8 @@ class StepBuffers:
             raise TypeError(f"{_CALL}: pool must be a PagePool or PoolGroup, not {type(pool).__name__}")
         if pool._pools[0].ranks > 1:
             raise ValueError(f"{_CALL}: a pool over several ranks runs eagerly, through fda.ContextParallel")
+        if pool._states:
+            raise ValueError(f"{_CALL}: a pool that has states runs eagerly, through Step.state_slots()")
         self._slots = slots = whole_number(_CALL, "slots", slots, 1, MAX_SEQUENCES)
         self._tokens = tokens = whole_number(_CALL, "tokens", tokens, 1)
         self._length = whole_number(_CALL, "length", length, 1, 2**30)

@@ -12,6 +12,7 @@ from fd_attention.core.masks import check_window
 from fd_attention.operators.copy import Caches, Move
 from fd_attention.serving.ledger import Ledger
 from fd_attention.serving.sequences import PagedSequence, PageRow, Saved
+from fd_attention.serving.states import StateSlots
 
 # Around every change to a pool; one with a lock of its own could not be copied. A finaliser may re-enter it.
 pool_lock = threading.RLock()
@@ -19,7 +20,7 @@ _Sequence = TypeVar("_Sequence", bound=PagedSequence)
 
 
 class OutOfPagesError(RuntimeError):
-    """A pool found too few free pages, and changed nothing.
+    """A pool found too few free pages, or no free slot of its states, and changed nothing.
 
     Attributes:
         fits_alone: whether the sequence will fit once others are released. If not, waiting cannot help.
@@ -37,6 +38,7 @@ class Allocator:
     _pools: tuple["PagePool", ...]
     _span: int  # the tokens of a page, over all ranks
     _prefix_reuse: bool
+    _states: StateSlots | None = None
 
     def reserve(self, sequence: PagedSequence, tokens: int | None = None, *, drafts: int = 0) -> int:
         """Gives the sequence pages for its pending tokens, and returns how many this call found cached.
@@ -68,7 +70,13 @@ class Allocator:
                 sequence._digests, sequence._prefill_end = [], len(sequence)
             looks = self._prefix_reuse and (is_new or tokens is not None)
             cached = max(before, self._longest_prefix(sequence) * self._span if looks else 0)
+            if is_new:
+                self._check_state_room(call)
             self._extend(call, sequence, cached, min(len(sequence), cached + limit) + drafts)
+            if self._states and cached > before:
+                sequence._state = self._states.resume(self._last_digest(sequence), sequence._state)
+            elif self._states and is_new:
+                sequence._state = self._states.start()
             return cached - before
 
     def release(self, sequence: PagedSequence) -> None:
@@ -97,6 +105,7 @@ class Allocator:
             if not sequence._num_cached:
                 return fork
             sequence._wait_for_arrival()
+            self._check_state_room(call)
             full = sequence._num_cached // self._span
             copies = self._copy_last_pages(call, sequence, sequence._num_cached, tensors, self._pools)
             for pool, row in zip(self._pools, sequence._rows, strict=True):
@@ -105,6 +114,8 @@ class Allocator:
                 fork._rows[-1].put(row.first, [*shared, *copies[pool]])
             fork._num_cached, fork._prefill_end = sequence._num_cached, sequence._prefill_end
             fork._digests, fork._offered = sequence._digests[:], sequence._offered
+            if self._states and sequence._state:
+                fork._state = self._states.copy(sequence._state)
             self._settle(fork)
             return fork
 
@@ -144,6 +155,8 @@ class Allocator:
                 host, copying = tensors[pool].save(pages)
                 pool._ledger.note_copy(copying, pages)
                 saved.append(Saved(row.first, host, tensors[pool].form))
+            if self._states and sequence._state:
+                sequence._saved_state = self._states.save(sequence._state)
             self._release_rows(sequence)
             sequence._rows, sequence._saved, sequence._room, sequence._shown = [], saved, 0, 0
             sequence._outdate_steps()
@@ -168,6 +181,7 @@ class Allocator:
                 fresh = total - saved.first - len(shared)
                 pool._check_room(call, sequence, pool._ledger.cost(fresh, shared), total - saved.first)
                 plans.append((pool, saved, shared, fresh))
+            self._check_state_room(call)
             try:
                 for pool, saved, shared, fresh in plans:
                     pool._ledger.hold(shared)
@@ -177,6 +191,8 @@ class Allocator:
                     if copying := tensors[pool].load(pages, saved.host, len(shared)):
                         pool._ledger.note_copy(copying, pages)
                         sequence._arrivals.append(copying)
+                if self._states and sequence._saved_state:
+                    sequence._state, sequence._saved_state = self._states.load(*sequence._saved_state), None
             except BaseException:
                 self._release_rows(sequence)
                 sequence._rows = []
@@ -185,13 +201,14 @@ class Allocator:
             self._settle(sequence)
 
     def _longest_prefix(self, sequence: PagedSequence) -> int:
-        """In pages. Each pool must offer all of it, or the part within its window."""
+        """In pages. Each pool must offer all of it, or the part within its window, and any states its end."""
         span, best = self._span, sequence._num_cached // self._span
         if best < sequence._shown:
             return 0
         latest_gaps = [-1] * len(self._pools)
         for page in range(best, (sequence._prefill_end - 1) // span):
-            digest, is_whole = sequence._digest(page, span), True
+            digest = sequence._digest(page, span)
+            is_whole = self._states is None or digest in self._states.snapshots
             for index, pool in enumerate(self._pools):
                 if digest not in pool._ledger.offers:
                     if pool.window is None or sequence._rows:  # so that no chunk hashes the whole prompt
@@ -227,7 +244,20 @@ class Allocator:
         sequence._rows = rows
         self._settle(sequence)
 
+    def _check_state_room(self, call: str) -> None:
+        if self._states and not self._states.num_free:
+            raise OutOfPagesError(
+                f"{call}: sequences hold all {self._states.num_slots} slots of the states; release one and "
+                "try again",
+                pool=self._pools[0],
+            )
+
     def _check_rollback(self, call: str, sequence: PagedSequence, length: int) -> None:
+        if sequence._state and length < (shortest := min(sequence._state.shortest, sequence._num_cached)):
+            raise ValueError(
+                f"{call}: the sequence's states can go back to {shortest} tokens, but not to {length}. To go "
+                "further back, release it first and compute it again"
+            )
         for pool, row in zip(self._pools, sequence._rows, strict=True):
             if pool._first_needed(min(length, sequence._num_cached)) < row.first:
                 raise ValueError(
@@ -305,10 +335,20 @@ class Allocator:
             for index in range(max(sequence._offered, row.first), full):
                 pool._ledger.offer(row.pages[index], sequence._digest(index, self._span))
         sequence._offered = full
+        cached = sequence._num_cached
+        if self._states and sequence._state and full * self._span == cached <= sequence._prefill_end:
+            self._states.offer(self._last_digest(sequence), sequence._state)
+
+    def _last_digest(self, sequence: PagedSequence) -> bytes:
+        """Names all the cached tokens, which fill their pages."""
+        return sequence._digest(sequence._num_cached // self._span - 1, self._span)
 
     def _release_rows(self, sequence: PagedSequence) -> None:
         for pool, row in zip(self._pools, sequence._rows, strict=False):
             pool._ledger.release(reversed(row.pages[row.first :]))  # the end is useless without the start
+        if self._states and sequence._state:
+            self._states.release(sequence._state)
+            sequence._state = None
 
     def _settle(self, sequence: PagedSequence) -> None:
         """Notes what the quick tests of reserve() and Step need of its rows."""
@@ -344,7 +384,7 @@ class Allocator:
 
 
 class PagePool(Allocator):
-    """Hands out the page ids of a KV cache. It holds no tensor, and serves all layers of one kind.
+    """Hands out the page ids of a KV cache. It holds no cache, and serves all layers of one kind.
 
     A full page that has been computed is shared by the sequences that start with the same tokens and salts.
     It stays on offer after its last holder is released, until its space is needed. Threads may share a pool.
@@ -354,6 +394,8 @@ class PagePool(Allocator):
         prefix_reuse: whether sequences share pages.
         window: the most keys that its layers see, as their window or chunk. Pages behind it are freed.
         ranks: for ContextParallel, the size of the group. A page id then names a page on every rank.
+        states: for a hybrid model, a list of all its delta-rule layers' states and journals. Lists may nest.
+            A sequence then holds a slot of these beside its pages, which forks and swaps with them.
     """
 
     def __init__(
@@ -364,6 +406,7 @@ class PagePool(Allocator):
         prefix_reuse: bool = True,
         window: int | None = None,
         ranks: int = 1,
+        states: Sequence[Any] | None = None,
     ) -> None:
         self._ledger = Ledger(whole_number("PagePool", "num_pages", num_pages, 1))
         self._page_size = whole_number("PagePool", "page_size", page_size, 1)
@@ -376,6 +419,9 @@ class PagePool(Allocator):
         )
         if self._window and self._ranks > 1:
             raise ValueError("PagePool: a pool over several ranks frees no pages, so window must be None")
+        if states is not None and self._ranks > 1:
+            raise ValueError("PagePool: a state cannot be spread over several ranks, so states must be None")
+        self._states = None if states is None else StateSlots(states)
         self._pools, self._span, self._prefix_reuse = (self,), self._page_size * self._ranks, prefix_reuse
 
     def __repr__(self) -> str:
@@ -405,6 +451,11 @@ class PagePool(Allocator):
     def num_free(self) -> int:
         """Pages that no sequence holds, those still on offer as a prefix included."""
         return self._ledger.num_free
+
+    @property
+    def num_free_states(self) -> int:
+        """Slots of `states` that no sequence holds, those that keep a prefix included."""
+        return self._states.num_free if self._states else 0
 
     def _first_needed(self, position: int) -> int:
         """The first page that a token there sees."""
@@ -453,6 +504,8 @@ class PoolGroup(Allocator):
             raise ValueError("PoolGroup: a pool is given twice")
         if len({(pool.page_size, pool._prefix_reuse, pool.ranks) for pool in pools}) > 1:
             raise ValueError("PoolGroup: the pools must agree in page_size, prefix_reuse and ranks")
+        if any(pool._states for pool in pools):
+            raise ValueError("PoolGroup: a pool that has states cannot be in a group")
         self._pools, self._span, self._prefix_reuse = pools, pools[0]._span, pools[0]._prefix_reuse
 
     def __repr__(self) -> str:

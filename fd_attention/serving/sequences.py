@@ -51,6 +51,13 @@ class Saved(NamedTuple):
     form: object  # of the caches
 
 
+class HeldState(NamedTuple):
+    """A slot of the pool's recurrent states."""
+
+    slot: int
+    shortest: int = 0  # the length to which it can still be rolled back
+
+
 class PagedSequence:
     """A request's tokens, and how many of them have their keys and values in the cache.
 
@@ -82,6 +89,8 @@ class PagedSequence:
         self._offered = 0  # pages
         self._shown = 0  # pages whose ids the caller has read, and which are therefore never exchanged
         self._saved: list[Saved] = []
+        self._state: HeldState | None = None
+        self._saved_state: tuple[HeldState, Tensor] | None = None
         self._arrivals: list[Copying] = []
         self._outdate_steps()
 

@@ -85,6 +85,7 @@ class Step(Generic[_Sequence]):
         self.sampled_rows: NDArray[np.int64] = ranges(self.last_rows, slots.num_drafts[slots.is_ready] + 1)
         self._bounds: list[Bounds] = []
         self._batches: list[Batch] = []
+        self._state_slots: Tensor = None
 
     def forward_meta(
         self, caches: Sequence[Tensor], rotary_embs: Tensor | None = None, *, pool: PagePool | None = None
@@ -125,6 +126,31 @@ class Step(Generic[_Sequence]):
         tree = frameworks.from_numpy(cache, self._tree(self._nodes)) if self._nodes else None
         self._batches.append(Batch.fixed(offsets, lengths, tables, bounds, tree))
         return self._batches[-1]
+
+    def state_slots(self) -> Tensor:
+        """int32 [slots], for the delta-rule layers of a pool that has states. An empty slot has -1.
+
+        States change in place. So from this call on, a step that is not committed can be repeated only if the
+        journals reach back over it, or its sequences start with it.
+        """
+        call, slots = "Step.state_slots", self._slots
+        with pool_lock:
+            self._check_current(call)
+            if not (slots.pool and (states := slots.pool._states)):
+                raise ValueError(f"{call}: needs a step with tokens, from a PagePool that was given states")
+            if self._state_slots is None:
+                numbers = np.column_stack([self._cached, self._lengths, slots.num_drafts]).tolist()
+                held = [
+                    states.advanced(f"{call}: the sequence in slot {slot}", sequence._state, *numbers[slot])
+                    for slot, sequence in zip(slots.numbers, slots.sequences, strict=True)
+                ]
+                ids = np.full(len(numbers), -1, np.int32)
+                for slot, sequence, state in zip(slots.numbers, slots.sequences, held, strict=True):
+                    sequence._state, ids[slot] = state, state.slot
+                    sequence._version += 1  # any other Step that has it is stale now
+                self._versions = [version + 1 for version in self._versions]
+                self._state_slots = frameworks.from_numpy(states.like, ids)
+            return self._state_slots
 
     def match(self, tokens: Sequence[int]) -> tuple[list[list[int]], list[int]]:
         """Accepts each draft that equals the token chosen before it, whether greedily or by sampling.
@@ -169,6 +195,10 @@ class Step(Generic[_Sequence]):
             paths = {} if accepted is None else self._read_paths(accepted)
             if slots.pool is None:
                 return
+            if slots.pool._states and self._state_slots is None:
+                raise ValueError(
+                    f"{call}: the pool has states, but no layer has had this step's state_slots()"
+                )
             if caches is not None or (self._nodes and accepted is not None):
                 for index, tensors in enumerate(slots.pool._caches(call, caches).values()):
                     tensors.move(
@@ -192,7 +222,11 @@ class Step(Generic[_Sequence]):
         slots = self._slots
         if asked and slots.pool and not slots.pool._prefix_reuse:
             raise ValueError("Step: share_prefixes needs a pool with prefix_reuse")
-        if slots.pool is None or not slots.is_prompt.any():
+        if asked and slots.pool and slots.pool._states:
+            raise ValueError(
+                "Step: share_prefixes needs a pool without states, which each prompt computes itself"
+            )
+        if slots.pool is None or slots.pool._states or not slots.is_prompt.any():
             return {}
         prompts = [
             (slot, sequence, int(slots.counts[slot]))

@@ -7,7 +7,7 @@
 namespace fda {
 namespace {
 
-constexpr int kWarps = 8, kCtasPerSm = 4, kInFlight = 4;
+constexpr int kWarps = 4, kCtasPerSm = 7, kInFlight = 4;
 
 // blockIdx.y is a KV head, and blockIdx.z chooses K or V. A warp takes a stride of the blocks, and a lane 8
 // channels.

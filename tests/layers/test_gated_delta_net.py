@@ -43,8 +43,8 @@ def reference(model):
         return config, layer.state_dict(), layer(torch.from_numpy(X)[None])[0].numpy()
 
 
-def build(device, model, config=None, weights=None, **options):
-    kind = fda.GatedDeltaNet if device.framework.__name__ == "paddle" else module.GatedDeltaNetImpl
+def build(cpu, model, config=None, weights=None, **options):
+    kind = fda.GatedDeltaNet if cpu.framework.__name__ == "paddle" else module.GatedDeltaNetImpl
     layer = kind(config or reference(model)[0], PREFIX, **options)
     layer.load_weights(weights or reference(model)[1])
     return layer
@@ -53,21 +53,19 @@ def build(device, model, config=None, weights=None, **options):
 class Served:
     """A layer, and three slots that start as NaN."""
 
-    def __init__(self, device, layer, drafts=0, dtype=FP32):
-        self.device, self.layer, self.dtype = device, layer, dtype
+    def __init__(self, cpu, layer, drafts=0, dtype=FP32):
+        self.cpu, self.layer, self.dtype = cpu, layer, dtype
         self.states = states = layer.create_states(3, drafts=drafts)
         self.tensors = [*states[:2], *([states.journal.entries, states.journal.lengths] if drafts else [])]
         for tensor in self.tensors[:3]:
-            device.assign(tensor, np.full_like(device.numpy(tensor), np.nan))
+            cpu.assign(tensor, np.full_like(cpu.numpy(tensor), np.nan))
 
     def step(self, *sequences):
         """Each is (slot, cached, its new hidden states). Returns all their rows."""
         slots, cached, rows = zip(*sequences, strict=True)
-        x = self.device.tensor(np.concatenate([*rows, np.full((1, HIDDEN), np.nan)]).astype(self.dtype))
-        batch = batch_of(self.device, cached, [len(own) for own in rows])
-        out = self.device.numpy(
-            self.layer.forward(x, self.states, self.device.tensor(np.int32(slots)), batch)
-        )
+        x = self.cpu.tensor(np.concatenate([*rows, np.full((1, HIDDEN), np.nan)]).astype(self.dtype))
+        batch = batch_of(self.cpu, cached, [len(own) for own in rows])
+        out = self.cpu.numpy(self.layer.forward(x, self.states, self.cpu.tensor(np.int32(slots)), batch))
         assert out.dtype == self.dtype and not out[-1].any()
         return out[:-1]
 
@@ -75,7 +73,7 @@ class Served:
         return np.concatenate([self.step((1, a, X[a:b])) for a, b in zip([0, *ends[:-1]], ends, strict=True)])
 
     def held(self):
-        return [*map(self.device.numpy, self.tensors)]
+        return [*map(self.cpu.numpy, self.tensors)]
 
 
 def assert_close(got, want, tolerance=FLOAT32_ARITHMETIC):
@@ -87,23 +85,23 @@ def assert_close(got, want, tolerance=FLOAT32_ARITHMETIC):
 @pytest.mark.parametrize(
     "ends", [[75], [2, 3, 40, 42, 75], list(range(1, 76))], ids=["whole", "in_chunks", "token_by_token"]
 )
-def test_it_gives_transformers_result(device, model, ends):
-    served = Served(device, build(device, model))
+def test_it_gives_transformers_result(cpu, model, ends):
+    served = Served(cpu, build(cpu, model))
     assert_close(served.feed(ends), reference(model)[2])
     assert all(np.isnan(tensor[[0, 2]]).all() for tensor in served.held())
 
 
 @models
 @pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
-def test_16_bits_cost_only_their_roundings(device, model, dtype):
-    served = Served(device, build(device, model, dtype=dtype.name), dtype=dtype)
+def test_16_bits_cost_only_their_roundings(cpu, model, dtype):
+    served = Served(cpu, build(cpu, model, dtype=dtype.name), dtype=dtype)
     # Those of q, k, v, z and the two gates, of the rule's and the norm's results, and of the last product.
     assert_close(served.feed([40, 41, 75]), reference(model)[2], 9**0.5 * rounding(dtype))
 
 
 @models
-def test_a_mixed_step_and_rejected_drafts(device, model):
-    served, want, wrong = Served(device, build(device, model), drafts=3), reference(model)[2], -X[:3]
+def test_a_mixed_step_and_rejected_drafts(cpu, model):
+    served, want, wrong = Served(cpu, build(cpu, model), drafts=3), reference(model)[2], -X[:3]
     served.step((0, 0, X[:20]))
     first, second = 20, 0
     for accepted in (0, 3, 1, 0, 0, 2, 3, 3):  # of three drafts after a token
@@ -138,7 +136,7 @@ def test_it_reads_a_folder_s_config_and_names(best_cpu, model):
 
 
 @pytest.mark.parametrize("model", ["qwen3_5", "kimi_linear"])
-def test_gates_far_from_0_saturate_as_transformers_do(device, model):
+def test_gates_far_from_0_saturate_as_transformers_do(cpu, model):
     config, weights, _ = reference(model)
     weights = {
         name: x * (60 if name.endswith(("dt_bias", "b.weight", "z.weight")) else 1)
@@ -148,7 +146,7 @@ def test_gates_far_from_0_saturate_as_transformers_do(device, model):
     theirs = getattr(importlib.import_module(name), MODELS[model][1])(config, 0)
     theirs.load_state_dict(weights)
     want = theirs(torch.from_numpy(X[:6])[None])[0].detach().numpy()
-    assert_close(Served(device, build(device, model, weights=weights)).feed([6]), want)
+    assert_close(Served(cpu, build(cpu, model, weights=weights)).feed([6]), want)
 
 
 def test_a_refused_step_changes_no_state(best_cpu):

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import reference
+from assertions import assert_output
 from devices import BF16
 from harness import CALLER, Dense, Harness, batch_of
 from masks import widest
@@ -151,6 +152,14 @@ class Case(Harness):
     def verify(self, device, t, results):
         __tracebackhide__ = True
         return self.dense.verify(device, t, results)
+
+    def check_without_lse(self, device, want):
+        """Some kernels take a quicker way then. `want` is what check() found."""
+        __tracebackhide__ = True
+        t = self.upload(device)
+        self.write(t, batch := batch_of(t))
+        out = fda.paged_attention(t.q, t.key_cache, t.value_cache, batch, **self.public_arguments(t, {}))
+        assert_output(device.numpy(out), want, self.step)
 
     def check_attention_alone(self, device):
         """Over random keys that are in the cache already, of which a sequence may have fewer than rows."""

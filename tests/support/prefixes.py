@@ -65,15 +65,17 @@ def never_sharing():
         yield
 
 
-def does_share(device, make_case):
+def does_share(device, make_case, all_sms=False):
     """Whether the result has other bits than with `never`, as sums that are cut elsewhere do.
 
-    A GPU's rounded weights show that in 16 bits. On the CPU it takes make_case(dtype=FP32).
+    A GPU's rounded weights show that in 16 bits, unless splits cut the keys at the same places. On the CPU it
+    takes make_case(dtype=FP32).
     """
     case = make_case() if device.is_gpu else make_case(dtype=FP32)
-    out, _ = case.run(device)
-    with never_sharing():
-        return (bits(out) != bits(case.run(device)[0])).any()
+    with mock.patch.dict(os.environ, {} if all_sms else {"FDA_MAX_SMS": "1"}):
+        out, _ = case.run(device)
+        with never_sharing():
+            return (bits(out) != bits(case.run(device)[0])).any()
 
 
 # For attention with 4 or 8 query heads to a KV head, and MLA with 8 or 16 heads.

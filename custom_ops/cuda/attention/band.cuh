@@ -114,7 +114,9 @@ struct Queries {
   }
 };
 
-// What a warp has of 16 rows.
+// What a warp has of 16 rows. The tensor cores add up the rounded weights, which is right for the output. A
+// log-sum-exp needs the exact ones.
+template <bool kLse>
 class BandRows {
  public:
   FDA_DEVICE BandRows(const Params& p, const Item& item, int first_row, const Queries& q) : p_(p), q_(q) {
@@ -145,6 +147,14 @@ class BandRows {
   FDA_DEVICE void store(const Item& item, int first_row, uint32_t staging) {
     const RowState rows[2] = {{max_[0], sums_[0]}, {max_[1], sums_[2]}};
     store_rows<64>(p_, item, first_row, out_, rows, staging);
+    if (!kLse) return;
+    RowState exact[2] = {{max_[0], exact_sums_[0]}, {max_[1], exact_sums_[1]}};
+    sum_over_columns(exact);
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const int row = first_row + lane_id() / 4 + 8 * r;
+      if (row < item.rows && lane_id() % 4 == 0) finish_row(p_, row_of(p_, item, row), exact[r], true);
+    }
   }
 
  private:
@@ -173,17 +183,18 @@ class BandRows {
         hide_if([&](Range seen, int column) { return column >= seen.end - own; });
     }
     const ScoreFactors factors = ScoreFactors().or_plain(p_);
-    OnlineSoftmax softmax = {
-        {{max_[0], 0}, {max_[1], 0}}};  // for its maxima: the tensor cores add up the weights
+    OnlineSoftmax softmax = {{{max_[0], 0}, {max_[1], 0}}};  // for its maxima
     if (is_first) {
       softmax.start(scores, factors);
     } else if (softmax.follow(scores, factors)) {
       softmax.rescale(out_);
       sums_[0] *= softmax.carry[0], sums_[2] *= softmax.carry[1];
+      if (kLse) exact_sums_[0] *= softmax.carry[0], exact_sums_[1] *= softmax.carry[1];
     }
     max_[0] = softmax.rows[0].max, max_[1] = softmax.rows[1].max;
     uint32_t weights[4 * kStepSlices];
     softmax.weigh<0, 8 * kStepSlices>(scores, factors, nullptr);
+    if (kLse) exact_sums_[0] += softmax.rows[0].sum, exact_sums_[1] += softmax.rows[1].sum;
     pack_weights(scores, weights);
     constexpr uint32_t kOnes = kIsHalf<Element> ? 0x3c003c00 : 0x3f803f80;
 #pragma unroll
@@ -203,7 +214,7 @@ class BandRows {
   const Params& p_;
   const Queries& q_;
   Range seen_[2];
-  float out_[kVDim / 2] = {}, sums_[4] = {}, max_[2] = {};
+  float out_[kVDim / 2] = {}, sums_[4] = {}, max_[2] = {}, exact_sums_[2] = {};
 };
 
 // A warp starts copying a ticket's item, or one with no rows, and moves the ticket on.
@@ -219,6 +230,7 @@ FDA_DEVICE void fetch_item(const Params& p, Kind kind, int& next_ticket, int str
 }
 
 // Each warp takes a stride of the narrow units. It waits for the earlier kernel on the way.
+template <bool kLse>
 FDA_DEVICE void run_narrow(const Params& p, Shared& shared) {
   shared.tickets[own_warp()] = own_warp() * gridDim.x + blockIdx.x;
 #pragma unroll 1
@@ -235,8 +247,8 @@ FDA_DEVICE void run_narrow(const Params& p, Shared& shared) {
     Queries q;
     q.take(shared_address(&buffer));
     if (refused) continue;
-    BandRows rows(p, item, 0, q);
-    rows.attend<kStepSlices>(INT_MAX, [&](int key) {
+    BandRows<kLse> rows(p, item, 0, q);
+    rows.template attend<kStepSlices>(INT_MAX, [&](int key) {
       const int first = (key - origin_of(item)) >> 4;
       __syncwarp();
       copy_keys<1>(p, item, own_page(p, item), {first, first + kStepSlices}, buffer, 0), await_own_copies();
@@ -247,12 +259,13 @@ FDA_DEVICE void run_narrow(const Params& p, Shared& shared) {
 }
 
 // A warp's staging tile has its next rows of Q while it attends, and then its results on their way out.
+template <bool kLse>
 FDA_DEVICE void run_wide_item(const Params& p, const Item& item, Shared& shared) {
-  const int page = own_page(p, item);
-  if (is_refused(p, item)) return;
   const auto staging = [&] { return shared_address(shared.wide.staging[thread_id() / 32]); };
   int row = own_warp() * kWarpRows;
   copy_rows(p, item, row, staging());
+  const int page = own_page(p, item);
+  if (is_refused(p, item)) return;
   copy_keys<kWarps>(p, item, page, {own_warp(), count_slices(item)}, shared.wide.keys, own_warp());
   Queries q;
   q.take(staging());
@@ -261,10 +274,10 @@ FDA_DEVICE void run_wide_item(const Params& p, const Item& item, Shared& shared)
   for (; row < item.rows; row += kWarps * kWarpRows) {
     const bool goes_on = row + kWarps * kWarpRows < item.rows;
     if (goes_on) copy_rows(p, item, row + kWarps * kWarpRows, staging());
-    BandRows rows(p, item, row, q);
+    BandRows<kLse> rows(p, item, row, q);
     const uint32_t key_0 = shared_address(&shared.wide.keys) - uint32_t(origin_of(item)) * kRowBytes;
-    rows.attend<kUnitSlices>(origin_of(item) + 16 * (count_slices(item) - kStepSlices),
-                             [&](uint32_t key) { return key_0 + key * kRowBytes; });
+    rows.template attend<kUnitSlices>(origin_of(item) + 16 * (count_slices(item) - kStepSlices),
+                                      [&](uint32_t key) { return key_0 + key * kRowBytes; });
     q.take(staging());
     rows.store(item, row, staging());
     __syncwarp();
@@ -272,6 +285,7 @@ FDA_DEVICE void run_wide_item(const Params& p, const Item& item, Shared& shared)
 }
 
 // The CTA takes a stride of the wide units.
+template <bool kLse>
 FDA_DEVICE void run_wide(const Params& p, Shared& shared) {
   Item &item = shared.items[0], &next = shared.items[1];
   __syncthreads();
@@ -287,26 +301,30 @@ FDA_DEVICE void run_wide(const Params& p, Shared& shared) {
     }
     __syncthreads();
     if (!uniform(item.rows)) return;
-    run_wide_item(p, item, shared);
+    run_wide_item<kLse>(p, item, shared);
   }
 }
 
-template <bool kCompiles>
-__global__ void __launch_bounds__(32 * kWarps, 4) band_kernel(const __grid_constant__ Params p) {
+constexpr int ctas_per_sm(bool lse) { return lse ? 3 : 4; }  // the exact sums take more registers
+
+template <bool kCompiles, bool kLse>
+__global__ void __launch_bounds__(32 * kWarps, ctas_per_sm(kLse))
+    band_kernel(const __grid_constant__ Params p) {
   if constexpr (kCompiles) {
     extern __shared__ __align__(1024) char shared_bytes[];
     Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
     if (!p.plan_settled) wait_for_earlier();
-    run_narrow(p, shared);
+    run_narrow<kLse>(p, shared);
     if (own_warp() == kWarps - 1) clear_dead_rows(p);
-    if (p.schedule.queues[kWide].tickets) run_wide(p, shared);
+    if (p.schedule.queues[kWide].tickets) run_wide<kLse>(p, shared);
   }
 }
 
 inline Tiling tiling_for(const Launch& launch, const Shape& shape) {
   const auto prepare = [] {
-    allow_shared_bytes(band_kernel<kExists>, sizeof(Shared));
-    return resident_ctas(band_kernel<kExists>, 32 * kWarps, sizeof(Shared));
+    allow_shared_bytes(band_kernel<kExists, false>, sizeof(Shared));
+    allow_shared_bytes(band_kernel<kExists, true>, sizeof(Shared));
+    return resident_ctas(band_kernel<kExists, false>, 32 * kWarps, sizeof(Shared));
   };
   // Up to 32 tokens, and 256 rows only where that leaves each SM enough units.
   const int group = shape.group_size();
@@ -319,7 +337,9 @@ inline Tiling tiling_for(const Launch& launch, const Shape& shape) {
 }
 
 inline void launch_attention(const Params& p, const Tiling& tiling) {
-  launch("attending", band_kernel<kExists>, tiling.workers, 32 * kWarps, sizeof(Shared), p.launch.stream, p);
+  const int ctas = ceil_div(tiling.workers * ctas_per_sm(p.lse), ctas_per_sm(false));
+  launch("attending", p.lse ? band_kernel<kExists, true> : band_kernel<kExists, false>, ctas, 32 * kWarps,
+         sizeof(Shared), p.launch.stream, p);
 }
 
 }  // namespace fda::band

@@ -35,10 +35,15 @@ class Dequantiser {
                 : 1};
   }
 
-  FDA_DEVICE uint4 values(Stored stored) const {
+  // They are rounded to nearest. With a `dither`, of 16 bits that differ from key to key, they are rounded
+  // away from 0 or towards it, so that the mean is exact.
+  FDA_DEVICE uint4 values(Stored stored, int dither = -1) const {
     const auto scaled = [&](float value, int i) {
       if (format_ == Format::kInt4) value = value * kNibbleUnit - code_bias(format_) - zeros_[i];
       value *= by_token(format_) ? stored.scale : scales_[i];
+      constexpr int kLostBits = kIsHalf<T> ? 13 : 16;
+      if (dither >= 0 && isfinite(value))
+        value = __uint_as_float((__float_as_uint(value) + (dither >> (16 - kLostBits))) & (~0u << kLostBits));
       constexpr float kLargestHalf = 65504;  // which quantising may have rounded up
       return kIsHalf<T> && fabsf(value) > kLargestHalf ? copysignf(kLargestHalf, value) : value;
     };

@@ -13,9 +13,15 @@ FDA_DEVICE float after_adjusting(const ScoreFactors& factors, int row) {
   return kAdjustsAny || kByToken ? 1.f : factors.of[row];
 }
 
-// Leaves scores as fractions of the cap. Hopper's tanh is within 1e-5, which is enough for a small cap.
+// Leaves scores as fractions of a small cap. Hopper's tanh is within 1e-5, which a 16-bit result hides and a
+// log-sum-exp would not.
 template <int kScores>
 FDA_DEVICE void cap_scores(const Params& p, float (&scores)[kScores]) {
+  if (__builtin_expect(p.lse != nullptr, 0)) {
+#pragma unroll
+    for (float& score : scores) score = capped_by_power(score * (2 * kLog2E * p.scale_over_cap), 1);
+    return;
+  }
 #pragma unroll
   for (float& score : scores) asm("tanh.approx.f32 %0, %1;" : "=f"(score) : "f"(score * p.scale_over_cap));
 }
@@ -107,6 +113,13 @@ FDA_DEVICE void mask_scores(const Params& p, const Item& item, Range unmasked, i
     const unsigned ahead = max(key - first_key - lane % 4 * 2, 0);
     return __funnelshift_lc(~0u, 0, ahead / 8 * 2 + min(ahead % 8, 2u));
   };
+  constexpr bool kIsPlain = !kSparse && !kMasksAny;
+  uint32_t behind[2] = {};  // a window or a chunk
+  if (kIsPlain && __builtin_expect(first_key < unmasked.begin, 0)) {
+#pragma unroll
+    for (int r = 0; r < 2; ++r)
+      behind[r] = columns_below(plain_keys_of(p, item, first_row + lane / 4 + 8 * r).begin);
+  }
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
     const int row = first_row + lane / 4 + 8 * r;
@@ -126,6 +139,8 @@ FDA_DEVICE void mask_scores(const Params& p, const Item& item, Range unmasked, i
           if (seen >> column & 1 && mask.hides(sequence_key(p, item, key))) seen ^= 1u << column;
         }
       }
+    } else if (kIsPlain) {
+      seen = columns_below(plain_keys_of(p, item, row).end) & ~behind[r];
     } else {
       seen = columns_of(plain_keys_of(p, item, row));
     }

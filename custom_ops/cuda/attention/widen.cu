@@ -7,7 +7,7 @@
 namespace fda {
 namespace {
 
-constexpr int kWarps = 4, kCtasPerSm = 7, kInFlight = 4;
+constexpr int kWarps = 4, kCtasPerSm = 5, kInFlight = 8;
 
 // blockIdx.y is a KV head, and blockIdx.z chooses K or V. A warp takes a stride of the blocks, and a lane 8
 // channels.
@@ -24,19 +24,26 @@ __global__ void __launch_bounds__(32 * kWarps, kCtasPerSm)
   if (blocks == 0 || channel >= dim) return;
   const Dequantiser<T> cache(kFormat, blockIdx.z ? values : keys, head, channel);
   uint16_t* rows = (blockIdx.z ? widening.v : widening.k) + int64_t(head) * widening.rows * dim + channel;
+  // A channel of int4 has 16 values, whose rounding errors would add up over the keys and not cancel.
+  const bool dithers = kFormat == Format::kInt4 && blockIdx.z;
+  const auto source_at = [&](int block) { return widening.sources[min(block, blocks - 1)]; };
+  const int stride = gridDim.x * kWarps;
+  int block = blockIdx.x * kWarps + threadIdx.x / 32;
 #pragma unroll 1
-  for (int block = blockIdx.x * kWarps + threadIdx.x / 32; block < blocks; block += gridDim.x * kWarps) {
-    const BlockSource source = widening.sources[block];
+  for (BlockSource source = source_at(block), next; block < blocks; block += stride, source = next) {
+    next = source_at(block + stride);
 #pragma unroll 1
-    for (int key = own_key; key < kBlockKeys && source.page >= 0; key += kInFlight * side_by_side) {
+    for (int first = own_key; first < kBlockKeys && source.page >= 0; first += kInFlight * side_by_side) {
       typename Dequantiser<T>::Stored stored[kInFlight];
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i)
-        stored[i] = cache.load(source.page, source.offset + key + i * side_by_side);
+        stored[i] = cache.load(source.page, source.offset + (first + i * side_by_side) % kBlockKeys);
 #pragma unroll
-      for (int i = 0; i < kInFlight; ++i)
-        *reinterpret_cast<uint4*>(rows + (block * kBlockKeys + key + i * side_by_side) * dim) =
-            cache.values(stored[i]);
+      for (int i = 0; i < kInFlight; ++i) {
+        const int key = first + i * side_by_side, row = block * kBlockKeys + key;
+        const uint4 values = cache.values(stored[i], dithers ? int(row * 0x9e3779b1u >> 16) : -1);
+        if (key < kBlockKeys) *reinterpret_cast<uint4*>(rows + row * dim) = values;
+      }
     }
   }
 }

@@ -12,7 +12,7 @@ namespace fda {
 
 constexpr int kBlockKeys = 16;  // lie in one page
 // The rows get what the rest of the plan leaves of this. A sequence that does not fit is widened by tile.
-constexpr int64_t kMostPlanBytes = 240 << 20;
+constexpr int64_t kMostPlanBytes = 224 << 20;
 // A step must have room for this many tokens besides one for each other sequence, or its layers would mostly
 // pay for two empty launches.
 constexpr int kLeastWidenedTokens = 512;
@@ -66,11 +66,10 @@ struct Widening {
   }
 };
 
-// What widening by tile adds to a prompt's time, as a fraction of the unquantised kernel's, on an H100 SXM.
+// What widening by tile adds to a prompt's time, as a fraction of the unquantised kernel's.
 FDA_INLINE float widening_excess(const Shape& shape) {
   if (shape.format == Format::kFp8ByToken || shape.format == Format::kInt4) return 0.5f;
-  const bool is_tuned = 64 < least(shape.qk_dim, shape.v_dim) && most(shape.qk_dim, shape.v_dim) <= 128;
-  return !is_tuned ? 0.35f : shape.format == Format::kFp8 ? 0.12f : 0.2f;
+  return 64 < least(shape.qk_dim, shape.v_dim) && most(shape.qk_dim, shape.v_dim) <= 128 ? 0.2f : 0.35f;
 }
 
 // Chooses the sequences to widen ahead. It leaves the others with no tokens, and gives each sequence its

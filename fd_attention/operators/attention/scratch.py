@@ -52,7 +52,7 @@ def scratch_bytes(
         heads, kv_heads, head_dim, v_dim: the layer's on this rank; v_dim is head_dim by default.
         invariant, block_sparse: as in paged_attention().
         quantised: whether the cache may be quantised. On Hopper a step of 512 tokens or more then has room to
-            widen its prompts' keys, which brings the plan of attention up to 240 MiB.
+            widen its prompts' keys, which brings the plan of attention up to 224 MiB.
     """
     arguments = describe(_CALL, like=like)
     spec = arguments.expect_dtype("like", *model_dtypes(arguments.device))

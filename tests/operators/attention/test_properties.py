@@ -98,7 +98,7 @@ class Draw:
                 sparse and self.chance(0.1 if self.shares else 0.4),
             )
         unit = {"plain": 8, "int4": 32}.get(variant.format, 16)
-        spare = (64 if device.is_gpu else 256) // unit - 1
+        spare = (variant.qk_dim % 64 or 64 if device.is_gpu else 256) // unit - 1
         dim, v_dim = (limit - unit * self.between(0, spare) for limit in variant[1:3])
         if device.is_gpu and self.chance(0.5):
             return variant

@@ -181,7 +181,7 @@ def test_a_long_prefix_of_many_members_is_shared_by_default(device, check, monke
 
 def test_a_short_prefix_of_two_is_not_shared_by_default(device, monkeypatch):
     monkeypatch.delenv("FDA_SHARE_PREFIXES")
-    assert not does_share(device, partial(Case, one_prefix(128, [(900, 1), (700, 1)])))
+    assert not does_share(device, partial(Case, one_prefix(128, [(900, 1), (700, 1)])), all_sms=True)
 
 
 def test_shared_pages_are_right_when_they_are_never_read_once(device):
@@ -226,8 +226,9 @@ def test_one_batch_replays_with_other_prefixes(device, window):
         assert_same_bits(replayed.out, case.run(device)[0], "a replay beside an eager run")
 
 
-def test_a_pool_s_forks_and_reused_prompts(device):
+def test_a_pool_s_forks_and_reused_prompts(device, monkeypatch):
     """Two questions after one system prompt, and three samples of each. Tokens stand for their q, k and v."""
+    monkeypatch.setenv("FDA_MAX_SMS", "1")  # as in does_share()
     rng, pool, dtype = np.random.default_rng(0), fda.PagePool(80, 16), finest_dtype(device)
     q, k, v = (rng.standard_normal((99, heads, 128)).astype(dtype) for heads in (8, 2, 2))
     caches = [device.tensor(np.full((80, 2, 16, 128), np.nan, dtype)) for _ in "kv"]

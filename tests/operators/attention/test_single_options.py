@@ -26,4 +26,5 @@ OPTIONS = {
 @pytest.mark.parametrize("name", OPTIONS)
 def test_prompts_chunks_and_decodes(gpu, name, dtype, dim):
     step = Step(LENGTHS)
-    Case(step, dim=dim, dtype=dtype, sinks=random_sinks(8), **OPTIONS[name](step)).check(gpu)
+    case = Case(step, dim=dim, dtype=dtype, sinks=random_sinks(8), **OPTIONS[name](step))
+    case.check_without_lse(gpu, case.check(gpu).want)

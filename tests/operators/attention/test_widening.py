@@ -1,6 +1,7 @@
 """On Hopper a quantised cache's long prompts are widened ahead, into the model's dtype.
 
 So the right result of such a sequence is attention over its keys and values, each rounded to that dtype.
+int4's values are rounded up or down so that their mean is exact, which counts as one more rounding of each.
 """
 
 import numpy as np
@@ -34,11 +35,17 @@ def verify(device, case, t, results, widened):
     dense = case.dense
     caches = dense.verify_write(device, t)
     want = dense.expected(device, caches)
-    rounded = (cache.values().astype(np.float32).astype(dense.dtype).astype(np.float64) for cache in caches)
-    ahead = reference.attention(dense.q.astype(dense.dtype), *rounded, case.step, **dense.options)
+    k, v = (cache.values() for cache in caches)
+    dithers, rows = case.format == "int4", np.zeros(case.step.tokens, bool)
+    rounded = [x.astype(np.float32).astype(dense.dtype).astype(np.float64) for x in (k, v)]
+    ahead = reference.attention(
+        dense.q.astype(dense.dtype), rounded[0], v if dithers else rounded[1], case.step, **dense.options
+    )
+    ahead.spread[:] *= 1 + dithers
     for seq in widened:
-        for part, other in zip(want, ahead, strict=True):
-            part[case.step.rows(seq)] = other[case.step.rows(seq)]
+        rows[case.step.rows(seq)] = True
+    for part, other in zip(want, ahead, strict=True):
+        part[rows] = other[rows]
     out, lse = map(device.numpy, results)
     assert_lse(lse, want, case.step)
     assert_output(out, want, case.step)
@@ -96,9 +103,10 @@ def test_a_sequence_that_the_rows_have_no_room_for_is_widened_by_tile(hopper):
     check(hopper, Case(step, format="fp8_by_token"), [0])
 
 
-def test_a_split_prompt_on_the_whole_gpu(hopper, monkeypatch):
+@pytest.mark.parametrize("format", ["fp8_by_token", "int4"])
+def test_a_split_prompt_on_the_whole_gpu(hopper, monkeypatch, format):
     monkeypatch.delenv("FDA_MAX_SMS")
-    check(hopper, Case([(6000, 520)], (8, 1), format="fp8_by_token"), [0])
+    check(hopper, Case([(6000, 520)], (8, 1), format=format), [0])
 
 
 def test_a_refused_prompt_leaves_the_others_right(hopper):
@@ -124,4 +132,4 @@ def test_the_fused_call_and_a_later_layer_give_the_same_bits(hopper):
 def test_scratch_bytes_has_room_for_it(hopper):
     layer = {"tokens": 600, "sequences": 300, "heads": 8, "kv_heads": 2, "head_dim": 128}
     like = hopper.tensor(np.zeros(1, BF16))
-    assert fda.scratch_bytes(like, **layer, quantised=False) < 240 * 2**20 < fda.scratch_bytes(like, **layer)
+    assert fda.scratch_bytes(like, **layer, quantised=False) < 224 * 2**20 < fda.scratch_bytes(like, **layer)

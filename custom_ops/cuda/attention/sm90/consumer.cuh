@@ -5,8 +5,8 @@
 
 namespace fda {
 
-// Exponentials that fit the time between the ends of Q K and P V, chosen on prefill_1x8k.
-constexpr int kEarlyScores = kVComputed * kTileKeys > 96 * 128 ? 22 : 16;
+// Exponentials that fit the time between the ends of Q K and P V. A cap or a bias takes most of it.
+constexpr int kEarlyScores = kOnlyCaps || kOnlyBiases ? 8 : kVComputed * kTileKeys > 96 * 128 ? 22 : 16;
 constexpr bool kTriesWeights = kTuned && !kByToken;  // see trying_step()
 
 class Consumer {

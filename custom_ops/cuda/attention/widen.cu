@@ -8,11 +8,16 @@ namespace fda {
 namespace {
 
 constexpr int kWarps = 4, kCtasPerSm = 5, kInFlight = 8;
+#if __CUDA_ARCH__ == 900
+constexpr int kResident = kCtasPerSm;
+#else
+constexpr int kResident = 1;  // only Hopper launches it, and others would spill
+#endif
 
 // blockIdx.y is a KV head, and blockIdx.z chooses K or V. A warp takes a stride of the blocks, and a lane 8
 // channels.
 template <class T, Format kFormat>
-__global__ void __launch_bounds__(32 * kWarps, kCtasPerSm)
+__global__ void __launch_bounds__(32 * kWarps, kResident)
     widen_kernel(const __grid_constant__ Pages keys, const __grid_constant__ Pages values,
                  const __grid_constant__ Widening widening) {
   wait_for_earlier();

@@ -32,8 +32,8 @@ struct Shared {
     } wide;
     Keys<kStepSlices> narrow[kWarps];
   };
-  Item items[kWarps];   // each warp's narrow one; or the wide one, and then the next
-  int tickets[kWarps];  // the next to fetch. Registers are short
+  Item items[kWarps], next_wide;     // each warp's narrow one, or in items[0] the wide one
+  int tickets[kWarps], wide_ticket;  // the next to fetch. Registers are short
 };
 
 FDA_DEVICE int own_warp() { return uniform(thread_id() / 32); }
@@ -284,20 +284,26 @@ FDA_DEVICE void run_wide_item(const Params& p, const Item& item, Shared& shared)
   }
 }
 
+// What can be done for the first wide unit while the earlier kernel ends.
+FDA_DEVICE void prepare_wide(const Params& p, Shared& shared) {
+  if (own_warp() != kWarps - 1 || !p.schedule.queues[kWide].tickets) return;
+  prefetch_l1(plan_slots(p.plan, p.shape) + min(blockIdx.x + lane_id() * gridDim.x, p.shape.tokens - 1));
+  shared.wide_ticket = blockIdx.x;
+  fetch_item(p, kWide, shared.wide_ticket, gridDim.x, shared.next_wide), await_own_copies();
+  prefetch_keys(p, shared.next_wide);
+}
+
 // The CTA takes a stride of the wide units.
 template <bool kLse>
 FDA_DEVICE void run_wide(const Params& p, Shared& shared) {
-  Item &item = shared.items[0], &next = shared.items[1];
-  __syncthreads();
-  if (thread_id() < 32)
-    shared.tickets[0] = blockIdx.x, fetch_item(p, kWide, shared.tickets[0], gridDim.x, next);
+  Item &item = shared.items[0], &next = shared.next_wide;
 #pragma unroll 1
   while (true) {
     wait_for_copies<0>();
     __syncthreads();
     if (const int i = thread_id(); i < 32) {
       if (i < sizeof(Item) / 4) reinterpret_cast<int*>(&item)[i] = reinterpret_cast<int*>(&next)[i];
-      fetch_item(p, kWide, shared.tickets[0], gridDim.x, next);
+      fetch_item(p, kWide, shared.wide_ticket, gridDim.x, next);
     }
     __syncthreads();
     if (!uniform(item.rows)) return;
@@ -314,6 +320,7 @@ __global__ void __launch_bounds__(32 * kWarps, ctas_per_sm(kLse))
     extern __shared__ __align__(1024) char shared_bytes[];
     Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
     if (!p.plan_settled) wait_for_earlier();
+    prepare_wide(p, shared);
     run_narrow<kLse>(p, shared);
     if (own_warp() == kWarps - 1) clear_dead_rows(p);
     if (p.schedule.queues[kWide].tickets) run_wide<kLse>(p, shared);

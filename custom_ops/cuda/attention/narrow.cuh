@@ -88,7 +88,7 @@ class NarrowWarp {
 #pragma unroll
     for (int i = 0; i < 4 * kBlocks * kHasZeros; ++i) scores_[i / 4][i % 4] += factors_[i / 4].offsets[i % 2];
 #pragma unroll
-    for (int b = 0; b < kBlocks * kOnlyCaps; ++b) cap_scores(p, scores_[b]);
+    for (int b = 0; b < kBlocks * kOnlyCaps; ++b) cap_scores(p, true, scores_[b]);
     if constexpr (kAdjustsAny || kOnlyBiases) {
 #pragma unroll
       for (int b = 0; b < kBlocks; ++b) scale_and_cap<1>(p, factors_[b].or_plain(p), scores_[b]);

@@ -16,8 +16,8 @@ FDA_DEVICE float after_adjusting(const ScoreFactors& factors, int row) {
 // Leaves scores as fractions of a small cap. Hopper's tanh is within 1e-5, which a 16-bit result hides and a
 // log-sum-exp would not.
 template <int kScores>
-FDA_DEVICE void cap_scores(const Params& p, float (&scores)[kScores]) {
-  if (__builtin_expect(p.lse != nullptr, 0)) {
+FDA_DEVICE void cap_scores(const Params& p, bool is_exact, float (&scores)[kScores]) {
+  if (is_exact) {
 #pragma unroll
     for (float& score : scores) score = capped_by_power(score * (2 * kLog2E * p.scale_over_cap), 1);
     return;
@@ -72,7 +72,7 @@ FDA_DEVICE float of_column(const float* entries, int lane, int i) {
   return i % 8 < 4 ? i % 2 ? four.y : four.x : i % 2 ? four.w : four.z;
 }
 
-// All that happens to scores before the mask. `first_row` is the warp's.
+// All that happens to scores before the mask, but for a cap or ALiBi alone. `first_row` is the warp's.
 template <int kScores, class Scales>
 FDA_DEVICE void adjust_scores(const Params& p, const Item& item, const ScoreFactors& factors,
                               const Scales& scales, int first_row, int first_key, float (&scores)[kScores]) {
@@ -81,7 +81,6 @@ FDA_DEVICE void adjust_scores(const Params& p, const Item& item, const ScoreFact
   for (int i = 0; i < kScores * kByToken; ++i) scores[i] = __fmul_rn(scores[i], of_column(scales.k, lane, i));
 #pragma unroll
   for (int i = 0; i < kScores * kHasZeros; ++i) scores[i] = __fadd_rn(scores[i], factors.offsets[i / 2 % 2]);
-  if constexpr (kOnlyCaps) cap_scores(p, scores);
   if constexpr (kAdjustsAny) scale_and_cap<2>(p, factors, scores);
   if (kAdjustsAny && p.slopes.data) {
 #pragma unroll

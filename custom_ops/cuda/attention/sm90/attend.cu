@@ -16,6 +16,9 @@
 namespace fda {
 namespace {
 
+// With a cap alone, a call with a log-sum-exp has a kernel of its own: a branch in cap_scores() would cost
+// 8%.
+template <bool kExactCap>
 __global__ void __launch_bounds__(kThreads, 1)
     attend_kernel(const __grid_constant__ Params p, const __grid_constant__ CUtensorMap key_map,
                   const __grid_constant__ CUtensorMap value_map) {
@@ -40,7 +43,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   const auto v_codes = buffers(codes.v_ring, codes.v);
   if (warp >= 4 && (!kQuantised || warp < 4 + kConsumerWarps)) {
     grow_registers<kConsumerRegisters>();
-    Consumer(p, shared, warp - 4).run();
+    Consumer(p, shared, warp - 4, kExactCap).run();
   } else if (!kQuantised || warp < 4) {
     shrink_registers<kProducerRegisters>();
     if (warp == 0)
@@ -84,14 +87,15 @@ CUtensorMap map_pages(const Params& p, const Pages& pages, int dim, int padded_d
 Tiling tiling_for(const Launch& launch) {
   constexpr SmRates kH100 = {kQuantised ? 2400 : 2700, kInvariant ? 18 : kQuantised ? 20 : 22.5};
   return make_tiling(launch, kTileRows, kTileKeys, kH100, [] {
-    allow_shared_bytes(attend_kernel, kSharedBytes);
+    allow_shared_bytes(attend_kernel<false>, kSharedBytes);
+    if (kOnlyCaps) allow_shared_bytes(attend_kernel<kOnlyCaps>, kSharedBytes);
     return 1;
   });
 }
 
 void launch_attention(const Params& p, const Tiling& tiling) {
-  launch("attending", attend_kernel, tiling.workers, kThreads, kSharedBytes, p.launch.stream, p,
-         map_pages(p, p.key_cache, p.shape.qk_dim, kQkDim),
+  launch("attending", p.lse ? attend_kernel<kOnlyCaps> : attend_kernel<false>, tiling.workers, kThreads,
+         kSharedBytes, p.launch.stream, p, map_pages(p, p.key_cache, p.shape.qk_dim, kQkDim),
          map_pages(p, p.value_cache, p.shape.v_dim, kVDim));
 }
 

@@ -11,7 +11,8 @@ constexpr bool kTriesWeights = kTuned && !kByToken;  // see trying_step()
 
 class Consumer {
  public:
-  FDA_DEVICE Consumer(const Params& p, Shared& shared, int warp) : p_(p), shared_(shared), warp_(warp) {}
+  FDA_DEVICE Consumer(const Params& p, Shared& shared, int warp, bool exact_cap)
+      : p_(p), shared_(shared), warp_(warp), exact_cap_(exact_cap) {}
 
   FDA_DEVICE void run() {
     if (warpgroup() == 1) pass_turn();
@@ -211,6 +212,7 @@ class Consumer {
     pin(scores);
     shared_.k_ring.release(k_at_);
     adjust_scores(p_, item(), r.factors.or_plain(p_), scales, warp_ * kWarpRows, loop.key, scores);
+    if constexpr (kOnlyCaps) cap_scores(p_, exact_cap_, scores);
     if constexpr (kOnlyBiases)
       bias_scores<kInner>(p_, item(), r.factors, warp_ * kWarpRows, loop.key, scores);
     if constexpr (!kInner) {
@@ -364,6 +366,7 @@ class Consumer {
   const Params& p_;
   Shared& shared_;
   const int warp_;
+  const bool exact_cap_;
   Cursor<kItemStages> item_at_;
   Cursor<1> q_at_;
   Cursor<kKStages> k_at_;

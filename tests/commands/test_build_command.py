@@ -70,7 +70,7 @@ def test_build_covers_every_kernel_that_a_step_of_the_model_may_need(built_for):
         (LLAMA | {"head_dim": None, "v_head_dim": 128}, "--head-dim 192", {"bfloat16_192_128"}),
         ({"model_type": "unheard_of", "dtype": "float16"}, "--head-dim 256/64", {"float16_256_64"}),
         ({"dtype": "float16", "text_config": LLAMA | {"head_dim": 256}}, "", {"float16_256_256"}),
-        (LLAMA | {"head_dim": None, "kv_channels": 96}, "", {"bfloat16_128_128"}),
+        (LLAMA | {"head_dim": None, "kv_channels": 96}, "", {"bfloat16_96_96", "bfloat16_128_128"}),
         (
             LLAMA | {"head_dim": 192, "v_head_dim": 128, "swa_head_dim": 64},
             "",
@@ -174,7 +174,7 @@ def test_build_covers_the_cache_format_that_the_config_names(config, arguments, 
         f"attend_sm90_sm90_bfloat16_64_64{cache}{adjusts}"
         for cache in ("", *(f"_{name}" for name in formats))
         for adjusts in ("", "_adjusts")
-    }
+    } | {f"attend_sm90_sm90_bfloat16_64_64_adjusts_{only}" for only in ("cap", "alibi", "mask")}
 
 
 def test_a_config_with_a_byte_order_mark_and_crlf_reads_like_a_clean_one(built_for):

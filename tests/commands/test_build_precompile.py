@@ -121,6 +121,7 @@ def test_named_shapes_give_each_architecture_its_best_family(built_by):
         "signals_sm90",
         "attend_sm80_sm86_bfloat16_128_128",
         "attend_sm80_sm86_bfloat16_192_128",
+        "attend_sm90_sm90_bfloat16_96_96",
         "attend_sm90_sm90_bfloat16_128_128",
         "attend_sm90_sm90_bfloat16_192_128",
     }

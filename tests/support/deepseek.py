@@ -150,7 +150,7 @@ def record_kernels(monkeypatch):
     loaded, entry = set(), Kernels.entry
 
     def record(self, name, variant=None, beside=""):
-        loaded.update([(name, variant)] if variant and not beside else [])
+        loaded.update([(name, variant)] if variant and beside in ("", name) else [])
         return entry(self, name, variant, beside)
 
     forget_checks()

@@ -191,14 +191,14 @@ FDA_DEVICE float finish_row(const Params& p, Row row, RowState state, bool leade
 }
 
 // A warp starts copying `rows` of an item's Q, a multiple of 8 of them, into a tile, with zeros past its end.
-template <int kTileRows>
+template <int kTileRows, bool kMayGather = kShares>
 FDA_DEVICE void copy_q(const Params& p, const Item& item, uint32_t tile, Range rows) {
   const int lane = lane_id(), columns_left = p.shape.qk_dim - lane % 8 * 8;
   const RowChunks chunks(p, item, p.q_strides);
   const uint4* base = static_cast<const uint4*>(p.q.data) + lane % 8;
 #pragma unroll 1
   for (int first = rows.begin; first < rows.end; first += 32) {
-    const uint32_t own_chunk = chunks.of_query(item, first + lane),
+    const uint32_t own_chunk = kMayGather ? chunks.of_query(item, first + lane) : chunks.of(first + lane),
                    offset = tile_offset<kTileRows>(first + lane / 8, lane % 8);
     const int rows_left = item.rows - first - lane / 8;
 #pragma unroll

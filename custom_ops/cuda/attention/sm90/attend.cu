@@ -16,8 +16,7 @@
 namespace fda {
 namespace {
 
-// With a cap alone, a call with a log-sum-exp has a kernel of its own: a branch in cap_scores() would cost
-// 8%.
+// With a cap alone, a call with a log-sum-exp has its own kernel: a branch in cap_scores() would cost 8%.
 template <bool kExactCap>
 __global__ void __launch_bounds__(kThreads, 1)
     attend_kernel(const __grid_constant__ Params p, const __grid_constant__ CUtensorMap key_map,
@@ -41,10 +40,11 @@ __global__ void __launch_bounds__(kThreads, 1)
   const auto v_tiles = buffers(shared.v_ring, shared.v);
   const auto k_codes = buffers(codes.k_ring, codes.k);
   const auto v_codes = buffers(codes.v_ring, codes.v);
-  if (warp >= 4 && (!kQuantised || warp < 4 + kConsumerWarps)) {
+  // The order lays out the code. Consumers are up to 1% faster first with a quantised cache, and else last.
+  if (kQuantised && warp >= 4 && warp < 4 + kConsumerWarps) {
     grow_registers<kConsumerRegisters>();
     Consumer(p, shared, warp - 4, kExactCap).run();
-  } else if (!kQuantised || warp < 4) {
+  } else if (warp < 4) {
     shrink_registers<kProducerRegisters>();
     if (warp == 0)
       draw_items(p, shared);
@@ -56,7 +56,10 @@ __global__ void __launch_bounds__(kThreads, 1)
                  : load_tiles<false>(p, value_map, shared, v_tiles);
     else
       load_queries(p, shared);
-  } else if constexpr (kQuantised) {
+  } else if constexpr (!kQuantised) {
+    grow_registers<kConsumerRegisters>();
+    Consumer(p, shared, warp - 4, kExactCap).run();
+  } else {
     shrink_registers<kWidenerRegisters>();
     const bool is_k = warp % 4 < kWidenerWarps;
     if constexpr (kTuned && !kByToken)  // one copy of the code, which spares the instruction cache

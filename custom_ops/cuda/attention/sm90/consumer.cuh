@@ -6,7 +6,10 @@
 namespace fda {
 
 // Exponentials that fit the time between the ends of Q K and P V. A cap or a bias takes most of it.
-constexpr int kEarlyScores = kOnlyCaps || kOnlyBiases ? 8 : kVComputed * kTileKeys > 96 * 128 ? 22 : 16;
+constexpr int kEarlyScores = kOnlyCaps || kOnlyBiases             ? 8
+                             : kVComputed * kTileKeys <= 96 * 128 ? 16
+                             : kQuantised                         ? 24
+                                                                  : 22;
 constexpr bool kTriesWeights = kTuned && !kByToken;  // see trying_step()
 
 class Consumer {

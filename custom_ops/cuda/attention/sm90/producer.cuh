@@ -196,11 +196,16 @@ FDA_DEVICE void load_queries(const Params& p, Shared& shared) {
     shared.item_ring.wait_full(item_at);
     const Item& item = shared.items[item_at.stage];
     if (item.rows == 0) break;
-    if (kShares && item.gathered >= 0 && lane_id() <= kTileRows / 32)  // so that copy_q() misses only once
-      prefetch_l1(p.schedule.gathered + item.gathered + 32 * lane_id());
-    shared.q_ring.wait_empty(at);
     const int rows = runs_narrow(item) ? (item.rows + 7) & -8 : (item.rows + 63) & -64;
-    copy_q<kTileRows>(p, item, shared_address(shared.q), {0, rows});
+    // A prefix's rows are gathered. Their own copy of the loop keeps that off the start of a short prefill.
+    if (kShares && __builtin_expect(item.gathered >= 0, 0)) {
+      if (lane_id() <= kTileRows / 32) prefetch_l1(p.schedule.gathered + item.gathered + 32 * lane_id());
+      shared.q_ring.wait_empty(at);
+      copy_q<kTileRows, true>(p, item, shared_address(shared.q), {0, rows});
+    } else {
+      shared.q_ring.wait_empty(at);
+      copy_q<kTileRows, false>(p, item, shared_address(shared.q), {0, rows});
+    }
     commit_copies();
     if (!kSparse) shared.item_ring.release(item_at);
     wait_for_copies<0>();

@@ -23,6 +23,7 @@ class Request(fda.PagedSequence):
         self.samples, self.done = samples, False
         self.forks: list[Request] = []
         self.drafts: list[int] = []
+        self.cuts: set[int] = set()  # lengths at which a chunk of the prompt must end
 
     @property
     def answer(self) -> list[int]:
@@ -46,6 +47,7 @@ class Engine:
     def __init__(self, model: Llama, pool: fda.PagePool, dtype: str, chunk_size: int, max_batch: int) -> None:
         self.model, self.pool, self.chunk_size, self.max_batch = model, pool, chunk_size, max_batch
         self.caches = model.new_caches(pool.num_pages, dtype)
+        self.is_hybrid = pool.num_free_states > 0
         self.queue: list[Request] = []  # unfinished requests, oldest first
         self.stats: Counter[str] = Counter()
         self.rng = np.random.default_rng(0)
@@ -67,14 +69,24 @@ class Engine:
                     f"a prompt of {request.prompt_len} tokens and an answer of up to {request.max_tokens} "
                     f"can never fit: {holder} holds {limit} tokens"
                 )
+        if self.is_hybrid and self.pool.prefix_reuse:
+            for other in self.queue[-self.max_batch :]:
+                self.cut_where_they_part(request, other)
         self.queue.append(request)
+
+    def cut_where_they_part(self, first: Request, second: Request) -> None:
+        """A hybrid's prefix needs a copy of the states, which the pool makes if a chunk ends with a page."""
+        most = min(first.prompt_len, second.prompt_len) - 1  # a last token is always computed
+        differs = np.not_equal(first.token_ids[:most], second.token_ids[:most])
+        common = int(differs.argmax()) if differs.any() else most
+        for request in (first, second):
+            request.cuts.add(common - common % self.pool.page_size)
 
     def step(self) -> None:
         """Runs the model once. Each request that is past its prompt gains a token, after any right drafts."""
         requests, counts = self.schedule()
-        step = fda.Step(
-            requests, counts, drafts=[r.drafts for r in requests], share_prefixes=self.pool.prefix_reuse
-        )
+        shares = self.pool.prefix_reuse and not self.is_hybrid  # a hybrid's states come from an earlier step
+        step = fda.Step(requests, counts, drafts=[r.drafts for r in requests], share_prefixes=shares)
         logits = self.model(step, self.caches).numpy()
         paths, next_tokens = step.match(self.choose(logits))
         step.commit(paths)
@@ -123,7 +135,8 @@ class Engine:
             request.drafts = request.guess(most) if most > 0 else []
             if not budget or not self.reserve(request, self.queue[index + 1 :], budget):
                 break
-            counts.append(min(request.num_pending, budget))
+            to_cuts = (cut - request.num_cached for cut in request.cuts if cut > request.num_cached)
+            counts.append(min(request.num_pending, budget, *to_cuts))
             budget -= counts[-1] + len(request.drafts)
         return self.queue[: len(counts)], counts
 

@@ -48,8 +48,8 @@ def calibrate(model: Llama, chat: Chat, dtype: str, file: Path | None = None) ->
         raise ValueError(f"{file} has no text to calibrate on")
     tokens = chat.encode(text)[: min(CALIBRATION_TOKENS, model.max_len)]
     page_size = model.backend.block_size
-    pool, sequence = fda.PagePool(-(-len(tokens) // page_size), page_size), fda.PagedSequence(tokens)
-    pool.reserve(sequence)
+    pool = fda.PagePool(-(-len(tokens) // page_size), page_size, states=model.new_states(1))
+    pool.reserve(sequence := fda.PagedSequence(tokens))
     use_format(model, "plain", dtype)
     caches = model.new_caches(pool.num_pages, dtype)
     model(fda.Step([sequence]), caches)

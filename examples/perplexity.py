@@ -7,7 +7,7 @@ from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
-from serve import DTYPES, positive, tune_cpu_matmul  # first: it makes a setting that Paddle reads as it loads
+from serve import DTYPES, load_model, positive, tune_cpu_matmul  # first: Paddle reads its setting on loading
 
 # isort: split
 import numpy as np
@@ -26,7 +26,7 @@ def score(model: Llama, tokens: list[int], context: int, dtype: str) -> tuple[fl
 
     Each run of `context` tokens starts afresh. Attention reads every key and value back from the cache.
     """
-    pool = fda.PagePool(-(-context // PAGE_SIZE), PAGE_SIZE, prefix_reuse=False)
+    pool = fda.PagePool(-(-context // PAGE_SIZE), PAGE_SIZE, prefix_reuse=False, states=model.new_states(1))
     caches = model.new_caches(pool.num_pages, dtype)
     losses: list[NDArray[Any]] = []
     guesses = []
@@ -62,7 +62,7 @@ def main() -> None:
     try:
         text = args.text.read_text("utf-8") if args.text else topics["types"]
         folder = model_folder(args.model)
-        chat, model = Chat(folder), Llama(folder, PAGE_SIZE)
+        chat, model = Chat(folder), load_model(folder, PAGE_SIZE)
         tokens = chat.tokenizer.encode(text).ids[: args.tokens + 1]
         context = min(args.context, len(tokens) - 1)
         if not 1 <= context <= model.max_len:

@@ -17,10 +17,12 @@ import paddle
 from chat import DEFAULT_MODEL, Chat, model_folder
 from engine import Engine, Request
 from formats import FORMATS, calibrate, needs_calibration, use_format
-from llama import Llama
+from llama import Llama, read_config
+from qwen3_5 import Qwen35
 
 import fd_attention as fda
 
+MODELS = {family: kind for kind in (Llama, Qwen35) for family in kind.families}
 DTYPES = ["bfloat16", "float16", "float32"]
 SYSTEM = (
     "You are a helpful assistant who answers questions from curious readers. "
@@ -88,6 +90,10 @@ def tune_cpu_matmul(threads: int | None = None) -> None:
     paddle.base.core.set_num_threads(threads or min(len(os.sched_getaffinity(0)), 8))
 
 
+def load_model(folder: Path, page_size: int) -> Llama:
+    return MODELS[read_config(folder, MODELS)["model_type"]](folder, page_size)
+
+
 def stream(engine: Engine, chat: Chat, request: Request) -> None:
     """Prints one answer as it grows. The others advance in the same steps, and catch up in their turn."""
     decode, shown = chat.decoder(), 0
@@ -107,13 +113,14 @@ def main() -> int:
     tune_cpu_matmul(args.threads)
     try:
         paddle.set_device(args.device)
-        pool = fda.PagePool(args.pages, args.page_size, prefix_reuse=args.prefix_reuse)
         folder = model_folder(args.model)
-        chat, model = Chat(folder), Llama(folder, args.page_size)
+        chat, model = Chat(folder), load_model(folder, args.page_size)
         ranges = None
         if needs_calibration(args.cache_format, args.calibration):
             ranges = calibrate(model, chat, args.cache_dtype, args.calibration)
         use_format(model, args.cache_format, args.cache_dtype, ranges)
+        states = model.new_states(2 * args.max_batch, args.drafts or 0)  # the spare slots keep prefixes
+        pool = fda.PagePool(args.pages, args.page_size, prefix_reuse=args.prefix_reuse, states=states)
         engine = Engine(model, pool, args.cache_dtype, args.chunk_size, args.max_batch)
         engine.max_drafts, engine.temperature, engine.swaps = args.drafts or 0, args.temperature, args.swap
         engine.warm_up()

@@ -1,4 +1,4 @@
-"""Moves requests' pages from a prefill process to a decode process. NIXL loads with the first endpoint."""
+"""Moves requests' pages and states from a prefill to a decode process. NIXL loads with the first endpoint."""
 
 from fd_attention.transfer._endpoint import Transfer
 from fd_attention.transfer._layout import CacheLayout

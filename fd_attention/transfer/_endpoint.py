@@ -67,7 +67,10 @@ class Transfer:
 
     @property
     def holds_pages(self) -> bool:
-        """While this is true, the pages must not be given to anyone else. It may outlast a failure."""
+        """While this is true, the pages must not be given to anyone else. It may outlast a failure.
+
+        The same goes for a slot of states, which no step may continue from either.
+        """
         return self._state == "running"
 
     def cancel(self) -> None:

@@ -13,6 +13,7 @@ from fd_attention.core.checks import whole_number
 from fd_attention.runtime import frameworks
 from fd_attention.runtime.cuda_driver import Event
 from fd_attention.runtime.frameworks import Tensor
+from fd_attention.transfer._states import States
 
 _CALL = "CacheLayout"
 Ints = NDArray[np.int64]
@@ -49,6 +50,8 @@ class CacheLayout:
         replicated: for each layer, its tensors [pages, page_size, ...] that all ranks hold alike: MLA's
             latents and the indexer's keys. FastDeploy's [pages, 1, page_size, ...] will do too. A layer may
             have no tensors of either kind.
+        states: of a hybrid model, for each layer what GatedDeltaNet.create_states() returned, a list of its
+            states and journal, or None. A PagePool takes the same list. Both sides then need as many ranks.
         scales: all static scales and zero points, in the same order on both sides. Each is a number, or a
             tensor or array of this rank's heads one after the other. They are compared, not sent. A cache
             of bytes must give them, if only as [].
@@ -63,6 +66,7 @@ class CacheLayout:
         page_size: int,
         by_head: Sequence[Sequence[Tensor]] = (),
         replicated: Sequence[Sequence[Tensor]] = (),
+        states: Sequence[Sequence[Any] | None] = (),
         scales: Iterable[Any] | None = None,
         kv_heads: int | None = None,
         rank: int = 0,
@@ -78,8 +82,16 @@ class CacheLayout:
         self._tensors = [tensor for _, _, tensor in split + whole]  # keeps the memory alive
         if not self._tensors:
             raise ValueError(f"{_CALL}: by_head and replicated hold no tensor")
-        self._addresses = [(name, tensor.data_ptr()) for name, _, tensor in split + whole]
-        first = self._tensors[0]
+        first, self._states = self._tensors[0], States(_CALL, states)
+        if states and len(states) != len(by_head or replicated):
+            raise ValueError(
+                f"{_CALL}: states has {len(states)} layers, but the pages {len(by_head or replicated)}. List "
+                "every layer in both, with None where it has no states, and [] where it has no pages"
+            )
+        if self._states.layers and frameworks.on_gpu(first):
+            raise ValueError(f"{_CALL}: the pages are on a GPU, but must be on the CPU, as the states are")
+        self._tensors += [tensor for _, _, tensor in self._states.tensors]
+        self._addresses = [(name, x.data_ptr()) for name, _, x in split + whole + self._states.tensors]
         self._num_pages: int = first.shape[0]
         self._page_size = whole_number(_CALL, "page_size", page_size, 2)
         kv_heads = _total_heads(kv_heads, first.shape[1] if split else None, ranks)
@@ -100,7 +112,7 @@ class CacheLayout:
                 form = f"{frameworks.dtype_name(tensor)}{page} {'by head' if axes else 'replicated'}"
                 size = math.prod(page) * tensor.element_size()
                 layers[layer].append(Part(tensor.data_ptr(), heads, size, form))
-        if scales is None and any(tensor.element_size() == 1 for tensor in self._tensors):
+        if scales is None and any(tensor.element_size() == 1 for _, _, tensor in split + whole):
             raise ValueError(f"{_CALL}: a quantised cache needs its static scales, or scales=[] for none")
 
         traits = {

@@ -22,8 +22,11 @@ _exposed: list[CacheLayout] = []  # of closed receivers; never freed, as a stall
 
 
 class _Incoming(Transfer):
-    def __init__(self, wake: threading.Event, pages: Ints, is_clear: Callable[[], bool]) -> None:
+    def __init__(
+        self, wake: threading.Event, pages: Ints, slot: int | None, is_clear: Callable[[], bool]
+    ) -> None:
         super().__init__(wake)
+        self._slot = slot
         self._pages, self._held, self._started = pages, True, time.monotonic()
         self._is_clear = is_clear  # of kernels that the pages' last owner had queued
         self._ranks: int | None = None  # the sender's, known from the first claim
@@ -61,13 +64,18 @@ class Receiver(Endpoint):
         super().__init__(layout, timeout)
         self._place = json.dumps(layout._place)
         self._busy = np.zeros(layout._num_pages, bool)  # under the lock
+        self._busy_slots: set[int | None] = set()  # likewise
 
-    def receive(self, pages: Sequence[int], num_tokens: int, num_cached: int = 0) -> Transfer:
+    def receive(
+        self, pages: Sequence[int], num_tokens: int, num_cached: int = 0, *, state_slot: int | None = None
+    ) -> Transfer:
         """Opens reserved pages to a sender. Carry the result's `ticket` to every rank of that sender.
 
         Args:
             pages: the request's row of the block table. Only those that its tokens need are looked at.
             num_cached: tokens in whole pages that are here already. These pages are not written.
+            state_slot: the request's slot, if the layout has states. All of it is written, so after a failure
+                the request must be computed from its start.
         """
         call, layout = "Receiver.receive", self._layout
         num_tokens = whole_number(call, "num_tokens", num_tokens, 1)
@@ -77,18 +85,22 @@ class Receiver(Endpoint):
         if rest:
             raise ValueError(f"{call}: num_cached is {num_cached}, not whole pages of {layout._page_size}")
         ids = layout._pages(call, pages, num_tokens)
+        slot = layout._states.check_slot(call, "state_slot", state_slot)
         layout._check_unmoved(call)
         agent, number = self._agent, next(self._numbers)
-        transfer = _Incoming(self._wake, ids[first:], layout._mark(call))
+        transfer = _Incoming(self._wake, ids[first:], slot, layout._mark(call))
         transfer._ticket = Ticket(
             agent.name, agent.metadata, self._place, self._timeout, number, num_tokens, first,
-            transfer._pages.tolist(),
+            transfer._pages.tolist(), None if slot is None else layout._states.describe(slot),
         ).encode()  # fmt: skip
         with self._lock:
             if self._busy[ids].any():
                 raise ValueError(f"{call}: another transfer still holds page {ids[self._busy[ids]][0]}")
+            if slot is not None and slot in self._busy_slots:
+                raise ValueError(f"{call}: another transfer still holds slot {slot} of the states")
             self._submit(call, lambda: self._open.update({number: transfer}))
             self._busy[transfer._pages] = True
+            self._busy_slots.add(slot)
         return transfer
 
     def _transfers(self) -> list[Transfer]:
@@ -164,9 +176,11 @@ class Receiver(Endpoint):
             transfer._end(f"the ticket was not presented by {who} within {self._timeout:g} s")
         if not transfer._writing and (transfer.error or not awaited):
             del self._open[number]
-            with self._lock:
+            with self._lock, transfer._changed:  # so that no cancel() comes between these
+                if transfer.error and transfer._slot is not None:
+                    self._layout._states.empty_journals(transfer._slot)
                 self._busy[transfer._pages] = False
-            with transfer._changed:
+                self._busy_slots.discard(transfer._slot)
                 transfer._held = False
                 transfer._end()
 

@@ -19,6 +19,7 @@ from fd_attention.transfer._endpoint import IDLE_SECONDS, Endpoint, Transfer
 from fd_attention.transfer._layout import CacheLayout, Ints, Place, blocks, route
 
 _POLL_SECONDS = 0.0002
+_SLOT = -1  # in place of a write's first page
 _WINDOW = 4  # writes in flight for each claim: messages and a cancellation wait behind them
 _JOINED_BYTES = 64 << 20  # layers that have queued up share a write of up to this: 15 ms within an EPYC host
 
@@ -31,6 +32,9 @@ class _Write(NamedTuple):
     is_written: Callable[[], bool]
 
 
+_Request = tuple[Transfer, Sequence[int], int] | tuple[Transfer, Sequence[int], int, int | None]
+
+
 @dataclass
 class _Claim:
     """A transfer's part for one of the receiver's ranks."""
@@ -40,7 +44,8 @@ class _Claim:
     place: Place
     route: list[Ints]
     targets: Ints
-    left: int  # pages times layers, not yet posted
+    states: dict[int, Ints]  # their route, by layer
+    left: int  # pages and slots times layers, not yet posted
     queue: collections.deque[_Write] = field(default_factory=collections.deque)
     handles: collections.deque[Any] = field(default_factory=collections.deque)
     started: float = field(default_factory=time.monotonic)
@@ -97,6 +102,8 @@ class Sender(Endpoint):
         self._numbers, self._active = itertools.count(), 0.0
         self._step: dict[_Outgoing, Ints] | None = None  # the pages that are whole after it
         self._written: set[int] = set()
+        self._last_slots: dict[_Outgoing, int] = {}  # of the step's requests that end with it
+        self._leaving: dict[_Outgoing, int] = {}  # those of any step, once a layer's states have left
         super().__init__(layout, timeout)
         # It takes milliseconds, on the caller's thread.
         self._route = functools.lru_cache(1024)(functools.partial(_route_to, layout._place))
@@ -110,22 +117,29 @@ class Sender(Endpoint):
             tickets: one from each of the receiver's ranks, in any order.
             num_tokens: the prompt's length, as the receiver was told it.
         """
-        call, place = "Sender.send", self._layout._place
+        call, place, states = "Sender.send", self._layout._place, self._layout._states
         if not isinstance(tickets, list | tuple):
             raise TypeError(f"{call}: tickets must be a list, with one for each of the receiver's ranks")
         transfer = _Outgoing(self._wake, whole_number(call, "num_tokens", num_tokens, 1), len(place.layers))
-        decoded = [_ticket.decode(call, ticket) for ticket in tickets]
+        decoded = [_ticket.decode(call, ticket, bool(states.layers)) for ticket in tickets]
         routes = [self._route(ticket.place) for ticket in decoded]
         ranks = sorted((target.rank, target.ranks) for target, _ in routes)
         if not ranks or ranks != [(rank, len(ranks)) for rank in range(len(ranks))]:
             raise ValueError(f"{call}: needs one ticket from each rank, but their (rank, ranks) are {ranks}")
+        if states.layers and len(ranks) != place.ranks:
+            raise ValueError(
+                f"{call}: ranks is {place.ranks} here, but {len(ranks)} at the receiver. States move only "
+                "between groups of one size"
+            )
         for ticket, (target, rows) in zip(decoded, routes, strict=True):
             if ticket.num_tokens != num_tokens:
                 raise ValueError(
                     f"{call}: num_tokens is {num_tokens} here, but {ticket.num_tokens} at the receiver"
                 )
-            if left := len(ticket.pages) * sum(len(layer) > 0 for layer in rows):
-                claim = _Claim(transfer, ticket, target, rows, np.array(ticket.pages, np.int64), left)
+            slot = states.route(call, ticket.states) if ticket.states else {}
+            slot = slot if target.rank == place.rank else {}  # which has this rank's share of the heads
+            if left := len(ticket.pages) * sum(len(layer) > 0 for layer in rows) + len(slot):
+                claim = _Claim(transfer, ticket, target, rows, np.array(ticket.pages, np.int64), slot, left)
                 transfer._claims[next(self._numbers)] = claim
         if not transfer._claims:  # other ranks send all that this one holds
             transfer._end()
@@ -133,20 +147,23 @@ class Sender(Endpoint):
         return transfer
 
     @contextlib.contextmanager
-    def step(self, requests: Iterable[tuple[Transfer, Sequence[int], int]]) -> Iterator[None]:
+    def step(self, requests: Iterable[_Request]) -> Iterator[None]:
         """A block in which the model runs once, and calls layer_written() once for each layer.
 
         Args:
             requests: for each one in the step that is to be sent: its transfer, its row of the block table,
                 and how many of its tokens are cached after this step. A page leaves once it is full, or
-                holds the last token. Transfers that have ended are passed over.
+                holds the last token. Transfers that have ended are passed over. If the layout has states, a
+                fourth item is the request's slot, which leaves in the step of its last token.
         """
         call, layout = "Sender.step", self._layout
         if self._step is not None:
             raise RuntimeError(f"{call}: another step is open")
         layout._check_unmoved(call)
         step: dict[_Outgoing, Ints] = {}
-        for transfer, pages, count in requests:
+        last_slots: dict[_Outgoing, int] = {}
+        for request in requests:
+            transfer, pages, count, slot = request if len(request) > 3 else (*request, None)
             if not isinstance(transfer, _Outgoing) or transfer._wake is not self._wake or transfer in step:
                 raise ValueError(f"{call}: each transfer must come from this sender's send(), and only once")
             if transfer.state != "running":
@@ -156,20 +173,35 @@ class Sender(Endpoint):
             if not np.array_equal(ids[:sent], transfer._pages[: min(sent, len(ids))]):
                 raise ValueError(f"{call}: a request's pages have changed; cancel it before releasing them")
             step[transfer] = ids if count == transfer._num_tokens else ids[: count // layout._page_size]
-        self._step, self._written = step, set()
+            slot = layout._states.check_slot(call, "a request's state slot", slot)
+            if slot is not None:
+                self._check_unsent(call, transfer, slot)
+                if count == transfer._num_tokens:
+                    last_slots[transfer] = slot
+        self._step, self._written, self._last_slots = step, set(), last_slots
         try:
             yield
         finally:
             self._step = None
-        missed = [i for i, parts in enumerate(layout._place.layers) if parts and i not in self._written]
-        if step and missed:
+        needed = {i for i, parts in enumerate(layout._place.layers) if parts} | layout._states.layers
+        if step and (missed := sorted(needed - self._written)):
             error = f"{call}: layer_written() was not called for layers {missed}"
             for transfer in step:
                 transfer._end(error)
             raise RuntimeError(error)
 
+    def _check_unsent(self, call: str, transfer: _Outgoing, slot: int) -> None:
+        """A step changes states in place, and so would tear those that are on their way."""
+        for other, held in list(self._leaving.items()):
+            if other.state != "running":
+                del self._leaving[other]
+            elif other is transfer or held == slot:
+                raise ValueError(
+                    f"{call}: the states in slot {held} are on their way; await or cancel their transfer"
+                )
+
     def layer_written(self, layer: int) -> None:
-        """Says that the layer's writes to the cache have run, or on a GPU are queued on the current stream.
+        """Says that the layer's writes to its cache or states have run, or are queued on the current stream.
 
         It does not wait. Outside step(), as in a dummy run, it sends nothing. Where it has pages to send, it
         raises RuntimeError during a CUDA graph's capture.
@@ -184,6 +216,9 @@ class Sender(Endpoint):
         if due:
             is_written = self._layout._mark(call)
             self._submit(call, lambda: self._enqueue(layer, due, is_written))
+        if layer in self._layout._states.layers and (slots := self._last_slots):
+            self._submit(call, lambda: self._enqueue_states(layer, slots))
+            self._leaving |= slots
         self._written.add(layer)
         self._active = time.monotonic()
         for transfer, _, pages in due:
@@ -200,6 +235,13 @@ class Sender(Endpoint):
                 if start < len(pages) and len(claim.route[layer]):
                     targets = claim.targets[start - first : len(pages) - first]
                     claim.queue.append(_Write(claim.route[layer], start, pages[start:], targets, is_written))
+
+    def _enqueue_states(self, layer: int, slots: dict[_Outgoing, int]) -> None:
+        for transfer, slot in slots.items():
+            for claim in transfer._claims.values():
+                if claim.states:  # they are on the CPU, and so are written already
+                    write = _Write(claim.states[layer], _SLOT, np.array([slot]), np.array([0]), lambda: True)
+                    claim.queue.append(write)
 
     def _transfers(self) -> list[Transfer]:
         return [claim.transfer for claim in self._claims.values()]

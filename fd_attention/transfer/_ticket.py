@@ -5,8 +5,10 @@ import zlib
 from typing import NamedTuple
 
 from fd_attention.transfer._layout import Part, Place
+from fd_attention.transfer._states import Slot
 
 VERSION = 1  # of the ticket, and of the messages that _endpoint.py lists
+WITH_STATES = 2  # one more field, and the same messages. A sender that would leave the states out refuses it
 _MAGIC = b"FDKV"
 
 
@@ -19,19 +21,23 @@ class Ticket(NamedTuple):
     num_tokens: int
     first: int  # how many of the request's pages the receiver has already
     pages: list[int]  # for the rest
+    states: Slot | None = None
 
     def encode(self) -> bytes:
-        return _MAGIC + bytes([VERSION]) + zlib.compress(json.dumps(self).encode(), 1)
+        version, fields = (VERSION, self[:-1]) if self.states is None else (WITH_STATES, self[:])
+        return _MAGIC + bytes([version]) + zlib.compress(json.dumps(fields).encode(), 1)
 
 
-def decode(call: str, data: bytes) -> Ticket:
+def decode(call: str, data: bytes, with_states: bool = False) -> Ticket:
     if not isinstance(data, bytes):
         raise TypeError(f"{call}: a ticket must be bytes, not {type(data).__name__}")
     if not data[:-1].startswith(_MAGIC):
         raise ValueError(f"{call}: these bytes are not a ticket from Receiver.receive()")
     version, body = data[len(_MAGIC)], data[len(_MAGIC) + 1 :]
-    if version != VERSION:
-        raise ValueError(f"{call}: the protocol version is {VERSION} here, but {version} at the receiver")
+    if version != (own := WITH_STATES if with_states else VERSION):
+        side = {WITH_STATES: "receiver", VERSION: "sender"}.get(version)
+        cause = f"only the {side}'s CacheLayout has states, so " if side else ""
+        raise ValueError(f"{call}: {cause}the protocol version is {own} here, but {version} at the receiver")
     try:
         return Ticket(*json.loads(zlib.decompress(body)))  # zlib's checksum covers it
     except zlib.error as error:

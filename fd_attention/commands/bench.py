@@ -3,6 +3,7 @@
 import argparse
 import math
 import re
+import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -10,13 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from fd_attention.commands.bench_layers import DenseLayer, LatentLayer, RandomStep
+from fd_attention.commands.bench_layers import DeltaLayer, DenseLayer, LatentLayer, RandomStep
 from fd_attention.commands.build import head_dims
-from fd_attention.commands.model_config import read_attention
+from fd_attention.commands.model_config import Attention, read_attention
 from fd_attention.commands.target import FRAMEWORKS, Target, find_targets
 from fd_attention.core.batch_kind import MAX_SEQUENCES
 from fd_attention.core.checks import positive_number, whole_number
 from fd_attention.core.layout import DTYPES, FORMATS
+from fd_attention.layers.delta.config import CALL, read_config
 from fd_attention.operators.mla.kernels import LATENT_FORMATS
 
 _COLD_BYTES, _MAX_LAYERS = 2**28, 32  # layers take turns, so that a cache is not read from L2 or L3
@@ -84,11 +86,14 @@ def run(args: argparse.Namespace) -> int:
     for name in ("tflops", "gbps"):
         if getattr(args, name) is not None:
             positive_number("bench", f"--{name}", getattr(args, name))
-    layers = _layers(args)
+    model = read_attention(args.config, args.head_dim, needs_head_dims=True) if args.config else None
+    layers: list[DenseLayer | LatentLayer | DeltaLayer] = [*_layers(args, model)]
     targets = [t for t in find_targets(args.framework and [args.framework]) if not (args.cpu and t.is_gpu)]
     target = max(targets, key=lambda target: target.is_gpu)
     if target.is_gpu and args.dtype == "float32":
         raise ValueError("a GPU needs --dtype bfloat16 or float16")
+    if model and model.has_delta_layers:
+        layers += _delta_layers(args.config, model, target)
     step, results = RandomStep(target, args), []
     for layer in layers:
         work = layer.work(step)
@@ -107,13 +112,12 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _layers(args: argparse.Namespace) -> list[DenseLayer] | list[LatentLayer]:
+def _layers(args: argparse.Namespace, model: Attention | None) -> list[DenseLayer] | list[LatentLayer]:
     """From the flags, then the config, then the defaults. This also settles args.dtype."""
     dim = args.head_dim.get("head_dim", 128)
     fields: dict[str, Any] = {"num_attention_heads": 32, "num_key_value_heads": 8}
     dims, dtypes = [(dim, args.head_dim.get("v_head_dim", dim))], []
-    if args.config:
-        model = read_attention(args.config, args.head_dim, needs_head_dims=True)
+    if model:
         if model.kind == "block-sparse":
             raise ValueError(f"{args.config} has block-sparse attention, which bench does not time")
         fields, dims, dtypes = model.fields, model.head_dims, model.dtypes
@@ -139,6 +143,18 @@ def _layers(args: argparse.Namespace) -> list[DenseLayer] | list[LatentLayer]:
         for pair in dims
         for window in windows
     ]
+
+
+def _delta_layers(path: Path, model: Attention, target: Target) -> list[DeltaLayer]:
+    """From the config alone. Where they cannot run, it says why."""
+    reason = "they have no GPU kernel, and --cpu times them"
+    if not target.is_gpu:
+        try:
+            return [DeltaLayer(read_config(model.fields | {"text_config": None}))]  # whose fields these are
+        except (TypeError, ValueError) as error:
+            reason = str(error).removeprefix(f"{CALL}: ")
+    print(f"{path}: the delta-rule layers are not timed: {reason}", file=sys.stderr)
+    return []
 
 
 def _best_seconds(target: Target, function: Callable[[], Any], repeats: int) -> float:

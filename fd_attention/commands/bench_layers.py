@@ -8,7 +8,11 @@ import numpy as np
 
 import fd_attention as fda
 from fd_attention.commands.target import Target
+from fd_attention.core.checks import Caller
 from fd_attention.core.layout import check_page_size
+from fd_attention.layers.delta.config import LayerConfig
+from fd_attention.operators.delta.operators import delta_layer
+from fd_attention.operators.delta.signature import Operands, Options
 from fd_attention.operators.mla.signature import (
     INDEX_BYTES,
     INDEX_DIM,
@@ -20,6 +24,7 @@ from fd_attention.operators.mla.signature import (
 from fd_attention.runtime.frameworks import Tensor
 
 _INDEX_HEADS = 64  # as in DeepSeek-V3.2, where a config does not say
+_CALLER = Caller("bench")
 
 
 class Work(NamedTuple):
@@ -36,7 +41,8 @@ class RandomStep:
         self.item_bytes, self._rng = 4 if args.dtype == "float32" else 2, np.random.default_rng(0)
         counts, *lengths = np.array(args.sequences).T
         self._new, self._total = np.repeat(lengths, counts, axis=1)
-        self.tokens = int(self._new.sum())
+        self.tokens, self.sequences = int(self._new.sum()), len(self._new)
+        self.continued = int((self._new < self._total).sum())  # sequences
         used = np.arange(-(-self._total.max() // args.page_size)) * args.page_size < self._total[:, None]
         self.pages, table = int(used.sum()), np.full(used.shape, -1)
         table[used] = self._rng.permutation(self.pages)
@@ -174,5 +180,49 @@ class LatentLayer(NamedTuple):
         def run() -> Any:
             batch = step.batch()
             return [layer(batch, *caches) for caches in own]
+
+        return run
+
+
+class DeltaLayer(NamedTuple):
+    """All between a layer's projections: the convolution, the gates, the rule and the gated norm."""
+
+    config: LayerConfig
+
+    def __str__(self) -> str:
+        c = self.config
+        gates = ", gates by channel" if c.is_kimi else ""
+        return f"delta rule with {c.heads}/{c.key_heads} heads of {c.key_dim}/{c.value_dim}{gates}"
+
+    def _widths(self) -> dict[str, int]:
+        c = self.config
+        gates = c.heads * c.key_dim if c.is_kimi else c.heads
+        return {"qkv": sum(c.conv_widths), "g": gates, "beta": c.heads, "z": c.heads * c.value_dim}
+
+    def work(self, step: RandomStep) -> Work:
+        """A token has three products with a state. That is written, and read unless the sequence is new."""
+        c, widths = self.config, self._widths()
+        state = c.heads * c.key_dim * c.value_dim
+        rows = step.tokens * (sum(widths.values()) + widths["z"]) * step.item_bytes  # out is as wide as z
+        return Work(6 * step.tokens * state, 4 * state * (step.sequences + step.continued) + rows)
+
+    def model(self, step: RandomStep, layers: int) -> Callable[[], Any]:
+        c, widths, slots = self.config, self._widths(), step.sequences
+        shared = Operands(
+            **{name: step.random(step.tokens, width) for name, width in widths.items()},
+            state_slots=step.target.tensor(np.arange(slots), "int32"),
+            conv_weight=step.random(c.taps, widths["qkv"], dtype="float32"),
+            decay_rates=step.constant((c.heads,), 1 / 16),
+            dt_bias=step.constant((c.heads, c.key_dim) if c.is_kimi else (c.heads,), 0),
+            norm=step.constant((c.value_dim,), 1),
+        )
+        states = step.random(slots, c.heads, c.key_dim, c.value_dim, dtype="float32")
+        conv = step.random(slots, c.taps - 1, widths["qkv"])
+        own = [shared._replace(states=states.clone(), conv_states=conv.clone()) for _ in range(layers)]
+        options = Options(eps=c.eps, sigmoid_gate=c.is_kimi)
+
+        def run() -> Any:
+            batch = step.batch()
+            return [delta_layer(_CALLER, batch, operands, options) for operands in own]
 
         return run

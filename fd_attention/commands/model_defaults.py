@@ -19,6 +19,14 @@ _FIELDS = (
     "qk_rope_head_dim",
     "qk_nope_head_dim",
     "index_topk",
+    "linear_num_key_heads",
+    "linear_num_value_heads",
+    "linear_key_head_dim",
+    "linear_value_head_dim",
+    "linear_conv_kernel_dim",
+    "linear_num_heads",
+    "linear_head_dim",
+    "rms_norm_eps",
 )
 
 

@@ -11,7 +11,7 @@ from steps import SMALL_STEP
 
 import fd_attention as fda
 from fd_attention.__main__ import main
-from fd_attention.commands import bench, trials
+from fd_attention.commands import bench, model_config, trials
 from fd_attention.commands.target import find_targets
 from fd_attention.core.layout import FORMATS
 
@@ -145,6 +145,77 @@ def test_bench_times_mla_from_flags_or_a_config(tmp_path, capsys):
             23 * 16 * flops + pairs * 4 * 128 / 1e9, 1e-3
         )
     }
+
+
+HYBRID = {"num_attention_heads": 2, "head_dim": 32, "hidden_size": 64, "rms_norm_eps": 1e-6}
+HYBRID |= {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "linear_conv_kernel_dim": 4}
+HYBRID |= {"linear_key_head_dim": 64, "linear_value_head_dim": 128}
+ATTENTION = "2/2 heads of 32/32, plain cache"
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    """Makes one with a config that transformers is not asked about, and returns bench's option for it."""
+    monkeypatch.setattr(model_config, "known_layers", lambda sections: [{}])
+
+    def make(config):
+        (tmp_path / "config.json").write_text(json.dumps(config))
+        return f"--config {tmp_path}"
+
+    return make
+
+
+def test_bench_times_a_hybrid_s_delta_layers_too(folder, capsys):
+    nested = {"model_type": "qwen3_5", "text_config": HYBRID | {"model_type": "qwen3_5_text"}}
+    found = bench_layers(folder(nested), capsys)
+    assert [*found] == [ATTENTION, "delta rule with 2/1 heads of 64/128"]
+    assert [*found.values()][1] == pytest.approx(23 * 6 * 2 * 64 * 128 / 1e9, 1e-3)
+
+    kimi = {"model_type": "kimi_linear", "linear_attn_config": {"num_heads": 3, "head_dim": 64}}
+    assert (
+        main(f"bench 2x1:9 1x5:5 --cpu --repeats 1 --tflops 1e3 --gbps 1 {folder(HYBRID | kimi)}".split())
+        == 0
+    )
+    num_bytes = (2 * 2 + 1) * 3 * 64 * 64 * 4 + 7 * (
+        6 * 3 * 64 + 3
+    ) * 2  # states; q, k, v, g, z, out and beta
+    layer = capsys.readouterr().out.partition("delta rule with 3/3 heads of 64/64, gates by channel\n")[2]
+    assert f"floor  {num_bytes / 1e3:.1f} us, set by memory" in layer
+
+
+@pytest.mark.parametrize(
+    ("model_type", "is_gpu", "reason"),
+    [("qwen3_next", True, "they have no GPU kernel"), ("olmo_hybrid", False, "config.model_type is 'olmo")],
+)
+def test_bench_says_why_it_leaves_delta_layers_out(
+    folder, target, monkeypatch, capsys, model_type, is_gpu, reason
+):
+    """On the CPU, with a stand-in for a GPU."""
+    monkeypatch.setattr(bench, "find_targets", lambda names: [target])
+    monkeypatch.setattr(target, "is_gpu", is_gpu)
+    monkeypatch.setattr(target, "capture", lambda function: (function, None))
+    monkeypatch.setattr(target, "synchronize", lambda: None)
+    monkeypatch.setattr(target, "chosen_family", lambda: "stand-in")
+    monkeypatch.setattr(type(target), "__str__", lambda self: "a stand-in")
+    option = folder(HYBRID | {"model_type": model_type})
+    assert main(f"bench 1x1:9 --repeats 1 --tflops 1 --gbps 1 {option}".split()) == 0
+    printed = capsys.readouterr()
+    assert re.findall(r"^layer  (.*)", printed.out, re.M) == [ATTENTION]
+    assert f"the delta-rule layers are not timed: {reason}" in printed.err
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("model_type", "heads"), [("qwen3_next", "32/16"), ("qwen3_5", "32/16"), ("kimi_linear", "32/32")]
+)
+def test_bench_takes_a_hybrid_s_defaults_from_transformers(tmp_path, capsys, model_type, heads):
+    config = pytest.importorskip("transformers").AutoConfig.for_model(model_type).to_dict()
+    fields = config.get("text_config", config)
+    for name in [name for name in fields if name.startswith("linear_")]:
+        del fields[name]
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    _, layer = bench_layers(f"--config {tmp_path}", capsys)
+    assert layer.startswith(f"delta rule with {heads} heads of 128/128")
 
 
 def test_bench_counts_causal_arithmetic_and_measures_the_rates(monkeypatch, capsys):

@@ -9,6 +9,7 @@ from fd_attention.distributed.context import ContextParallel
 from fd_attention.integrations.fastdeploy.backend import FlashAttentionBackend, FlashAttentionMetadata
 from fd_attention.integrations.fastdeploy.dsa import DSAAttentionBackend
 from fd_attention.integrations.fastdeploy.flash import flash_attn_func, init_flash_attn_version
+from fd_attention.integrations.fastdeploy.gdn import GDNAttentionBackend
 from fd_attention.integrations.fastdeploy.mla import MLAAttentionBackend
 from fd_attention.integrations.fastdeploy.page_order import pages_from_stock_order, pages_to_stock_order
 from fd_attention.integrations.paddleformers.model import use_paged_attention
@@ -42,6 +43,7 @@ __all__ = [
     "DraftTree",
     "FlashAttentionBackend",
     "FlashAttentionMetadata",
+    "GDNAttentionBackend",
     "MLAAttentionBackend",
     "OutOfPagesError",
     "PagePool",

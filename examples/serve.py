@@ -113,6 +113,7 @@ def main() -> int:
     tune_cpu_matmul(args.threads)
     try:
         paddle.set_device(args.device)
+        fda.PagePool(args.pages, args.page_size)  # refuses bad sizes before any download
         folder = model_folder(args.model)
         chat, model = Chat(folder), load_model(folder, args.page_size)
         ranges = None

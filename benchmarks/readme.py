@@ -1,4 +1,4 @@
-"""Rewrites the README's table of speeds from the main table of docs/performance.md.
+"""Rewrites the README's tables of speeds from those of docs/performance.md.
 
 python -m benchmarks.readme
 """
@@ -11,6 +11,7 @@ from typing import NamedTuple
 ROOT = Path(__file__).resolve().parents[1]
 README, PERFORMANCE = ROOT / "README.md", ROOT / "docs" / "performance.md"
 _HEADER = "| Workloads | Best paged peer | Any peer |"
+_TRACES_HEADER = "| Trace, on an H200 | FlashInfer's time over ours |"
 _KINDS = {"prefill": "prefill", "decode": "decode", "mixed": "mixed steps"}  # by a workload's first word
 
 
@@ -43,12 +44,20 @@ def _line(label: str, cells: list[str]) -> str:
     return f"| {' | '.join([label, *cells])} |"
 
 
+def _table(name: str, page: str, header: str) -> str:
+    tables: list[str] = re.findall(rf"^{re.escape(header)}\n(?:\|.*\n)*", page, re.MULTILINE)
+    if len(tables) != 1:
+        raise ValueError(f"{name} must have one table that starts with {header!r}, but has {len(tables)}")
+    return tables[0]
+
+
 def updated(readme: str, performance: str) -> str:
-    table = speed_table(main_rows(performance))
-    text, count = re.subn(rf"^{re.escape(_HEADER)}\n(?:\|.*\n)*", table, readme, flags=re.MULTILINE)
-    if count != 1:
-        raise ValueError(f"{README.name} must have one table that starts with {_HEADER!r}, but has {count}")
-    return text
+    for header, table in (
+        (_HEADER, speed_table(main_rows(performance))),
+        (_TRACES_HEADER, _table(PERFORMANCE.name, performance, _TRACES_HEADER)),
+    ):
+        readme = readme.replace(_table(README.name, readme, header), table)
+    return readme
 
 
 def main() -> None:

@@ -178,3 +178,5 @@ def test_a_changed_ratio_changes_the_readme_s_speeds():
     text, performance = readme.README.read_text(), readme.PERFORMANCE.read_text()
     changed = re.sub(r"^(\| mixed_chat .*\| )[\d.]+", r"\g<1>9.87", performance, count=1, flags=re.MULTILINE)
     assert "to 9.87 |" in readme.updated(text, changed)
+    changed = re.sub(r"(long documents \| )[\d.]+", r"\g<1>6.54", performance)
+    assert "documents | 6.54 |" in readme.updated(text, changed)

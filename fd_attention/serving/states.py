@@ -3,10 +3,10 @@
 from typing import Any
 
 from fd_attention.core.checks import describe
-from fd_attention.core.tensors import shape_of
 from fd_attention.operators.copy import Caches, Move, flatten
 from fd_attention.operators.delta.journal import DeltaJournal
 from fd_attention.operators.delta.signature import check_states
+from fd_attention.operators.delta.slots import check_slots, tensors_of
 from fd_attention.runtime.frameworks import Tensor
 from fd_attention.serving.sequences import HeldState
 
@@ -25,23 +25,16 @@ class StateSlots:
         if not isinstance(states, list | tuple):
             raise TypeError(f"{_CALL}: states must be a list of every layer's, not {type(states).__name__}")
         given = dict(flatten("states", states))
-        journals = {name: x for name, x in given.items() if isinstance(x, DeltaJournal)}
-        named = {name: x for name, x in given.items() if name not in journals}
-        layers = [name for name, x in named.items() if len(shape_of(_CALL, name, x)) == 4]
-        for name, journal in journals.items():
-            named |= {f"{name}.entries": journal.entries, f"{name}.lengths": journal.lengths}
+        named = {own: x for name, item in given.items() for own, x in tensors_of(_CALL, name, item).items()}
+        journals = [x for x in given.values() if isinstance(x, DeltaJournal)]
+        layers = [name for name, x in given.items() if not isinstance(x, DeltaJournal) and x.ndim == 4]
         if not layers:
             raise ValueError(f"{_CALL}: states has no tensor of [slots, heads, key_dim, value_dim]")
         self.like: Tensor = named[layers[0]]
         self.num_slots = check_states(describe(_CALL, states=self.like)).shape[0]
-        for name, spec in describe(_CALL, **named).specs.items():
-            if spec.shape[:1] != (self.num_slots,) or 0 in spec.shape or not named[name].is_contiguous():
-                raise ValueError(
-                    f"{_CALL}: {name} has shape {list(spec.shape)} and strides {list(spec.strides)}, but all "
-                    "states need the same number of slots, above 0, on their first axis, and no gaps"
-                )
+        check_slots(_CALL, named, self.num_slots)
         self._tensors, self._free = list(named.values()), list(reversed(range(self.num_slots)))
-        self.depth = min(x.depth for x in journals.values()) if len(journals) == len(layers) else 0
+        self.depth = min(x.depth for x in journals) if len(journals) == len(layers) else 0
         self.snapshots: dict[bytes, HeldState] = {}
 
     @property

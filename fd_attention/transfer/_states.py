@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fd_attention.core.checks import whole_number
-from fd_attention.core.tensors import shape_of
 from fd_attention.operators.copy import flatten
 from fd_attention.operators.delta.journal import DeltaJournal
+from fd_attention.operators.delta.slots import check_slots, tensors_of
 from fd_attention.runtime import frameworks
 from fd_attention.runtime.frameworks import Tensor
 
@@ -35,34 +35,27 @@ class States:
         self._journals: list[Tensor] = []  # their lengths
         self._forms = [self._add(call, index, layer or ()) for index, layer in enumerate(layers)]
         self.layers = {layer for _, layer, _ in self.tensors}
+        self._num_slots = next((x.shape[0] for _, _, x in self.tensors if x.ndim), 0)
+        if self.tensors:
+            check_slots(call, {name: x for name, _, x in self.tensors}, self._num_slots)
         self._parts: list[list[tuple[int, int]]] = [[] for _ in layers]  # the address, and a slot's bytes
         for name, layer, tensor in self.tensors:
-            shape = list(tensor.shape)
-            if not shape or 0 in shape or shape[0] != self._num_slots or not tensor.is_contiguous():
-                raise ValueError(
-                    f"{call}: {name} has shape {shape}, but all states must be contiguous and not empty, "
-                    "with the same number of slots on their first axis"
-                )
             if frameworks.on_gpu(tensor):
                 raise ValueError(f"{call}: {name} is on a GPU, but the delta rule has CPU kernels only")
-            self._parts[layer].append((tensor.data_ptr(), math.prod(shape[1:]) * tensor.element_size()))
+            size = math.prod(tensor.shape[1:]) * tensor.element_size()
+            self._parts[layer].append((tensor.data_ptr(), size))
 
     def _add(self, call: str, index: int, layer: Sequence[Any]) -> str:
         """Returns the layer's form."""
         forms = []
         for name, item in flatten(f"states[{index}]", layer):
+            self.tensors += [(own, index, x) for own, x in tensors_of(call, name, item).items()]
             if isinstance(item, DeltaJournal):
-                self.tensors += [(f"{name}.{x}", index, getattr(item, x)) for x in ("entries", "lengths")]
                 self._journals.append(item.lengths)
                 forms.append(f"a journal of depth {item.depth} {list(item.entries.shape[1:])}")
             else:
-                self.tensors.append((name, index, item))
-                forms.append(f"{frameworks.dtype_name(item)}{shape_of(call, name, item)[1:]}")
+                forms.append(f"{frameworks.dtype_name(item)}{list(item.shape)[1:]}")
         return ", ".join(forms) or "none"
-
-    @property
-    def _num_slots(self) -> int:
-        return int(self.tensors[0][2].shape[0])
 
     def check_slot(self, call: str, name: str, slot: Any) -> int | None:
         """A request has one if and only if the layout has states."""

@@ -35,6 +35,7 @@ GPU_VARIANTS = [
     Variant("bfloat16", 256, 256, invariant=True, adjusts=True),
     Variant("bfloat16", 192, 128, "fp8_by_token", adjusts=True),
     Variant("float16", 256, 256, "int8", invariant=True),
+    *(Variant("bfloat16", *dims, "fp8") for dims in [(128, 64), (192, 128), (192, 192)]),
 ]
 GPU_LARGE_VARIANTS = [
     Variant("bfloat16", 512, 512),

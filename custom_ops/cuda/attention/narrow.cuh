@@ -246,7 +246,7 @@ class NarrowWarp {
     const auto pair = [&](int i, float factor) {
       return scales.of_own(i, {values[2 * i], values[2 * i + 1]}, state.sum, factor);
     };
-    if (gives_parts(item)) {
+    if (__builtin_expect(gives_parts(item), 0)) {
       float2* to = part_values(p, part_row(p, item, row)) + lane;
 #pragma unroll
       for (int i = 0; i < kVDim / 64; ++i) __stcg(to + 32 * i, pair(i, head_scale(p.value_cache, item)));

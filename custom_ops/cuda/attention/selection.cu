@@ -92,11 +92,20 @@ FDA_DEVICE void score_blocks(const SelectArgs& args, int seq, Range tokens, int 
 // A warp's exact top-k, in the order of the blocks. It finds the threshold bit by bit. The rows are short and
 // many, and the indexer's histograms (cuda/mla/indexer/top_k.cuh) would be longer than they are.
 FDA_DEVICE void keep_best(const uint32_t* scores, const Choice& choice, int* best) {
+  constexpr int kHeld = 32;  // a lane's scores that stay in registers
   const int lane = lane_id(), size = choice.scored.size();
+  uint32_t held[kHeld];
+#pragma unroll
+  for (int i = 0; i < kHeld; ++i) held[i] = 32 * i + lane < size ? scores[32 * i + lane] : 0;
   const auto count_above = [&](uint32_t score) {
     int count = 0;
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) {
+      if (i % 8 == 0 && 32 * i >= size) break;
+      count += held[i] > score;
+    }
 #pragma unroll 4
-    for (int i = lane; i < size; i += 32) count += scores[i] > score;
+    for (int i = 32 * kHeld + lane; i < size; i += 32) count += scores[i] > score;
     return __reduce_add_sync(~0u, count);
   };
   uint32_t floor = 0;

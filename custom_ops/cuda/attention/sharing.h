@@ -10,6 +10,8 @@ constexpr float kMissFraction = 0.6f, kHittingMembers = 24;
 constexpr float kPartNs = 80;  // reading one more part of a row there
 // A prefix's splits should end within this fraction of the step, since its members' own keys fill the gaps.
 constexpr float kPrefixFinishFraction = 0.85f;
+// A step that shares takes over 20 us however little it reads, and the model overrates a short one's time.
+constexpr float kLeastStepNs = 28000;
 
 // What a step must save to pay for its join and for running as a mixed one. The model overrates the savings
 // of a short step, whose workers are not all busy and whose keys stay in L2.
@@ -53,8 +55,20 @@ class SharingCosts {
     const int tokens = least(ceil_div(shape_.tokens, shape_.num_seqs), max_tokens);
     const float reads = (least(shape_.num_seqs, shape_.tokens) - 1) * keys * shape_.kv_heads;
     const float saved_ns = reads * (cost(tokens) + reread_cost(2)) / t_.workers;
-    return max_tokens > 0 && (shape_.sharing == Sharing::kAlways ||
-                              saved_ns > worthwhile_ns(reads * tiles_ * t_.memory_tile_ns));
+    const float step_ns = least(shape_.num_seqs, shape_.tokens) * keys * unshared_ns(tokens);
+    return max_tokens > 0 &&
+           (shape_.sharing == Sharing::kAlways ||
+            (step_ns > kLeastStepNs && saved_ns > worthwhile_ns(reads * tiles_ * t_.memory_tile_ns)));
+  }
+
+  // Whether a step of these lengths could. Looking for its prefixes would cost a shorter one over 3%.
+  FDA_INLINE bool could_pay(const Sequence* sequences) const {
+    const auto ns_of = [&](int seq) {
+      const Sequence s = sequences[seq];
+      return s.kv_len * (1.f / kPrefixAlign) * unshared_ns(s.q_len);
+    };
+    return shape_.sharing == Sharing::kAlways ||
+           team_.scan(shape_.num_seqs, ns_of, [](int, float, float) {}) > kLeastStepNs;
   }
 
   FDA_INLINE int decide(const Tally& tally) const {
@@ -87,6 +101,11 @@ class SharingCosts {
   mutable int prefix_items = 0;  // about how many decide() has made of the longest prefixes
 
  private:
+  // The whole device's time for kPrefixAlign keys of a sequence.
+  FDA_INLINE float unshared_ns(int tokens) const {
+    return shape_.kv_heads * most(fast_divide(cost(tokens), t_.workers), tiles_ * t_.memory_tile_ns);
+  }
+
   Team& team_;
   const Shape& shape_;
   const Tiling& t_;

@@ -283,8 +283,8 @@ __global__ void __launch_bounds__(kThreads, 1)
     memory.groups[2 * seq].key = memory.groups[2 * seq + 1].key = 0;
   });
   Work work = {memory.sequences, num_seqs, memory.pieces};
-  if (any_begin_alike(args, team, memory)) {
-    const SharingCosts costs(team, args.shape, tiling);
+  const SharingCosts costs(team, args.shape, tiling);
+  if (any_begin_alike(args, team, memory) && costs.could_pay(memory.sequences)) {
     Cascade<Team, SharingCosts<Team>> cascade(team, memory, costs, args.shape, args.mask);
     const auto counts = cascade.cut(plan_lineages(args.plan, args.shape), [&](int seq) {
       wait_for_earlier();

@@ -54,16 +54,15 @@ FDA_DEVICE void copy_row(T* to, const T* from, int count, bool live = true) {
 
 class StateStrip {
  public:
-  template <bool kStreams>
   FDA_DEVICE void load(const SlotMatrices& states, int slot, int head, int column) {
     each_row(states, slot, head, column, [](Quad& own, float4* stored) {
-      const float4 x = kStreams ? __ldcs(stored) : __ldcg(stored);
+      const float4 x = __ldcg(stored);
       own = {x.x, x.y, x.z, x.w};
     });
   }
   FDA_DEVICE void store(const SlotMatrices& states, int slot, int head, int column) {
     each_row(states, slot, head, column,
-             [](Quad& own, float4* stored) { __stcs(stored, {own.at[0], own.at[1], own.at[2], own.at[3]}); });
+             [](Quad& own, float4* stored) { __stcg(stored, {own.at[0], own.at[1], own.at[2], own.at[3]}); });
   }
   FDA_DEVICE void clear() {
     each([](float& s, int, int) { s = 0; });
@@ -380,14 +379,15 @@ FDA_DEVICE unsigned arrive(const Params& p, const Task& task) {
   return atomicInc(own + (thread ? 0 : task.key_head + 1), others_to_arrive(p));
 }
 
-// What a CTA will read of its slot, if that has no gaps. Memory then stays busy while earlier ones compute.
-FDA_DEVICE void prefetch_state(const Params& p, int cta) {
+// Brings what a CTA will read of its slot into L2, if that has no gaps: `rows` of its state, and its rings.
+// The earlier kernel may still be writing the slots and the plan, so those must not stay in L1.
+FDA_DEVICE void prefetch_state(const Params& p, int cta, int rows) {
   const int seq = p.heads.quotient(cta);
   if (seq >= p.shape.num_seqs || p.states.row_stride != kValueDim) return;
-  const int slot = p.slots[seq];
-  const Sequence s = plan_sequences(p.plan)[seq];
-  if (s.q_len && s.first_position() && !p.chunked_tokens(s.q_len) && unsigned(slot) < unsigned(p.num_slots)) {
-    prefetch_bytes(p.states.row(slot, cta - seq * p.heads.value, 0), kKeyDim * kValueDim * sizeof(float));
+  const Sequence& planned = plan_sequences(p.plan)[seq];
+  const int slot = __ldcg(p.slots + seq), q_len = __ldcg(&planned.q_len), kv_len = __ldcg(&planned.kv_len);
+  if (q_len && q_len < kv_len && !p.chunked_tokens(q_len) && unsigned(slot) < unsigned(p.num_slots)) {
+    prefetch_bytes(p.states.row(slot, cta - seq * p.heads.value, 0), rows * kValueDim * sizeof(float));
     if (p.journal.depth) {
       prefetch_l2(p.journal.lengths + slot);
       if (p.journal.entries.row_stride == 2 * kKeyDim + kValueDim)
@@ -398,6 +398,15 @@ FDA_DEVICE void prefetch_state(const Params& p, int cta) {
     if (const int head = cta - seq * p.heads.value; p.layer && !conv.in_order && head < conv.rows)
       prefetch_bytes(conv.input<Element>(slot, head), conv.channels * sizeof(Element));
   }
+}
+
+// The first wave starts on its states while the earlier kernel ends. A wave that fills the SMs starts late,
+// and whole states would then hold up its tokens, and undo Order::kStaggered.
+FDA_DEVICE void prefetch_first_wave(const Params& p) {
+  const int wave = kResidentCtas * p.schedule.sms;
+  if (blockIdx.x >= wave || p.schedule.most_chunks) return;
+  const bool is_full = 4 * p.shape.num_seqs * p.shape.q_heads > 3 * wave;
+  prefetch_state(p, blockIdx.x, is_full ? kKeyDim * 3 / 8 : kKeyDim);
 }
 
 // When a warp asks for its state.
@@ -428,16 +437,16 @@ __global__ void __launch_bounds__(kStripThreads, kResidentCtas)
     if (seq >= p.shape.num_seqs) return pad();
     if (__ldcg(p.schedule.is_finished + seq)) return;
   }
+  if (threadIdx.x == 0) prefetch_first_wave(p);
   wait_for_earlier();
   allow_later();
   if (seq >= p.shape.num_seqs) return pad();
   const Sequence planned = plan_sequences(p.plan)[seq];
   const bool may_be_taken = slot_is_taken<1>(p, seq, threadIdx.x, kStripThreads);
-  constexpr bool kStreams = kOrder != Order::kStateFirst;  // each is worth 2% on an H200
   const bool is_early = kOrder == Order::kStaggered ? is_in_early_half() : kOrder == Order::kStateFirst;
   StateStrip state;
   if (const int slot = p.slots[seq]; is_early && planned.q_len && unsigned(slot) < unsigned(p.num_slots))
-    state.load<kStreams>(p.states, slot, head, 0);
+    state.load(p.states, slot, head, 0);
   if (planned.q_len == 0) return;
   const int chunked = p.chunked_tokens(planned.q_len);
   if (threadIdx.x == kStripThreads - 1) {
@@ -468,7 +477,7 @@ __global__ void __launch_bounds__(kStripThreads, kResidentCtas)
       // Side by side, these two would make ptxas copy the state, and spill.
       const auto load = [&] {
         if (first && first == task.begin && (column || !is_early))
-          state.load<kStreams>(p.states, task.slot, task.head, column);
+          state.load(p.states, task.slot, task.head, column);
       };
       const auto clear = [&] {
         if (first == 0) state.clear();
@@ -477,9 +486,10 @@ __global__ void __launch_bounds__(kStripThreads, kResidentCtas)
       const auto gates = block.request(first == task.begin);
       kOrder == Order::kStaggered ? clear() : load();
       block.prepare(gates, [&] { kOrder == Order::kStaggered ? load() : clear(); });
+      // For the next wave, so that memory stays busy while this one computes.
       if (kOrder != Order::kStaggered && threadIdx.x == kStripThreads - 1 && first == task.begin &&
           column == 0)
-        prefetch_state(p, blockIdx.x + kResidentCtas * p.schedule.sms);
+        prefetch_state(p, blockIdx.x + kResidentCtas * p.schedule.sms, kKeyDim);
       if (block.positions.end == task.length && column + kStripColumns == kValueDim)
         earlier = arrive(p, task);
 #pragma unroll 1

@@ -113,6 +113,11 @@ __global__ void __launch_bounds__(kMergeWarps * 32, 1) merge_kernel(const __grid
   const int first = warp << chunks_log2, step = warps << chunks_log2;
   RowSplits part = kJoins && first < join_chunks ? own_part(p, first / kRowChunks) : RowSplits{};
   __syncthreads();
+  // With nothing to do, one warp waits for all, and the next kernel starts sooner.
+  if (all_chunks == 0 && !totals.has_padding) {
+    allow_later();
+    if (warp != warps - 1) return;
+  }
   wait_for_earlier();
   allow_later();
   for (int at = first; at < merged_rows * kRowChunks; at += step) {

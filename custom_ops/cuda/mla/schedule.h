@@ -30,6 +30,7 @@ constexpr int kMostWorkers = 320, kLargestGang = 4;
 // In the time of a key tile: starting a unit, storing a split, and merging at all.
 constexpr int kStartCost = 3, kSplitCost = 2, kMergeCost = 3;
 constexpr int kMinSplitTiles = 2;
+constexpr int kMostSingleTiles = 16;  // a unit of up to so many may give each tile a gang of its own
 
 struct Boundary {
   int unit, tile;

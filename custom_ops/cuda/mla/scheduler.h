@@ -212,8 +212,9 @@ class Scheduler {
       };
       const int unit = last_unit([&](int u) { return first_gang(u) <= gang; }),
                 split = gang - first_gang(unit);
-      const int tiles = units[unit].tiles;
-      const int num_splits = least(first_gang(unit + 1) - first_gang(unit), ceil_div(tiles, kMinSplitTiles));
+      const int tiles = units[unit].tiles, gangs = first_gang(unit + 1) - first_gang(unit);
+      const int num_splits =
+          tiles <= least(gangs, kMostSingleTiles) ? tiles : least(gangs, ceil_div(tiles, kMinSplitTiles));
       return split < num_splits ? Boundary{unit, int(int64_t(tiles) * split / num_splits)}
                                 : Boundary{unit + 1, 0};
     }

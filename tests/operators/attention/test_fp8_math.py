@@ -82,18 +82,22 @@ def test_long_sequences_beside_short_ones_and_padding(hopper, page_size):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "dim", "heads"),
+    ("dtype", "dim", "v_dim", "heads"),
     [
-        (FP16, 64, (6, 2)),
-        (FP16, 48, (2, 2)),
-        (BF16, 80, (7, 1)),
-        (BF16, 208, (6, 2)),
-        (BF16, 256, (6, 2)),
+        (FP16, 64, 64, (6, 2)),
+        (FP16, 48, 48, (2, 2)),
+        (BF16, 80, 80, (7, 1)),
+        (BF16, 128, 64, (4, 2)),
+        (BF16, 144, 144, (4, 2)),
+        (BF16, 192, 192, (6, 2)),
+        (BF16, 192, 128, (4, 4)),
+        (BF16, 208, 208, (6, 2)),
+        (BF16, 256, 256, (6, 2)),
     ],
     ids=str,
 )
-def test_any_size_of_heads(hopper, dtype, dim, heads):
-    assert check(hopper, exact_case(MIXED, heads=heads, dim=dim, dtype=dtype)) < 0.027
+def test_any_size_of_heads(hopper, dtype, dim, v_dim, heads):
+    assert check(hopper, exact_case(MIXED, heads=heads, dim=dim, v_dim=v_dim, dtype=dtype)) < 0.027
 
 
 @pytest.mark.parametrize("dim", [128, 256])

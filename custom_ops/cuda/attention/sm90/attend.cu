@@ -100,7 +100,7 @@ TensorMaps map_pages(const Params& p, const Pages& pages, int dim, int padded_di
 }
 
 Tiling tiling_for(const Launch& launch) {
-  constexpr SmRates kH100 = {kQuantised ? 2400 : 2700, kInvariant ? 18 : kQuantised ? 20 : 22.5};
+  constexpr SmRates kH100 = {kQuantised ? 2400 : 2700, kInvariant ? 18 : kQuantised ? 16 : 22.5};
   return make_tiling(launch, kTileRows, kTileKeys, kH100, [] {
     allow_shared_bytes(attend_kernel<false>, kSharedBytes);
     if (kOnlyCaps) allow_shared_bytes(attend_kernel<kOnlyCaps>, kSharedBytes);

@@ -121,11 +121,13 @@ FDA_DEVICE void load_scales(const Pages& cache, Box box, int row, int keys, floa
 
 // The tiles of a worker's first item that it brings into L2 while the earlier kernel ends: 3% on
 // decode_1x32k.
+template <bool kIsK>
 FDA_DEVICE int count_prefetched(const Params& p, const Shared& shared, const Item& item) {
   if (!p.plan_settled || shared.tickets.drawn()) return 0;  // that has ended
   // On SMs that another attention leaves idle we start so early that the tiles would leave L2 again unread.
   if (item.leaves_sms_idle && !p.follows_write) return 0;
-  return item.reads_once && !p.follows_write ? 2 : 1;  // a second would hold up the write's own loads
+  // More would hold up the first loads, or those of a write.
+  return kIsK && item.reads_once && !p.follows_write ? 2 : 1;
 }
 
 // Fills `to` with tiles, or with codes. A lane holds the page of one of the next 32 boxes.
@@ -164,7 +166,7 @@ FDA_DEVICE void load_tiles(const Params& p, const TensorMaps& maps, Shared& shar
 
     if (first) {
       // The earlier kernel may still be writing these pages, but L2 stays coherent with it.
-      if (!kListed && lane_key < count_prefetched(p, shared, item) * kTileKeys && page >= 0) {
+      if (!kListed && lane_key < count_prefetched<kIsK>(p, shared, item) * kTileKeys && page >= 0) {
         for (int column = 0; column < kDim; column += kBoxColumns)
           prefetch_box(maps.at(column), {column, first_row + offset_of(key + lane_key), head, page}, policy);
       }

@@ -2,11 +2,9 @@
 // which takes the step's other sequences, zeroes dead rows and checks the scales.
 // Items:  wide ones, from the plan's second queues (cuda/attention/widening.h). Pages are read in place.
 // Roles:  warpgroup 0 draws items and loads K and V, and 1 transposes V (producer.cuh); 2 and 3 quantise
-// their
-//         64 rows of Q and attend (consumer.cuh).
+//         their 64 rows of Q and attend (consumer.cuh).
 // Budget: at head size 128, Q 16 + K 4 x 16 + V 4 x 17 + staging 16 KB; S 128, then P 32 + P V 68, + O 64
-// registers.
-//         At 256, Q 32 + K 2 x 32 + V 3 x 33 + 16 KB; S 64, then P 16 + P V 68, + O 128.
+//         registers. At 256, Q 32 + K 2 x 32 + V 3 x 33 + 16 KB; S 64, then P 16 + P V 68, + O 128.
 // Sync:   each ring in shared.cuh has a `full` barrier from its writers and an `empty` one from its readers.
 //         v_landed goes from TMA to the transposers, who fill v_ring, and ticket_wanted from the K
 //         loader to the warp that draws.

@@ -10,7 +10,7 @@
 namespace fda {
 namespace {
 
-constexpr int kWarps = 8, kThreads = 32 * kWarps, kCtasPerSm = 2;
+constexpr int kThreads = 256, kThreadsPerSm = 512;
 constexpr int kTokens = 16, kWarpBlocks = 32;  // of a warp's products
 constexpr int64_t kMostScratchBytes = 64 << 20;
 constexpr int kSummaryThreads = 128, kMostSummaryCtas = 4096;  // for a head
@@ -131,21 +131,21 @@ FDA_INLINE int64_t count_items(const SelectArgs& args) {
 }
 
 template <class T>
-__global__ void __launch_bounds__(kThreads, kCtasPerSm)
+__global__ void __launch_bounds__(kThreads, kThreadsPerSm / kThreads)
     choose_kernel(const __grid_constant__ SelectArgs args, int pitch) {
   wait_for_earlier();
   allow_later();
   const Shape& shape = args.shape;
   const TokenSlot* slots = plan_slots(args.plan, shape);
   uint32_t* scores = static_cast<uint32_t*>(args.scratch) + int64_t(blockIdx.x) * kTokens * pitch;
-  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+  const int warp = threadIdx.x / 32, warps = blockDim.x / 32, lane = threadIdx.x % 32;
   for (int item = blockIdx.x; item < count_items(args); item += gridDim.x) {
     const int group = item / args.lists, list = item % args.lists;
     const bool starts_sequence = group < shape.num_seqs;
     const int first =
         starts_sequence ? plan_sequences(args.plan)[group].q_start : (group - shape.num_seqs) * kTokens;
     const int end = min((first | (kTokens - 1)) + 1, shape.tokens);
-    for (int token = first + warp; !starts_sequence && token < end; token += kWarps) {
+    for (int token = first + warp; !starts_sequence && token < end; token += warps) {
       for (int i = lane; slots[token].seq < 0 && i < args.width; i += 32) args.list(token, list)[i] = -1;
     }
     const int seq = starts_sequence ? group : slots[first].seq;
@@ -159,10 +159,10 @@ __global__ void __launch_bounds__(kThreads, kCtasPerSm)
     };
     const Choice last = choice_of(tokens.end - 1);  // which scores all that the others do
     for (int block = last.scored.begin + warp * kWarpBlocks; last.wanted && block < last.scored.end;
-         block += kWarps * kWarpBlocks)
+         block += warps * kWarpBlocks)
       score_blocks<T>(args, seq, tokens, list, last.scored, block, scores, pitch);
     __syncthreads();
-    for (int token = first + warp; token < tokens.end; token += kWarps) {
+    for (int token = first + warp; token < tokens.end; token += warps) {
       const Choice choice = choice_of(token);
       int* indices = args.list(token, list);
       for (int i = lane; i < args.width; i += 32) {
@@ -192,8 +192,12 @@ int pitch_of(const SelectArgs& args) {
   return align_up(most(most_keys(args.shape, args.table) >> args.size_log2, 1), 32);
 }
 int64_t cta_bytes(const SelectArgs& args) { return int64_t(kTokens) * pitch_of(args) * sizeof(uint32_t); }
+// Where there are items enough, more CTAs of fewer warps wait less at their barriers.
+int threads_of(const SelectArgs& args) {
+  return count_items(args) * kThreads >= 4 * kThreadsPerSm * sms_for(args.launch) ? kThreads / 2 : kThreads;
+}
 int ctas_of(const SelectArgs& args) {
-  const int64_t resident = kCtasPerSm * sms_for(args.launch);
+  const int64_t resident = kThreadsPerSm / threads_of(args) * sms_for(args.launch);
   return std::min({count_items(args), resident, most<int64_t>(kMostScratchBytes / cta_bytes(args), 1)});
 }
 
@@ -207,7 +211,7 @@ void select(const SelectArgs& args) {
     launch("summarising blocks", summarise_kernel<T>, grid, kSummaryThreads, 0, args.launch.stream, args,
            tokens_per_cta);
   }
-  launch("choosing blocks", choose_kernel<T>, ctas_of(args), kThreads, 0, args.launch.stream, args,
+  launch("choosing blocks", choose_kernel<T>, ctas_of(args), threads_of(args), 0, args.launch.stream, args,
          pitch_of(args));
 }
 

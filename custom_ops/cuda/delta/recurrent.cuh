@@ -387,7 +387,8 @@ FDA_DEVICE void prefetch_state(const Params& p, int cta, int rows) {
   const Sequence& planned = plan_sequences(p.plan)[seq];
   const int slot = __ldcg(p.slots + seq), q_len = __ldcg(&planned.q_len), kv_len = __ldcg(&planned.kv_len);
   if (q_len && q_len < kv_len && !p.chunked_tokens(q_len) && unsigned(slot) < unsigned(p.num_slots)) {
-    prefetch_bytes(p.states.row(slot, cta - seq * p.heads.value, 0), rows * kValueDim * sizeof(float));
+    if (rows)
+      prefetch_bytes(p.states.row(slot, cta - seq * p.heads.value, 0), rows * kValueDim * sizeof(float));
     if (p.journal.depth) {
       prefetch_l2(p.journal.lengths + slot);
       if (p.journal.entries.row_stride == 2 * kKeyDim + kValueDim)
@@ -400,13 +401,12 @@ FDA_DEVICE void prefetch_state(const Params& p, int cta, int rows) {
   }
 }
 
-// The first wave starts on its states while the earlier kernel ends. A wave that fills the SMs starts late,
-// and whole states would then hold up its tokens, and undo Order::kStaggered.
-FDA_DEVICE void prefetch_first_wave(const Params& p) {
-  const int wave = kResidentCtas * p.schedule.sms;
-  if (blockIdx.x >= wave || p.schedule.most_chunks) return;
-  const bool is_full = 4 * p.shape.num_seqs * p.shape.q_heads > 3 * wave;
-  prefetch_state(p, blockIdx.x, is_full ? kKeyDim * 3 / 8 : kKeyDim);
+// The same for a warp's columns of its first `rows`.
+FDA_DEVICE void prefetch_columns(const Params& p, int slot, int head, int rows) {
+  if (unsigned(slot) >= unsigned(p.num_slots)) return;
+#pragma unroll 1
+  for (int row = lane_id(); row < rows; row += 32)
+    prefetch_l2(p.states.row(slot, head, row) + thread_id() / 32 * kWarpColumns);
 }
 
 // When a warp asks for its state.
@@ -425,6 +425,23 @@ FDA_DEVICE bool is_in_early_half() {
   return uniform(place / 4 ^ place / 2) % 2 == 0;
 }
 
+FDA_DEVICE bool fills_sms(const Params& p) {
+  return 4 * p.shape.num_seqs * p.shape.q_heads > 3 * kResidentCtas * p.schedule.sms;
+}
+
+// The first wave starts on its states while the earlier kernel ends. One that fills the SMs starts late, and
+// whole states would then hold up its tokens.
+template <Order kOrder>
+FDA_DEVICE void prefetch_first_wave(const Params& p, int seq, int head, bool is_early) {
+  if (blockIdx.x >= kResidentCtas * p.schedule.sms || seq >= p.shape.num_seqs || p.schedule.most_chunks)
+    return;
+  constexpr bool kStaggered = kOrder == Order::kStaggered;
+  if (threadIdx.x == 0)
+    prefetch_state(p, blockIdx.x, !fills_sms(p) ? kKeyDim : kStaggered ? 0 : kKeyDim * 3 / 8);
+  if (kStaggered && is_early && fills_sms(p))
+    prefetch_columns(p, __ldcg(p.slots + seq), head, kKeyDim * 3 / 4);
+}
+
 template <Order kOrder>
 __global__ void __launch_bounds__(kStripThreads, kResidentCtas)
     recurrent_kernel(const __grid_constant__ Params p) {
@@ -437,13 +454,13 @@ __global__ void __launch_bounds__(kStripThreads, kResidentCtas)
     if (seq >= p.shape.num_seqs) return pad();
     if (__ldcg(p.schedule.is_finished + seq)) return;
   }
-  if (threadIdx.x == 0) prefetch_first_wave(p);
+  const bool is_early = kOrder == Order::kStaggered ? is_in_early_half() : kOrder == Order::kStateFirst;
+  prefetch_first_wave<kOrder>(p, seq, head, is_early);
   wait_for_earlier();
   allow_later();
   if (seq >= p.shape.num_seqs) return pad();
   const Sequence planned = plan_sequences(p.plan)[seq];
   const bool may_be_taken = slot_is_taken<1>(p, seq, threadIdx.x, kStripThreads);
-  const bool is_early = kOrder == Order::kStaggered ? is_in_early_half() : kOrder == Order::kStateFirst;
   StateStrip state;
   if (const int slot = p.slots[seq]; is_early && planned.q_len && unsigned(slot) < unsigned(p.num_slots))
     state.load(p.states, slot, head, 0);
@@ -484,6 +501,8 @@ __global__ void __launch_bounds__(kStripThreads, kResidentCtas)
       };
       if (first > task.begin || column) __syncthreads();
       const auto gates = block.request(first == task.begin);
+      if (kOrder == Order::kStaggered && !is_early && first && first == task.begin && column == 0)
+        prefetch_columns(p, task.slot, task.head, kKeyDim / 2);
       kOrder == Order::kStaggered ? clear() : load();
       block.prepare(gates, [&] { kOrder == Order::kStaggered ? load() : clear(); });
       // For the next wave, so that memory stays busy while this one computes.

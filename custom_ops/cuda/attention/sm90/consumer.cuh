@@ -14,7 +14,6 @@ class Consumer : public WideLoop {
 
   FDA_DEVICE void run() {
     if (warpgroup() == 1) pass_turn();
-    prefetch_params();
     for (bool after_narrow = false;;) {
       shared_.item_ring.wait_full(item_at_);
       const int rows = uniform(item().rows);
@@ -31,23 +30,13 @@ class Consumer : public WideLoop {
       else
         run_narrow<2>();
     }
-    if (kShares && __builtin_expect(shared_.joins, 0))
+    if (kShares && shared_.joins)
       join_parts<kConsumerWarps>(p_, shared_.joins, shared_.tickets.drawn(), thread_id() / 32 - 4,
                                  sync_consumers);
   }
 
  private:
   FDA_DEVICE static void sync_consumers() { barrier_sync(kConsumersBarrier, kConsumerThreads); }
-
-  // Into the constant cache, while there is nothing else to do. A short step would wait for each miss.
-  FDA_DEVICE void prefetch_params() const {
-    constexpr int kLineWords = 16;
-    unsigned sum = 0;
-#pragma unroll
-    for (int i = 0; i < sizeof(Params) / sizeof(int); i += kLineWords)
-      sum += reinterpret_cast<const unsigned*>(&p_)[i];
-    if (sum == 1) __nanosleep(0);  // or ptxas would drop the loads
-  }
 
   template <int kBlocks>
   FDA_DEVICE void run_narrow() {

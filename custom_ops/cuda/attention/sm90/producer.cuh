@@ -127,7 +127,7 @@ FDA_DEVICE int count_prefetched(const Params& p, const Shared& shared, const Ite
   // On SMs that another attention leaves idle we start so early that the tiles would leave L2 again unread.
   if (item.leaves_sms_idle && !p.follows_write) return 0;
   // More would hold up the first loads, or those of a write.
-  return kIsK && item.reads_once && !p.follows_write ? 2 : 1;
+  return kIsK && !kQuantised && item.reads_once && !p.follows_write ? 2 : 1;
 }
 
 // Fills `to` with tiles, or with codes. A lane holds the page of one of the next 32 boxes.

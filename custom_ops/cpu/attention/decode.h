@@ -32,13 +32,16 @@ class Decode {
   // Attends to `keys` afresh, then calls emit(row, state, weighted sum of widened V) for each row.
   template <class Emit>
   void run(Range keys, Emit emit) {
+    const Pages &key_cache = tile_.args->key_cache, &value_cache = tile_.args->value_cache;
+    const Range first = tile_.first_seen_block<kBlock>(keys);
+    if (first.size() > 0)
+      prefetch_rows(key_cache, tile_.locate<T>(key_cache, first.begin), first.size(), qk_dim_);
     for (int row = 0; row < tile_.rows; ++row) {
       std::fill_n(rows_[row].out, align_up(v_dim_, kLanes), 0.f);
       rows_[row].max = splat(-INFINITY);
       rows_[row].sums = Vec{};
     }
-    const Pages &key_cache = tile_.args->key_cache, &value_cache = tile_.args->value_cache;
-    for (Range block = tile_.first_seen_block<kBlock>(keys), next; block.size() > 0; block = next) {
+    for (Range block = first, next; block.size() > 0; block = next) {
       next = tile_.first_seen_block<kBlock>({block.end, keys.end});
       if (!plain_mask_ && !tile_.seen_bits({0, tile_.rows}, block, seen_)) continue;
       if (has_token_scales()) {
@@ -85,9 +88,12 @@ class Decode {
     const auto first = reinterpret_cast<uintptr_t>(rows);
     if (cache.token_stride == elements<T>(dim))
       return {first, int(elements<T>(kLanes) * sizeof(T)) * dim / dim_read};
-    for (int i = 0; i < count; ++i)
-      prefetch(first + i * cache.token_stride * sizeof(T), elements<T>(dim) * sizeof(T));
+    prefetch_rows(cache, rows, count, dim);
     return {first, 0};
+  }
+  static FDA_HOT void prefetch_rows(const Pages& cache, const T* rows, int count, int dim) {
+    for (int i = 0; i < count; ++i)
+      prefetch(reinterpret_cast<uintptr_t>(rows + i * cache.token_stride), elements<T>(dim) * sizeof(T));
   }
 
   template <int kRows>
@@ -196,7 +202,7 @@ class Decode {
       FDA_UNROLL for (int i = 0; i < kBlock; i += kLanes)
           store(row.weights + i, load(row.weights + i) * load(value_scales_ + i));
     }
-    row.carry = exp2(row.max - base);
+    row.carry = top[0] == row.max[0] ? splat(1) : exp2(row.max - base);
     row.sums = mul_add(row.sums, row.carry, sums);
     row.max = top;
   }

@@ -103,10 +103,11 @@ class Schedule {
       if (args.shape.invariant && whole.num_splits == 1 && count_segments(whole.keys) > 1)
         folded_rows = std::max(folded_rows, whole.tile.rows);
     });
+    std::stable_sort(costly.begin(), costly.end(), [](const Task& a, const Task& b) {
+      return a.cost() * b.num_splits > b.cost() * a.num_splits;
+    });
     listed_.reserve(count);
     for (const Task& whole : costly) list(whole);
-    std::stable_sort(listed_.begin(), listed_.end(),
-                     [](const Task& a, const Task& b) { return a.cost() > b.cost(); });
   }
 
   int size() const { return listed_.size() + (lists_all() ? 0 : tiles()); }
@@ -135,7 +136,7 @@ class Schedule {
     const int64_t tiles = std::min(shape.tokens * shape.q_heads * (kMaxLevels + 2), kMaxListedTiles);
     const int64_t pieces = CascadeMemory::max_pieces(shape.num_seqs, true);
     const int64_t most_splits = kEnoughTasks * (shape.invariant ? kMaxSegmentRowsPerSplit : 1);
-    const int64_t tasks = tiles + 2 * (tiles + most_splits);  // the sort takes a buffer
+    const int64_t tasks = 2 * tiles + (tiles + most_splits);  // the sort takes a buffer
     return {int64_t(tasks * sizeof(Task) + (pieces + 1) * sizeof(int)),
             shape.invariant ? most_splits : most_splits * rows, shape.invariant ? rows : 0};
   }
@@ -207,7 +208,7 @@ class Schedule {
   const Pieces& pieces_;
   const int height_, heads_;
   std::vector<int> first_tiles_;  // each piece's, and then the number of tiles
-  std::vector<Task> listed_;      // costliest first
+  std::vector<Task> listed_;      // the tiles with the costliest splits first
 };
 
 }  // namespace fda::cpu

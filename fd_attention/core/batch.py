@@ -165,7 +165,7 @@ class Batch:
         family: str | None = None,
     ) -> None:
         self._caller, self._lengths, self._metadata, self._faults = caller, lengths, metadata, faults
-        self._repeats: dict[Any, Any] = {}  # by operator, options and thread
+        self._repeats: dict[Any, Any] = {}  # by operator and thread
         self._max_positions = INT32_MAX  # of the latest write_mla_cache()
         tensors = (lengths.new, lengths.kv, lengths.key_starts, lengths.slots, *metadata)
         if tracing.any_symbolic(tensors):  # each op of the graph starts a batch of its own when it runs

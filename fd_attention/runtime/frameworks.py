@@ -62,8 +62,14 @@ def allocator(like: Tensor, shape: Sequence[int], dtype: str) -> Callable[[], Te
         paddle = sys.modules[name]
         return functools.partial(paddle._C_ops.empty, list(shape), getattr(paddle, dtype), like.place)
     if name == "torch":
-        return functools.partial(empty(like, (0,), dtype).new_empty, *shape)
+        return functools.partial(_no_elements(like.device, dtype).new_empty, *shape)
     return functools.partial(empty, like, shape, dtype)
+
+
+@functools.cache
+def _no_elements(device: Any, dtype: str) -> Tensor:
+    torch = sys.modules["torch"]
+    return torch.empty(0, dtype=getattr(torch, dtype), device=device)
 
 
 def zeros(like: Tensor, shape: Sequence[int], dtype: str) -> Tensor:

@@ -254,7 +254,7 @@ class FlashAttentionBackend(Backend):
                 f"{per_layer} for each layer"
             )
         layers, bias = self._layers, get("qkv_bias", None)
-        model = layers[layer_id]
+        model = layers.of_layer(layer_id)
         kv_heads = model.kv_heads or get("kv_num_heads", None) or self.kv_num_heads
         v_dim = get("v_head_dim", None)
         if v_dim is None or v_dim in (-1, self.head_dim):  # the layer's defaults

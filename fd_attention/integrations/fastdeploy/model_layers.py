@@ -1,5 +1,6 @@
 """What FastDeploy's model config says about each layer, beyond the layer's own attributes."""
 
+import functools
 import math
 import numbers
 from typing import Any, NamedTuple
@@ -21,7 +22,7 @@ class ModelLayers:
 
     def __init__(self, call: str, fd_config: Any) -> None:
         self._call, self._config = call, fd_config
-        self._settings: dict[int, LayerSettings] = {}
+        self.of_layer = functools.cache(self._read)
         self._window_size, self.sink_size = self._count("window_size"), self._count("sink_size")
         self._marks = self._list("window_attn_skip_freq", 0, 1)
         self._marked_window = self._count("sliding_window") if any(self._marks) else 0
@@ -38,12 +39,9 @@ class ModelLayers:
                 f"{call}: model_config.head_wise_swa_ratio is {self.window_share!r}, but must be from 0 to 1"
             )
 
-    def __getitem__(self, layer_id: int) -> LayerSettings:
-        return self._settings.get(layer_id) or self._settings.setdefault(layer_id, self._read(layer_id))
-
     def kv_heads(self, layer_id: int) -> int | None:
         """If they differ by layer. A draft model's never do, and its caches are numbered after the others."""
-        return self[layer_id].kv_heads if self._kv_heads or self._marked_kv_heads else None
+        return self.of_layer(layer_id).kv_heads if self._kv_heads or self._marked_kv_heads else None
 
     def full_columns(self, heads: int, v_dim: int) -> int:
         """The output's first columns, to which no window applies. FastDeploy counts within a rank too."""

@@ -98,6 +98,9 @@ def _output(operands: Mapping[str, Shaped], options: Options, flat: bool) -> Res
     return Result((*q.shape[:1], *([sizes[0] * sizes[1]] if flat else sizes)), dtype or q.dtype)
 
 
+_MOST_REPEATS = 8  # kinds of layer, for one operator and thread
+
+
 class _Repeating(_Attention):
     """A step's layers mostly differ in addresses alone. Then the native call repeats an earlier layer's."""
 
@@ -110,8 +113,10 @@ class _Repeating(_Attention):
 
     def output(self, caller: Caller, batch: Batch, tensors: tuple[Tensor, ...], options: Any) -> Tensor:
         """The result, if any, of a call with no `out` or `lse`, on the fields of Operands."""
-        if earlier := batch._repeats.get((self, options, get_ident())):
-            first, kind, allocate, repeat, table, positions, pick_given = earlier
+        for earlier in batch._repeats.get((self, get_ident()), ()):
+            if earlier[0] is not options and earlier[0] != options:  # hashing them would take longer
+                continue
+            _, first, kind, allocate, repeat, table, positions, pick_given = earlier
             if (
                 type(rows := tensors[first]) is kind
                 and not copies
@@ -121,6 +126,7 @@ class _Repeating(_Attention):
                     results = [] if result is None else [result]
                     self._refuse_gradient(caller, batch, Operands._make(tensors), options, results)
                 return result
+            break
         results = super().__call__(caller, batch, Operands._make(tensors), options)
         return results[0] if results else None
 
@@ -135,8 +141,11 @@ class _Repeating(_Attention):
         rows = operands[first]
         allocate = frameworks.allocator(rows, *call.results[0][:2]) if call.results else lambda: None
         read = plan.metadata.table, plan.metadata.positions  # a plain mask reads no other metadata
-        key = self, options, get_ident()
-        batch._repeats[key] = first, type(rows), allocate, repeat, *read, call.pick_given
+        key, latest = (
+            (self, get_ident()),
+            (options, first, type(rows), allocate, repeat, *read, call.pick_given),
+        )
+        batch._repeats[key] = latest, *batch._repeats.get(key, ())[: _MOST_REPEATS - 1]
 
     def _needs_spare(self, signature: Signature) -> bool:
         """Whether q may have to be kept apart from `out`."""

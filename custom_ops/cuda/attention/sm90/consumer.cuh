@@ -14,6 +14,9 @@ class Consumer : public WideLoop {
 
   FDA_DEVICE void run() {
     if (warpgroup() == 1) pass_turn();
+    if constexpr (kByToken && kTuned) {
+      if (!p_.follows_write) prefetch_params();
+    }
     for (bool after_narrow = false;;) {
       shared_.item_ring.wait_full(item_at_);
       const int rows = uniform(item().rows);
@@ -37,6 +40,17 @@ class Consumer : public WideLoop {
 
  private:
   FDA_DEVICE static void sync_consumers() { barrier_sync(kConsumersBarrier, kConsumerThreads); }
+
+  // Into the constant cache, while there is nothing else to do: 1% of a short decode with scales by token.
+  // Other kernels gain less, and beside a write it costs as much.
+  FDA_DEVICE void prefetch_params() const {
+    constexpr int kLineWords = 16;
+    unsigned sum = 0;
+#pragma unroll
+    for (int i = 0; i < sizeof(Params) / sizeof(int); i += kLineWords)
+      sum += reinterpret_cast<const unsigned*>(&p_)[i];
+    if (sum == 1) __nanosleep(0);  // or ptxas would drop the loads
+  }
 
   template <int kBlocks>
   FDA_DEVICE void run_narrow() {

@@ -21,6 +21,7 @@ Suites:
   traffic       models' drafts, small batches on one KV head, short turns and a mixed step
   windows       gpt-oss's window of 128 with learned sinks, against any --previous
 
+pages16, heads, sweep, context, invariant and sm80 also run any --previous.
 Each contender is a CUDA graph of 32 calls. Ours plans once in it, FlashInfer plans outside it.
 """
 
@@ -65,7 +66,17 @@ SUITES = {  # workloads and peers
     "traffic": (traffic.OFF_GRID, list(PEERS)),
     "windows": (traffic.WINDOWS, []),
 }
-_WITH_PREVIOUS = ("previous", "shared", "windows")
+_WITH_PREVIOUS = (
+    "previous",
+    "shared",
+    "windows",
+    "pages16",
+    "heads",
+    "sweep",
+    "context",
+    "invariant",
+    "sm80",
+)
 
 
 def _batch(step: Step) -> fda.Batch:
@@ -103,7 +114,7 @@ def unshared(step: Step) -> Contender:
     return Contender(UNSHARED, step, lambda step: without_sharing(ours(step)))
 
 
-def ours_at(checkout: Path, step: Step) -> Run:
+def ours_at(checkout: Path, step: Step, kernels: str | None = None, invariant: bool = False) -> Run:
     """Another commit's paged_attention, with the compile cache `kernels` in its folder."""
     package, out = previous.load(checkout), step.new_output()
 
@@ -111,10 +122,11 @@ def ours_at(checkout: Path, step: Step) -> Run:
         k_scale, v_scale = (x.scale_of(call % step.copies) for x in (step.stored_k, step.stored_v))
         return package.paged_attention(
             step.q, *step.cache(call), batch, out=out, k_scale=k_scale, v_scale=v_scale,
-            window=step.window, sinks=step.sinks,
+            window=step.window, sinks=step.sinks, invariant=invariant,
         )  # fmt: skip
 
-    with mock.patch.dict(os.environ, FDA_CACHE_DIR=str(checkout / "kernels")):
+    family = {"FDA_KERNELS": kernels} if kernels else {}
+    with mock.patch.dict(os.environ, family, FDA_CACHE_DIR=str(checkout / "kernels")):
         batch = getattr(package.Batch, "fixed", package.Batch)(step.cu_q, step.lens, step.table)
         run(0)  # loads all its libraries
     return run
@@ -178,7 +190,9 @@ def contenders(
     step = Step(workload, device).adjusted("cap") if suite == "cap" else Step(workload, device)
     own = _ours_by_suite(suite, step)
     if checkout and suite in _WITH_PREVIOUS:
-        own["ours_previous"] = Contender("previous build", step, functools.partial(ours_at, checkout))
+        kernels = "sm80" if suite == "sm80" else None
+        before = functools.partial(ours_at, checkout, kernels=kernels, invariant=suite == "invariant")
+        own["ours_previous"] = Contender("previous build", own[OURS].step, before)
     if suite == "formats":
         step = own[f"{OURS}+fp8"].step
     return own | peer_contenders({name: ALL_PEERS[name] for name in peers if name in SUITES[suite][1]}, step)

@@ -141,10 +141,8 @@ class _Repeating(_Attention):
         rows = operands[first]
         allocate = frameworks.allocator(rows, *call.results[0][:2]) if call.results else lambda: None
         read = plan.metadata.table, plan.metadata.positions  # a plain mask reads no other metadata
-        key, latest = (
-            (self, get_ident()),
-            (options, first, type(rows), allocate, repeat, *read, call.pick_given),
-        )
+        latest = options, first, type(rows), allocate, repeat, *read, call.pick_given
+        key = self, get_ident()
         batch._repeats[key] = latest, *batch._repeats.get(key, ())[: _MOST_REPEATS - 1]
 
     def _needs_spare(self, signature: Signature) -> bool:

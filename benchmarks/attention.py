@@ -77,6 +77,8 @@ _WITH_PREVIOUS = (
     "invariant",
     "sm80",
 )
+# By suite, for this build and the previous one alike.
+_MODES: dict[str, dict[str, Any]] = {"invariant": {"invariant": True}, "sm80": {"kernels": "sm80"}}
 
 
 def _batch(step: Step) -> fda.Batch:
@@ -164,7 +166,7 @@ def _ours_by_suite(suite: str, step: Step) -> dict[str, Contender]:
         }
     if suite == "invariant":
         return {
-            OURS: Contender(OURS, step, functools.partial(ours, invariant=True)),
+            OURS: Contender(OURS, step, functools.partial(ours, **_MODES[suite])),
             "ours_default": Contender("default mode", step, ours),
         }
     if suite == "options":
@@ -181,7 +183,7 @@ def _ours_by_suite(suite: str, step: Step) -> dict[str, Contender]:
         }
     if suite in ("shared", "shared_sweep"):
         return {OURS: Contender(OURS, step, ours), "ours_unshared": unshared(step)}
-    return {OURS: Contender(OURS, step, functools.partial(ours, kernels="sm80" if suite == "sm80" else None))}
+    return {OURS: Contender(OURS, step, functools.partial(ours, **_MODES.get(suite, {})))}
 
 
 def contenders(
@@ -190,8 +192,7 @@ def contenders(
     step = Step(workload, device).adjusted("cap") if suite == "cap" else Step(workload, device)
     own = _ours_by_suite(suite, step)
     if checkout and suite in _WITH_PREVIOUS:
-        kernels = "sm80" if suite == "sm80" else None
-        before = functools.partial(ours_at, checkout, kernels=kernels, invariant=suite == "invariant")
+        before = functools.partial(ours_at, checkout, **_MODES.get(suite, {}))
         own["ours_previous"] = Contender("previous build", own[OURS].step, before)
     if suite == "formats":
         step = own[f"{OURS}+fp8"].step

@@ -40,8 +40,8 @@ def test_units_of_256_rows_and_many_for_each_worker(gpu, monkeypatch, group):
 @pytest.mark.parametrize("page", [None, 2**31 - 1, -(2**31)])  # the kernel prefetches before it knows
 def test_a_refused_sequence_leaves_the_others_right(gpu, page):
     step = Step(MIXED)
-    for seq in (1, 2):  # from the window to the new tokens: a write takes an earlier negative id as expired
-        step.block_tables[seq, 2:4] = page or step.num_pages
+    end = 4 if page and page < 0 else 3  # a write takes a negative id before its new tokens as expired
+    step.block_tables[1:3, 2:end] = page or step.num_pages
     step.refused = {1, 2}
     case = Case(step, (8, 2), 64, window=128)
     t = case.upload(gpu)

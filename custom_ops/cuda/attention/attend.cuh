@@ -99,6 +99,7 @@ FDA_DEVICE Row row_of(const Params& p, const Item& item, int row) {
   return {item.first_token + tokens, (item.kv_head - tokens) * p.group_size + item.first_head + row};
 }
 FDA_DEVICE bool gives_parts(const Item& item) { return kShares && item.slot >= 0; }
+FDA_DEVICE bool is_partial(const Item& item) { return item.num_splits > 1 || gives_parts(item); }
 
 // Where the rows of an item are in q or out, in chunks.
 class RowChunks {
@@ -201,29 +202,55 @@ FDA_DEVICE void note_if_spoilt(const Params& p, uint4 results, bool is_stored = 
   if (kMasksAny && is_stored && !is_finite<Element>(results)) p.schedule.ending->spoilt = 1;
 }
 
-// A warp starts copying `rows` of an item's Q, a multiple of 8 of them, into a tile, with zeros past its end.
+// A warp's copy of an item's Q into a tile.
 template <int kTileRows, bool kMayGather = kShares>
-FDA_DEVICE void copy_q(const Params& p, const Item& item, uint32_t tile, Range rows) {
-  const int lane = lane_id(), columns_left = p.shape.qk_dim - lane % 8 * 8;
-  const RowChunks chunks(p, item, p.q_strides);
-  const uint4* base = static_cast<const uint4*>(p.q.data) + lane % 8;
+class QueryCopy {
+ public:
+  FDA_DEVICE QueryCopy(const Params& p, const Item& item)
+      : item_(item),
+        lane_(lane_id()),
+        columns_left_(p.shape.qk_dim - lane_ % 8 * 8),
+        chunks_(p, item, p.q_strides),
+        base_(static_cast<const uint4*>(p.q.data) + lane_ % 8) {}
+
+  // Works out the addresses here, ahead of a wait.
+  FDA_DEVICE void prepare() const { asm volatile("" ::"r"(chunks_.of(0)), "l"(base_), "r"(columns_left_)); }
+
+  // `rows` are a multiple of 8. Those past the item's end get zeros.
+  FDA_DEVICE void start(uint32_t tile, Range rows) const {
 #pragma unroll 1
-  for (int first = rows.begin; first < rows.end; first += 32) {
-    const uint32_t own_chunk = kMayGather ? chunks.of_query(item, first + lane) : chunks.of(first + lane),
-                   offset = tile_offset<kTileRows>(first + lane / 8, lane % 8);
-    const int rows_left = item.rows - first - lane / 8;
+    for (int first = rows.begin; first < rows.end; first += 32) {
+      const uint32_t own_chunk =
+                         kMayGather ? chunks_.of_query(item_, first + lane_) : chunks_.of(first + lane_),
+                     offset = tile_offset<kTileRows>(first + lane_ / 8, lane_ % 8);
+      const int rows_left = item_.rows - first - lane_ / 8;
+      const auto copy_eight = [&](int eight, bool are_live) {
 #pragma unroll
-    for (int row = 0; row < 32; row += 4) {
-      if (row % 8 == 0 && first + row >= rows.end) break;
-      const uint4* from = base + __shfl_sync(~0u, own_chunk, row + lane / 8);
+        for (int row = 0; row < 8; row += 4) {
+          const uint4* from = base_ + __shfl_sync(~0u, own_chunk, eight + row + lane_ / 8);
 #pragma unroll
-      for (int column = 0; column < kQkDim; column += 64) {
-        copy_async(tile + (offset ^ (row % 8 * 16)) + row * 128 + column * 2 * kTileRows, from + column / 8,
-                   row < rows_left && column < columns_left);
+          for (int column = 0; column < kQkDim; column += 64) {
+            copy_async(tile + (offset ^ (row * 16)) + (eight + row) * 128 + column * 2 * kTileRows,
+                       from + column / 8, (are_live || eight + row < rows_left) && column < columns_left_);
+          }
+        }
+      };
+      if (kTileRows >= 32 && uniform(first + 32 <= min(item_.rows, rows.end))) {  // in half the instructions
+#pragma unroll
+        for (int eight = 0; eight < 32; eight += 8) copy_eight(eight, true);
+      } else {
+#pragma unroll 1
+        for (int eight = 0; eight < min(rows.end - first, 32); eight += 8) copy_eight(eight, false);
       }
     }
   }
-}
+
+ private:
+  const Item& item_;
+  const int lane_, columns_left_;
+  const RowChunks chunks_;
+  const uint4* base_;
+};
 
 // Zeroes the rows that no item covers: padding, refused sequences and those with no key.
 // One warp of each CTA calls it, and takes a stride of the tokens.

@@ -22,6 +22,8 @@ constexpr float kMinShareTiles = 8;      // on average, in a mixed step
 // A mixed step's wide units are split until they end within this fraction of its least time, if that helps.
 constexpr float kWideFinishFraction = 0.6f;
 
+// Splitting a unit of up to so many tiles saves less than those overheads add.
+constexpr float kMostUnsplitTiles = 5;
 // They are not split if none is longer than this fraction of the step, since narrow work fills the gaps.
 constexpr float kShortWideFraction = 0.25f;
 // Nor are contiguous keys, which are planned for each call, in so many waves of units with so few tiles.

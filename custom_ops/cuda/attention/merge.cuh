@@ -101,16 +101,18 @@ FDA_DEVICE bool merge_wide(const Params& p, const Item& item, int strip, float (
       item, [&](int split) { return p.schedule.counters[kWide] + index_of(split); }, store, load);
 }
 
-// Merges a warp's kRows rows of a narrow item, which take the strips from `strip` on. A small step waits for
-// this, so the loads of all members are in flight together, and lane i weighs member i.
-template <int kRows>
+// Merges a warp's `rows` of a narrow item, up to kRows, which take the strips from `strip` on. A small step
+// waits for this, so the loads of all members are in flight together, and lane i weighs member i.
+// kMayBeOne is for items in which no warp need have a second row.
+template <int kRows, bool kMayBeOne>
 class NarrowMerge {
  public:
-  FDA_DEVICE NarrowMerge(const Params& p, const Item& item, int strip, float (&values)[kRows][kVDim / 32],
-                         RowState (&states)[kRows])
+  FDA_DEVICE NarrowMerge(const Params& p, const Item& item, int strip, int rows,
+                         float (&values)[kRows][kVDim / 32], RowState (&states)[kRows])
       : p_(p),
         item_(item),
         first_index_(uniform(item.first_slot) * kNarrowRows + strip),
+        rows_(rows),
         values_(values),
         states_(states) {}
 
@@ -119,13 +121,21 @@ class NarrowMerge {
         item_, [&](int split) { return p_.schedule.counters[kNarrow] + index_of(split); },
         [&](int split) { store(split); },
         [&](int first, int stride, int members) {
-          members <= 4 ? load<4>(first, stride, members) : load<kMergeFanIn>(first, stride, members);
+#pragma unroll
+          for (int r = 0; r < kRows; r += kRowsAtOnce) {
+            if (!has(r)) break;
+            const Group group = {first, stride, members};
+            !kMayBeOne || has(1) ? load<kRowsAtOnce>(r, group) : load<1>(r, group);
+          }
         });
   }
 
  private:
   static constexpr int kPairs = kVDim / 64, kStrip = strip_pairs(kNarrow, kVDim) * 32;
+  static constexpr int kRowsAtOnce = kRows > 1 && kPairs <= 2 ? 2 : 1;  // as registers allow
+  static constexpr int kBatch = 4;  // members that are taken or skipped together
 
+  FDA_DEVICE bool has(int r) const { return r == 0 || r < rows_; }
   FDA_DEVICE int index_of(int split) const { return first_index_ + Item::narrow_slot(split) * kNarrowRows; }
   FDA_DEVICE float2* stored(int split) const {
     return reinterpret_cast<float2*>(p_.schedule.partials[kNarrow]) + index_of(split) * kStrip;
@@ -135,6 +145,7 @@ class NarrowMerge {
     const int lane = lane_id();
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
+      if (!has(r)) break;
       float2* mine = stored(split) + r * kStrip;
 #pragma unroll
       for (int i = 0; i < kPairs; ++i)
@@ -143,56 +154,68 @@ class NarrowMerge {
     }
   }
 
-  // Up to kMembers. The last one stands in for those that do not exist, with no weight.
-  template <int kMembers>
-  FDA_DEVICE void load(int first, int stride, int members) {
-    constexpr int kBatch = kRows * kPairs > 4 ? std::min(kMembers, 8) : kMembers;
+  struct Group {
+    int first, stride, members;
+  };
+
+  // kCount rows from `row` on.
+  template <int kCount>
+  FDA_DEVICE void load(int row, const Group& group) {
+    const float2* own = stored(group.first + min(lane_id(), group.members - 1) * group.stride) + row * kStrip;
+    float2 own_states[kCount];
+#pragma unroll
+    for (int r = 0; r < kCount; ++r) own_states[r] = __ldcg(own + r * kStrip + kPairs * 32);
+    add_from<0>(row, group.members, own - stored(0), own_states);
+  }
+
+  // Loads a batch on the way down and adds it on the way up. In the last one, the last member stands in for
+  // those that do not exist, with no weight. That call also turns each lane's maximum into its weight.
+  template <int kFirst, int kCount>
+  FDA_DEVICE void add_from(int row, int members, int own_offset, float2 (&own)[kCount]) {
     const int lane = lane_id();
-    const float2* own = stored(first + min(lane % kMembers, members - 1) * stride);
-    const int own_offset = own - stored(0);
-    float2 own_states[kRows], theirs[kBatch][kRows][kPairs];
-    float weights[kRows];
+    float2 theirs[kBatch][kCount][kPairs];
 #pragma unroll
-    for (int r = 0; r < kRows; ++r) own_states[r] = __ldcg(own + r * kStrip + kPairs * 32);
+    for (int b = 0; b < kBatch; ++b) {
+      const float2* from = stored(0) + lane + __shfl_sync(~0u, own_offset, kFirst + b);
 #pragma unroll
-    for (int batch = 0; batch < kMembers; batch += kBatch) {
+      for (int i = 0; i < kCount * kPairs; ++i)
+        theirs[b][i / kPairs][i % kPairs] = __ldcg(from + i / kPairs * kStrip + i % kPairs * 32);
+    }
+    if (kFirst + kBatch < kMergeFanIn && kFirst + kBatch < members) {
+      if constexpr (kFirst + kBatch < kMergeFanIn) add_from<kFirst + kBatch>(row, members, own_offset, own);
+    } else {
 #pragma unroll
-      for (int b = 0; b < kBatch; ++b) {
-        const float2* from = stored(0) + lane + __shfl_sync(~0u, own_offset, batch + b);
+      for (int r = 0; r < kCount; ++r) {
+        states_[row + r] = {warp_max(own[r].x), 0};
+        own[r].x = lane < members ? carry_factor(own[r].x, states_[row + r].max) : 0;
 #pragma unroll
-        for (int i = 0; i < kRows * kPairs; ++i)
-          theirs[b][i / kPairs][i % kPairs] = __ldcg(from + i / kPairs * kStrip + i % kPairs * 32);
+        for (float& value : values_[row + r]) value = 0;
       }
+    }
 #pragma unroll
-      for (int r = 0; r < kRows * (batch == 0); ++r) {
-        float max = own_states[r].x;
+    for (int b = 0; b < kBatch; ++b) {
 #pragma unroll
-        for (int step = 1; step < kMembers; step *= 2) max = fmaxf(max, __shfl_xor_sync(~0u, max, step));
-        weights[r] = lane % kMembers < members ? carry_factor(own_states[r].x, max) : 0;
-        states_[r] = {max, own_states[r].y * weights[r]};
+      for (int r = 0; r < kCount; ++r) {
+        const float weight = __shfl_sync(~0u, own[r].x, kFirst + b);
+        states_[row + r].sum += __shfl_sync(~0u, own[r].y, kFirst + b) * weight;
 #pragma unroll
-        for (int step = 1; step < kMembers; step *= 2)
-          states_[r].sum += __shfl_xor_sync(~0u, states_[r].sum, step);
-#pragma unroll
-        for (float& value : values_[r]) value = 0;
-      }
-#pragma unroll
-      for (int b = 0; b < kBatch; ++b) {
-#pragma unroll
-        for (int r = 0; r < kRows; ++r) {
-          const float weight = __shfl_sync(~0u, weights[r], batch + b);
-#pragma unroll
-          for (int i = 0; i < kPairs; ++i)
-            values_[r][2 * i] += theirs[b][r][i].x * weight,
-                values_[r][2 * i + 1] += theirs[b][r][i].y * weight;
+        for (int i = 0; i < kPairs; ++i) {
+          values_[row + r][2 * i] += theirs[b][r][i].x * weight;
+          values_[row + r][2 * i + 1] += theirs[b][r][i].y * weight;
         }
       }
     }
   }
 
+  // In one reduction: with a negative float's other bits flipped, floats are in the order of their bits.
+  FDA_DEVICE static float warp_max(float x) {
+    const auto flipped = [](int bits) { return bits ^ (bits >> 31 & INT_MAX); };
+    return __int_as_float(flipped(__reduce_max_sync(~0u, flipped(__float_as_int(x)))));
+  }
+
   const Params& p_;
   const Item& item_;
-  const int first_index_;
+  const int first_index_, rows_;
   float (&values_)[kRows][kVDim / 32];
   RowState (&states_)[kRows];
 };

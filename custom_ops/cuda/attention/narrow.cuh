@@ -211,12 +211,14 @@ class NarrowWarp {
         if (0 <= r && r < min(kRows, item.rows - first_row)) sum_row(sums, r, values[own], states[own]);
       }
     }
-    if (warp >= item.rows || !NarrowMerge<kOwn>(p, item, warp * kOwn, values, states).run()) return;
+    const int own_rows = uniform(ceil_div(item.rows - warp, kAllWarps));
+    if (own_rows <= 0 ||
+        !NarrowMerge<kOwn, kBlocks == 1>(p, item, warp * kOwn, own_rows, values, states).run())
+      return;
     const OutputScales scales(p, item);
 #pragma unroll
     for (int own = 0; own < kOwn; ++own) {
-      if (own * kAllWarps + warp < item.rows)
-        store_row(p, item, scales, own * kAllWarps + warp, values[own], states[own]);
+      if (own < own_rows) store_row(p, item, scales, own * kAllWarps + warp, values[own], states[own]);
     }
   }
 

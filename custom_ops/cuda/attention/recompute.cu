@@ -58,8 +58,8 @@ FDA_DEVICE void check_heads(const Args& args, int token, int first, int lanes_lo
 template <class T, class Args>
 __global__ void __launch_bounds__(kWarps * 32, kCtasPerSm)
     recompute_kernel(const __grid_constant__ Args args, const Ending* ending, int lanes_log2) {
-  wait_for_earlier();
   allow_later();
+  wait_for_earlier();
   if (!may_misplace(args) && !ending->spoilt) return;
 #pragma unroll 1
   for (int token = blockIdx.x * kWarps + threadIdx.x / 32; token < args.shape.tokens;
@@ -71,8 +71,8 @@ __global__ void __launch_bounds__(kWarps * 32, kCtasPerSm)
 template <class T>
 __global__ void __launch_bounds__(kWarps * 32)
     recompute_large_kernel(const __grid_constant__ AttendArgs args, const Ending* ending) {
-  wait_for_earlier();
   allow_later();
+  wait_for_earlier();
   if (!may_misplace(args) && !ending->spoilt) return;
   const Shape& shape = args.shape;
   const WarpLanes<T> lanes;

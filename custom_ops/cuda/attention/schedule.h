@@ -92,13 +92,12 @@ struct alignas(16) Item {
   Range keys;      // seen by some row, and within this split
   Range unmasked;  // seen by every row: tiles inside it need no mask
   int split, num_splits;
-  int first_slot;        // with slot_of(), where the splits keep their partial results
-  int next;              // the share's next item, or -1
-  int slot;              // for the part of row 0's token, or -1 if the unit gives results
-  int gathered;          // a prefix's tokens are Schedule::gathered[] from here on; otherwise -1
-  bool reads_once;       // no other unit reads its keys, so memory bounds it
-  bool leaves_sms_idle;  // the step has items for half of the workers at most
-  int first_key_row;     // as in Sequence
+  int first_slot;     // with slot_of(), where the splits keep their partial results
+  int next;           // the share's next item, or -1
+  int slot;           // for the part of row 0's token, or -1 if the unit gives results
+  int gathered;       // a prefix's tokens are Schedule::gathered[] from here on; otherwise -1
+  bool reads_once;    // no other unit reads its keys, so memory bounds it
+  int first_key_row;  // as in Sequence
 
   // With listed blocks, whose keys are paged, a kernel keeps an item's index in the plan there.
   FDA_INLINE int listing() const { return first_key_row; }

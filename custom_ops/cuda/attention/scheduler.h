@@ -99,7 +99,7 @@ class Scheduler {
       const float step_tiles = narrow_.units ? fast_divide(least_ns, tiling_.wide_tile_ns) : 0;
       const bool is_fine_grained =
           shape_.contiguous() && wide_.units >= kManyWaves * tiling_.workers && longest_tiles <= kFewTiles;
-      if (longest_tiles > kShortWideFraction * step_tiles && !is_fine_grained)
+      if (longest_tiles > most(kShortWideFraction * step_tiles, +kMostUnsplitTiles) && !is_fine_grained)
         splitting_ = choose_splitting(kWideFinishFraction * step_tiles);
     }
     const int split_tickets = splitting_.num_splits * (shape_.invariant ? 1 : splitting_.units);
@@ -351,7 +351,6 @@ class Scheduler {
                           to < end ? boundary_tile(to) : units_.count_tiles(item.keys));
         if (to > end) item.next = places.of(shares + unit + 1);
       }
-      item.leaves_sms_idle = 2 * places.tickets <= tiling_.workers;
       schedule_.items[places.of(i)] = item;
     });
   }

@@ -399,15 +399,14 @@ FDA_DEVICE void finish_wide(const Params& p, const Item& item, int first_row, fl
   if (first_row >= item.rows) return;
   sum_over_columns(rows);
   const int strip = first_row / kWarpRows;
-  bool whole;
-  if constexpr (!kInvariant)
-    whole = merge_wide<kStrips, kMergeBatch>(p, item, strip, out, rows);
-  else if (item.num_splits > 1)
-    whole = fold_splits<kStrips, 2 * kMergeBatch - 1>(p, item, strip, out, rows);
-  else
-    whole = fold_segment<kStrips>(p, item, strip, out, rows);
-  if (!whole) return;
-  if (uniform(gives_parts(item))) return store_parts(p, item, first_row, out, rows);
+  if constexpr (kInvariant) {
+    if (!(item.num_splits > 1 ? fold_splits<kStrips, 2 * kMergeBatch - 1>(p, item, strip, out, rows)
+                              : fold_segment<kStrips>(p, item, strip, out, rows)))
+      return;
+  } else if (uniform(is_partial(item))) {  // one jump over all this, which misses the instruction cache
+    if (!merge_wide<kStrips, kMergeBatch>(p, item, strip, out, rows)) return;
+    if (uniform(gives_parts(item))) return store_parts(p, item, first_row, out, rows);
+  }
   store_rows<kStagedColumns>(p, item, first_row, out, rows, staging);
 }
 

@@ -60,7 +60,7 @@ inline int sms_for(const Launch& launch) {
 // From sm_90 on a kernel may start while the one before it still runs. Each of ours calls wait_for_earlier()
 // before it touches what that one may, and only then allow_later(). So once a kernel has started, everything
 // that the one before it waited for is complete, which is what AttendArgs::plan_settled relies on.
-// A kernel that follows attention and finds nothing to do may allow later ones at once, if some warp waits.
+// A kernel that follows attention, and so the plan, may allow later ones at once, if some warp waits.
 __device__ __forceinline__ void wait_for_earlier() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");

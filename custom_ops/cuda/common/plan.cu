@@ -204,21 +204,30 @@ __device__ Sequence unless_widened(const Sequence* widened, int seq, const Seque
   return widened && widened[seq].q_len ? Sequence{} : s;
 }
 
+// What a plan_kernel is compiled for. It runs once, from cold caches, so even code that it skips costs time.
+// A window for each head takes registers that the others lack.
+enum class Masks { kPlain, kAny, kHeadWindows };
+
 // With no CTA that checks, the sequences have been checked already. With one team, the lists are in the plan.
-// A window for each head takes registers that the usual kernel lacks.
-template <bool kOneTeam, bool kHeadWindows>
-__global__ void __launch_bounds__(kPlanThreads, kHeadWindows ? 1 : 2)
+template <bool kOneTeam, Masks kMasks>
+__global__ void __launch_bounds__(kPlanThreads, kMasks == Masks::kHeadWindows ? 1 : 2)
     plan_kernel(const __grid_constant__ PlanArgs args, const __grid_constant__ Tiling tiling,
                 const __grid_constant__ Schedule schedule, unsigned teams, const Sequence* widened) {
   extern __shared__ uint4 shared_bytes[];
   auto& shared = *reinterpret_cast<Shared*>(shared_bytes);
   Team team = {CtaTeam(shared.team), teams};
   const int num_seqs = args.shape.num_seqs;
+  constexpr bool kIsPlain = kMasks == Masks::kPlain;  // these copies tell the compiler so
+  const Mask plain = {args.mask.causal, args.mask.window, args.mask.chunk};
+  const BlockPattern none = {};
+  Shape shape = args.shape;
+  shape.invariant &= !kIsPlain;
   Scheduler<Team> scheduler(
       team, shared.memory,
       kOneTeam ? schedule.lists : reinterpret_cast<ListEntry*>(shared.sequences + num_seqs),
-      {kOneTeam ? plan_sequences(args.plan) : shared.sequences, num_seqs}, args.shape, args.mask, args.blocks,
-      tiling, schedule, kHeadWindows);
+      {kOneTeam ? plan_sequences(args.plan) : shared.sequences, num_seqs}, kIsPlain ? shape : args.shape,
+      kIsPlain ? plain : args.mask, kIsPlain ? none : args.blocks, tiling, schedule,
+      kMasks == Masks::kHeadWindows && args.head_windows);
   wait_for_earlier();
   allow_later();
   if (stands(args)) return;
@@ -342,9 +351,11 @@ void launch_plain(const PlanArgs& args, const Tiling& tiling, const Schedule& sc
                   const Sequence* widened) {
   const int num_seqs = args.shape.num_seqs;
   const unsigned teams = num_seqs <= kMostSharedSeqs ? kScheduleTeams : 1;
-  const auto kernel = args.head_windows ? teams == 1 ? plan_kernel<true, true> : plan_kernel<false, true>
-                      : teams == 1      ? plan_kernel<true, false>
-                                        : plan_kernel<false, false>;
+  const bool is_plain = args.mask.is_plain() && !args.blocks.phases && !args.blocks && !args.shape.invariant;
+  const auto kernel = teams == 1          ? plan_kernel<true, Masks::kHeadWindows>
+                      : args.head_windows ? plan_kernel<false, Masks::kHeadWindows>
+                      : is_plain          ? plan_kernel<false, Masks::kPlain>
+                                          : plan_kernel<false, Masks::kAny>;
   const size_t bytes = lists_bytes(teams > 1 ? num_seqs : 0);
   if (bytes > kDefaultSharedBytes - kStaticSharedBytes)
     allow_shared_bytes(kernel, lists_bytes(kMostSharedSeqs));

@@ -30,7 +30,8 @@ struct Work {
 template <class Engine>
 FDA_DEVICE void run_item(const Params& p, const Item& item, uint32_t q_tile, Engine& engine) {
   constexpr int kCopiedRows = kTileRows / kWarps;
-  copy_q<kTileRows, false>(p, item, q_tile, {warp_id() * kCopiedRows, (warp_id() + 1) * kCopiedRows});
+  QueryCopy<kTileRows, false>(p, item).start(q_tile,
+                                             {warp_id() * kCopiedRows, (warp_id() + 1) * kCopiedRows});
   commit_copies();
   engine.start(item);
   WarpRows w = {engine.first_row(), engine.half()};

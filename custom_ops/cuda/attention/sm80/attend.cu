@@ -14,7 +14,7 @@ template <int kBlocks>
 FDA_DEVICE void run_narrow(const Params& p, Shared& shared) {
   const Item& item = shared.item;
   const uint32_t ring = shared_address(shared.tiles), q_tile = ring + (kNarrowStages - 1) * kStageBytes;
-  if (warp_id() == 0) copy_q<kNarrowRows>(p, item, q_tile, {0, kNarrowRows});
+  if (warp_id() == 0) QueryCopy<kNarrowRows>(p, item).start(q_tile, {0, kNarrowRows});
   commit_copies();
   TileStream<kNarrowStages> stream(p, shared, ring);
   wait_for_copies<kNarrowStages - 1>();
@@ -38,7 +38,7 @@ FDA_DEVICE void run_wide(const Params& p, Shared& shared) {
   const Item& item = shared.item;
   const int first_row = warp_id() * kRowBlocks * kWarpRows;
   const uint32_t q_tile = shared_address(shared.tiles);
-  copy_q<kTileRows>(p, item, q_tile, {first_row, first_row + kRowBlocks * kWarpRows});
+  QueryCopy<kTileRows>(p, item).start(q_tile, {first_row, first_row + kRowBlocks * kWarpRows});
   TileStream<kWideStages> stream(p, shared, q_tile + kQBytes);
   float out[kRowBlocks][kVDim / 2] = {};
   OnlineSoftmax softmax[kRowBlocks];
@@ -134,12 +134,11 @@ __global__ void __launch_bounds__(kThreads, 2) attend_kernel(const __grid_consta
   if (warp_id() == 1) clear_dead_rows(p), check_scales(p);
   __syncthreads();
   while (uniform(shared.item.rows)) {
-    if (kInvariant || uniform(shared.item.kind) == kWide)
-      run_wide(p, shared);
-    else if (kNarrowRows == 8 || uniform(shared.item.rows) <= 8)
-      run_narrow<1>(p, shared);
-    else
-      run_narrow<2>(p, shared);
+    const bool wide = kInvariant || uniform(shared.item.kind) == kWide;
+    if (wide) run_wide(p, shared);
+    if (uniform(!wide))  // after an `else` this code would come first, which costs a mixed step up to 3%
+      kNarrowRows == 8 || uniform(shared.item.rows) <= 8 ? run_narrow<1>(p, shared)
+                                                         : run_narrow<2>(p, shared);
     __syncthreads();
     Item& item = shared.scheduled();
     if (threadIdx.x == 0 && kInvariant && item.next >= 0)

@@ -49,8 +49,8 @@ __global__ void __launch_bounds__(kThreads, 1)
   const auto v_tiles = buffers(shared.v_ring, shared.v);
   const auto k_codes = buffers(codes.k_ring, codes.k);
   const auto v_codes = buffers(codes.v_ring, codes.v);
-  // The order lays out the code. Consumers are up to 1% faster first with a quantised cache, and else last.
-  if (kQuantised && warp >= 4 && warp < 4 + kConsumerWarps) {
+  // ptxas lays these out last to first. The producers then come first, which starts a step 0.2 us sooner.
+  if (warp >= 4 && warp < 4 + kConsumerWarps) {
     grow_registers<kConsumerRegisters>();
     Consumer(p, shared, warp - 4, kExactCap).run();
   } else if (warp < 4) {
@@ -65,10 +65,7 @@ __global__ void __launch_bounds__(kThreads, 1)
                  : load_tiles<false>(p, value_map, shared, v_tiles);
     else
       load_queries(p, shared);
-  } else if constexpr (!kQuantised) {
-    grow_registers<kConsumerRegisters>();
-    Consumer(p, shared, warp - 4, kExactCap).run();
-  } else {
+  } else if constexpr (kQuantised) {
     shrink_registers<kWidenerRegisters>();
     const bool is_k = warp % 4 < kWidenerWarps;
     if constexpr (kTuned && !kByToken)  // one copy of the code, which spares the instruction cache

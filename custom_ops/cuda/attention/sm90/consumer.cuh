@@ -14,19 +14,22 @@ class Consumer : public WideLoop {
 
   FDA_DEVICE void run() {
     if (warpgroup() == 1) pass_turn();
-    if constexpr (kByToken && kTuned) {
-      if (!p_.follows_write) prefetch_params();
+    if constexpr (!kInvariant) {
+      shared_.item_ring.wait_full(item_at_);
+      if (uniform(runs_narrow(item()))) prefetch_params();
     }
     for (bool after_narrow = false;;) {
       shared_.item_ring.wait_full(item_at_);
       const int rows = uniform(item().rows);
+      if (kShares) exit_if_zero(rows | shared_.joins);
       if (rows == 0) break;
       const bool wide = kInvariant || !uniform(runs_narrow(item()));
       if (!kTuned && wide && after_narrow) sync_consumers();  // the staging buffers lie over the sums
       after_narrow = !wide;
-      if (wide)
-        rows > 64 * warpgroup() ? run_wide() : skip_wide();
-      else if (kTall && warp_ >= kDecodingWarps)
+      if (wide) rows > 64 * warpgroup() ? run_wide() : skip_wide();
+      // After an `else` the narrow code would come first, which costs a short prompt up to 10%.
+      if (uniform(wide)) continue;
+      if (kTall && warp_ >= kDecodingWarps)
         skip_narrow();
       else if (kNarrowRows == 8 || rows <= 8)
         run_narrow<1>();
@@ -41,8 +44,12 @@ class Consumer : public WideLoop {
  private:
   FDA_DEVICE static void sync_consumers() { barrier_sync(kConsumersBarrier, kConsumerThreads); }
 
-  // Into the constant cache, while there is nothing else to do: 1% of a short decode with scales by token.
-  // Other kernels gain less, and beside a write it costs as much.
+  // In place: a jump to the kernel's end would miss the instruction cache.
+  FDA_DEVICE static void exit_if_zero(int value) {
+    asm volatile("{.reg .pred p; setp.eq.b32 p, %0, 0; @p exit;}" ::"r"(value) : "memory");
+  }
+
+  // Into the constant cache, while the first keys are on their way: up to 2% of a short decode.
   FDA_DEVICE void prefetch_params() const {
     constexpr int kLineWords = 16;
     unsigned sum = 0;

@@ -186,7 +186,7 @@ class PingPong : public Products {
       Cursor<kItemStages> next_at = item_at_;
       next_at.advance();
       shared_.item_ring.wait_full(next_at);
-      const bool drains = uniform(item().num_splits > 1 || gives_parts(item()));
+      const bool drains = uniform(is_partial(item()));
       loop = loop_at(next_at);
       if (drains || loop.end == 0) {
         issue_last_values(r, ends_short);

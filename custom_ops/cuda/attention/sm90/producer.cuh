@@ -124,8 +124,6 @@ FDA_DEVICE void load_scales(const Pages& cache, Box box, int row, int keys, floa
 template <bool kIsK>
 FDA_DEVICE int count_prefetched(const Params& p, const Shared& shared, const Item& item) {
   if (!p.plan_settled || shared.tickets.drawn()) return 0;  // that has ended
-  // On SMs that another attention leaves idle we start so early that the tiles would leave L2 again unread.
-  if (item.leaves_sms_idle && !p.follows_write) return 0;
   // More would hold up the first loads, or those of a write.
   return kIsK && !kQuantised && item.reads_once && !p.follows_write ? 2 : 1;
 }
@@ -216,9 +214,9 @@ FDA_DEVICE void load_tiles(const Params& p, const TensorMaps& maps, Shared& shar
 // Q goes by cp.async, which packs any group of heads into rows; a TMA box would have to divide the tile.
 FDA_DEVICE void load_queries(const Params& p, Shared& shared) {
   Cursor<kItemStages> item_at;
-  wait_for_earlier();
-  allow_later();
-  for (Cursor<1> at;; at.advance()) {
+  const auto await_earlier = [] { wait_for_earlier(), allow_later(); };
+  bool first = true;
+  for (Cursor<1> at;; at.advance(), first = false) {
     shared.item_ring.wait_full(item_at);
     const Item& item = shared.items[item_at.stage];
     if (item.rows == 0) break;
@@ -226,14 +224,18 @@ FDA_DEVICE void load_queries(const Params& p, Shared& shared) {
     if (kMasksAny && p.mask.ranges && 4 * lane_id() * p.group_size < item.rows && item.gathered < 0)
       prefetch_l1(p.mask.ranges + 2 * (item.first_token + 4 * lane_id()));
     const int rows = runs_narrow(item) ? (item.rows + 7) & -8 : (item.rows + 63) & -64;
-    // A prefix's rows are gathered. Their own copy of the loop keeps that off the start of a short prefill.
-    if (kShares && __builtin_expect(item.gathered >= 0, 0)) {
-      if (lane_id() <= kTileRows / 32) prefetch_l1(p.schedule.gathered + item.gathered + 32 * lane_id());
+    // The first item waits as late as it can, and a prefix's rows are gathered. Their own copy of the loop
+    // keeps both out of the usual one, which a short item waits for.
+    if (first || (kShares && item.gathered >= 0)) {
+      if (kShares && item.gathered >= 0 && lane_id() <= kTileRows / 32)
+        prefetch_l1(p.schedule.gathered + item.gathered + 32 * lane_id());
       shared.q_ring.wait_empty(at);
-      copy_q<kTileRows, true>(p, item, shared_address(shared.q), {0, rows});
+      const QueryCopy<kTileRows> copy(p, item);
+      if (first) copy.prepare(), await_earlier();
+      copy.start(shared_address(shared.q), {0, rows});
     } else {
       shared.q_ring.wait_empty(at);
-      copy_q<kTileRows, false>(p, item, shared_address(shared.q), {0, rows});
+      QueryCopy<kTileRows, false>(p, item).start(shared_address(shared.q), {0, rows});
     }
     commit_copies();
     if (!kSparse) shared.item_ring.release(item_at);
@@ -243,6 +245,7 @@ FDA_DEVICE void load_queries(const Params& p, Shared& shared) {
     while (shared.next_run(item_at)) continue;
     if (kSparse) shared.item_ring.release(item_at);
   }
+  await_earlier();
   clear_dead_rows(p);
   check_scales(p);
 }

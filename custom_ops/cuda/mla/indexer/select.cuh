@@ -29,6 +29,17 @@ FDA_DEVICE int find_group(const Schedule& s, Range groups, int64_t cost) {
   return groups.begin;
 }
 
+// A key for each thread, from `tile` on. The earlier kernel may still write them, but L2 stays coherent with
+// it.
+FDA_DEVICE void prefetch_keys(const MlaArgs& args, const Group& group, int tile) {
+  const IndexPages& cache = args.index_cache;
+  const int key = tile * kTileKeys + thread_id(), offset = args.shape.offset_of(key);
+  if (key > group.last_key) return;
+  const uint8_t* page =
+      cache.data + args.table.row(group.seq)[args.shape.entry_of(key)] * uint64_t(cache.page_bytes);
+  prefetch_l2(page + offset * kIndexDim), prefetch_l2(page + cache.page_size * kIndexDim + offset * 4);
+}
+
 template <class Cores, int kHeads, bool kAdjusts>
 FDA_DEVICE void score_share(const MlaArgs& args, const Schedule& s, ScoreMemory<Cores>& memory, int round,
                             int share) {
@@ -39,6 +50,7 @@ FDA_DEVICE void score_share(const MlaArgs& args, const Schedule& s, ScoreMemory<
   int left = uniform(boundary(share + 1) - boundary(share)),
       i = find_group(s, {first.group, next.group}, begin);
   int tile = begin - s.groups[i].cost - kStartCost;
+  if (left > 0) prefetch_keys(args, s.groups[i], most(tile, 0));
   wait_for_earlier();
   allow_later();
   for (; left > 0; tile = -kStartCost) {

@@ -181,8 +181,8 @@ class NarrowMerge {
       for (int i = 0; i < kCount * kPairs; ++i)
         theirs[b][i / kPairs][i % kPairs] = __ldcg(from + i / kPairs * kStrip + i % kPairs * 32);
     }
-    if (kFirst + kBatch < kMergeFanIn && kFirst + kBatch < members) {
-      if constexpr (kFirst + kBatch < kMergeFanIn) add_from<kFirst + kBatch>(row, members, own_offset, own);
+    if (constexpr int kNext = kFirst + kBatch; kNext < kMergeFanIn && kNext < members) {
+      if constexpr (kNext < kMergeFanIn) add_from<kNext>(row, members, own_offset, own);
     } else {
 #pragma unroll
       for (int r = 0; r < kCount; ++r) {

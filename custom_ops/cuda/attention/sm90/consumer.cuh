@@ -14,7 +14,9 @@ class Consumer : public WideLoop {
 
   FDA_DEVICE void run() {
     if (warpgroup() == 1) pass_turn();
-    if constexpr (!kInvariant) {
+    if constexpr (kQuantised && !kInvariant) {  // any later, it would hold up the wideners
+      if (!p_.follows_write) prefetch_params();
+    } else if constexpr (!kInvariant) {
       shared_.item_ring.wait_full(item_at_);
       if (uniform(runs_narrow(item()))) prefetch_params();
     }

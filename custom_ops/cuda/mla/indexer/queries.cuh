@@ -37,8 +37,9 @@ FDA_DEVICE void quantise_queries(const MlaArgs& args, const Group& group, int co
     }
     Chunk cos = {}, sin = {};
     if (rope.rotary_dim) {
-      const int64_t column =
-          plan_slots(args.plan, args.shape)[token].position * rope.rope_stride + in_column * 8;
+      const int position =
+          first < kHeads ? group.position : plan_slots(args.plan, args.shape)[token].position;
+      const int64_t column = position * rope.rope_stride + in_column * 8;
       cos = Chunk::load<T>(rope.cos, column), sin = Chunk::load<T>(rope.sin, column);
     }
 #pragma unroll

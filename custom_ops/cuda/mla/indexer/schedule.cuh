@@ -19,6 +19,7 @@ struct Group {
   int token, count, seq;
   int length;           // of the sequence, up to the first token
   int last_key;         // of the last token
+  int position;         // of the first token, for RoPE, which spares a decode one trip to memory
   bool alone;           // no other group reads its keys
   int64_t cost, space;  // of all earlier groups
 
@@ -87,6 +88,7 @@ static __global__ void __launch_bounds__(kScheduleThreads)
   Group group;  // that this thread's token leads, if it has a count
   const auto measure = [&](int token) {
     group = {token, 0, plan_slots(args.plan, args.shape)[token].seq};
+    group.position = plan_slots(args.plan, args.shape)[token].position;
     if (group.seq >= 0) {
       const Sequence sequence = plan_sequences(args.plan)[group.seq];
       const int64_t most_unscored = (top_k + 1ll) * args.ratio.value - 1;  // as a length

@@ -179,7 +179,7 @@ class Batch:
             self._flag = (ThreadFlag if on_gpu else FaultFlag)(self._kernels, self._device.number)
         else:
             self._flag = faults.flag(self._kernels, self._device)
-        # The CPU plans in microseconds, and so checks each call.
+        # The CPU plans in microseconds, and so checks each call, a repeated one too.
         self._keeps_plans = self._is_fixed and on_gpu
         self._plans: tuple[int, dict[object, Plan]] = (0, {})
 

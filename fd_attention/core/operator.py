@@ -106,10 +106,10 @@ class Operator:
             results.append(frameworks.empty(rows, made[0].shape[:2], "float32") if lse else None)
         if plan is None or plan.tokens:
             self.launch(plan, signature, operands, results)
-            if batch._keeps_plans:
-                self._launched(batch, plan, call, operands, options)
         if plan is not None:
             plan.raise_on_cpu(caller.call)
+            if plan.tokens and out is None and not lse:
+                self._launched(caller, batch, plan, call, operands, options)
         if gradients.are_due(rows, call.pick_given(operands)):
             self._refuse_gradient(caller, batch, operands, options, results)
         return results
@@ -128,8 +128,10 @@ class Operator:
     def _plan(self, caller: Caller, batch: Batch, call: Call, operands: Any) -> Plan:
         return batch._plan(caller.call, call.signature.layout, self.cache_of(operands), bool(self.stored))
 
-    def _launched(self, batch: Batch, plan: Plan, call: Call, operands: Any, options: Any) -> None:
-        """After a launch on a plan that the step's later layers will use."""
+    def _launched(
+        self, caller: Caller, batch: Batch, plan: Plan, call: Call, operands: Any, options: Any
+    ) -> None:
+        """After a launch with no `out` or `lse`."""
 
     def cache_of(self, operands: Any) -> Tensor:
         for name in self.caches:

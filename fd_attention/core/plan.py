@@ -2,6 +2,7 @@
 
 import enum
 import functools
+from collections.abc import Callable
 from typing import Annotated, Any, NamedTuple
 
 from fd_attention.core.layout import Layout
@@ -118,7 +119,24 @@ class Plan:
         self.metadata, self.settled = metadata, False
         self.opening = (self.buffer, *self.header, *metadata)
         self.prepared.clear()
-        self.binding.plan(*self.opening, *lengths, self.flag.address, self.flag.tag, claims_slots, replan)
+        self._filling = (*self.opening, *lengths, self.flag.address, self.flag.tag, claims_slots, replan)
+        self.binding.plan(*self._filling)
+
+    def planning_before(self, call: str, repeat: Callable[..., bool]) -> Callable[..., bool]:
+        """For the CPU, which plans in every call. The plan may not be that of the next call's shapes, so its
+        fault only makes the result false, and the call is checked in full."""
+        fill, flag = functools.partial(self.binding.plan, *self._filling), self.flag
+
+        def plan_and_repeat(*tensors: Tensor) -> bool:
+            fill()
+            if flag.is_set:
+                flag.clear()
+                return False
+            is_done = repeat(*tensors)
+            flag.raise_if_set(call)
+            return is_done
+
+        return plan_and_repeat
 
     def raise_on_cpu(self, call: str) -> None:
         """For a fault of the latest native call. A GPU's come later, and are for the batch to raise."""

@@ -95,11 +95,14 @@ class FaultFlag:
     def is_set(self) -> bool:
         return bool(self._word.value)
 
+    def clear(self) -> None:
+        self._word.value = 0
+
     def raise_if_set(self, call: str) -> None:
         word = self._word.value
         if not word:
             return
-        self._word.value = 0
+        self.clear()
         if word >> 40 == self.tag:
             raise _error(call, word, self._on_gpu)
 

@@ -103,6 +103,44 @@ def test_threads_that_share_a_fixed_batch_have_a_plan_each(cpu_or_gpu):
     assert len(batch._plans[1]) == len(batch._repeats) == 4
 
 
+def _layer(t, batch, **options):
+    return fda.write_and_attend(t.q, t.k, t.v, t.key_cache, t.value_cache, batch, **options)
+
+
+def test_a_repeated_call_on_the_cpu_plans_and_checks_again(cpu):
+    first, second = Case(Step(FIRST, **SIZES)), Case(Step(SECOND, seed=1, **SIZES))
+    t, fresh = first.upload(cpu), second.upload(cpu)
+    _layer(t, batch := batch_of(t))
+    repeats = dict(batch._repeats)
+    second.load_into(cpu, t)
+    assert_same_bits(cpu.numpy(_layer(t, batch)), cpu.numpy(_layer(fresh, batch_of(fresh))))
+    assert repeats and batch._repeats == repeats
+
+    t.block_tables[2, 1], before = 20, cpu.numpy(t.key_cache).copy()
+    t.k = -t.k
+    with pytest.raises(ValueError, match=r"write_and_attend: sequence 2 .*page id"):
+        _layer(t, batch)
+    assert_same_bits(cpu.numpy(t.key_cache), before)
+
+
+def test_a_call_is_not_refused_for_the_cache_of_the_one_before(cpu):
+    small, large = Case(Step(FIRST, **SIZES)), Case(Step(FIRST, **SIZES | {"num_pages": 40}))
+    large.step.block_tables[1, 2] = 39
+    a, b, fresh = small.upload(cpu), large.upload(cpu), large.upload(cpu)
+    _layer(a, batch := batch_of(a))
+    a.block_tables[:] = b.block_tables
+    assert_same_bits(cpu.numpy(_layer(b, batch)), cpu.numpy(_layer(fresh, batch_of(fresh))))
+
+
+def test_a_repeated_call_on_the_cpu_refuses_a_bad_scale(cpu):
+    t, scale = Case(Step(FIRST, **SIZES), format="int8").upload(cpu), cpu.tensor(np.ones(2, np.float32))
+    options = {"cache_format": "int8", "k_scale": scale, "v_scale": scale}
+    _layer(t, batch := batch_of(t), **options)
+    scale[0] = 0
+    with pytest.raises(ValueError, match="scale"):
+        _layer(t, batch, **options)
+
+
 def _refused(gpu):
     case = Case(Step(FIRST, **SIZES))
     case.step.block_tables[1, 2] = 20

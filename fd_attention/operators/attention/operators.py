@@ -130,7 +130,11 @@ class _Repeating(_Attention):
         results = super().__call__(caller, batch, Operands._make(tensors), options)
         return results[0] if results else None
 
-    def _launched(self, batch: Batch, plan: Plan, call: Call, operands: Any, options: Any) -> None:
+    def _launched(
+        self, caller: Caller, batch: Batch, plan: Plan, call: Call, operands: Any, options: Any
+    ) -> None:
+        if batch._kernels.arch and not batch._keeps_plans:
+            return
         signature, first = call.signature, int(operands.q is None)
         if signature.launch.quantises or operands.block_list is not None or self._needs_spare(signature):
             return
@@ -138,6 +142,8 @@ class _Repeating(_Attention):
             plan.buffer, *plan.header, signature.launch.numbers, batch._kernels.capture_id, call.records,
             bool(self.stored),
         )  # fmt: skip
+        if not batch._keeps_plans:
+            repeat = plan.planning_before(caller.call, repeat)
         rows = operands[first]
         allocate = frameworks.allocator(rows, *call.results[0][:2]) if call.results else lambda: None
         read = plan.metadata.table, plan.metadata.positions  # a plain mask reads no other metadata

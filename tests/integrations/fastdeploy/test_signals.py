@@ -60,10 +60,10 @@ def test_per_query_counts_steps_and_names_layers(device, instance, route):
 
 @modes
 def test_a_layer_is_announced_after_its_write_and_not_after_a_refused_one(cpu, instance, mode, monkeypatch):
-    runner, heard, write = instance.runner(cpu, MIXED, mode), [], operators.write_and_attend.launch
+    runner, heard, write = instance.runner(cpu, MIXED, mode), [], operators.write_and_attend.output
     monkeypatch.setattr(
         operators.write_and_attend,
-        "launch",
+        "output",
         lambda *args: (write(*args), heard.append(instance.heard(cpu, mode)))[0],
     )
     runner.layers[2].sliding_window = -5

@@ -45,9 +45,9 @@ def calls(monkeypatch):
             return stage(*arguments, **keywords)
 
         monkeypatch.setattr(staged, name, spy)
-    launch = write_and_attend.launch
+    call = type(write_and_attend).__call__
     monkeypatch.setattr(
-        write_and_attend, "launch", lambda *args: (names.append("append_attention"), launch(*args))
+        type(write_and_attend), "__call__", lambda *args: (names.append("append_attention"), call(*args))[1]
     )
     return names
 

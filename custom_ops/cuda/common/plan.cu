@@ -206,7 +206,7 @@ __device__ Sequence unless_widened(const Sequence* widened, int seq, const Seque
 
 // What a plan_kernel is compiled for. It runs once, from cold caches, so even code that it skips costs time.
 // A window for each head takes registers that the others lack.
-enum class Masks { kPlain, kAny, kHeadWindows };
+enum class Masks { kPlain, kPlainInvariant, kAny, kHeadWindows };
 
 // With no CTA that checks, the sequences have been checked already. With one team, the lists are in the plan.
 template <bool kOneTeam, Masks kMasks>
@@ -217,11 +217,12 @@ __global__ void __launch_bounds__(kPlanThreads, kMasks == Masks::kHeadWindows ? 
   auto& shared = *reinterpret_cast<Shared*>(shared_bytes);
   Team team = {CtaTeam(shared.team), teams};
   const int num_seqs = args.shape.num_seqs;
-  constexpr bool kIsPlain = kMasks == Masks::kPlain;  // these copies tell the compiler so
+  // These copies tell the compiler what is plain.
+  constexpr bool kIsPlain = kMasks == Masks::kPlain || kMasks == Masks::kPlainInvariant;
   const Mask plain = {args.mask.causal, args.mask.window, args.mask.chunk};
   const BlockPattern none = {};
   Shape shape = args.shape;
-  shape.invariant &= !kIsPlain;
+  shape.invariant = kMasks == Masks::kPlainInvariant;
   Scheduler<Team> scheduler(
       team, shared.memory,
       kOneTeam ? schedule.lists : reinterpret_cast<ListEntry*>(shared.sequences + num_seqs),
@@ -351,11 +352,12 @@ void launch_plain(const PlanArgs& args, const Tiling& tiling, const Schedule& sc
                   const Sequence* widened) {
   const int num_seqs = args.shape.num_seqs;
   const unsigned teams = num_seqs <= kMostSharedSeqs ? kScheduleTeams : 1;
-  const bool is_plain = args.mask.is_plain() && !args.blocks.phases && !args.blocks && !args.shape.invariant;
-  const auto kernel = teams == 1          ? plan_kernel<true, Masks::kHeadWindows>
-                      : args.head_windows ? plan_kernel<false, Masks::kHeadWindows>
-                      : is_plain          ? plan_kernel<false, Masks::kPlain>
-                                          : plan_kernel<false, Masks::kAny>;
+  const bool is_plain = args.mask.is_plain() && !args.blocks.phases && !args.blocks;
+  const auto kernel = teams == 1             ? plan_kernel<true, Masks::kHeadWindows>
+                      : args.head_windows    ? plan_kernel<false, Masks::kHeadWindows>
+                      : !is_plain            ? plan_kernel<false, Masks::kAny>
+                      : args.shape.invariant ? plan_kernel<false, Masks::kPlainInvariant>
+                                             : plan_kernel<false, Masks::kPlain>;
   const size_t bytes = lists_bytes(teams > 1 ? num_seqs : 0);
   if (bytes > kDefaultSharedBytes - kStaticSharedBytes)
     allow_shared_bytes(kernel, lists_bytes(kMostSharedSeqs));

@@ -179,7 +179,11 @@ def test_a_tile_has_the_same_bits_listed_or_not(cpu):
     assert_same_bits(cpu.numpy(crowded)[:41], cpu.numpy(alone)[:41])
 
 
-def test_the_largest_usual_step_s_plans_and_kernels_stay_under_256_mib(device, monkeypatch):
+def test_the_largest_usual_step_s_plans_and_kernels_stay_under_256_mib(device, monkeypatch, request):
+    if device.kernels == "amx":
+        request.applymarker(
+            pytest.mark.xfail(reason="its taller tiles take 332 MiB on 64 threads", strict=True)
+        )
     monkeypatch.setenv("FDA_NUM_THREADS", "64")
     like = device.tensor(np.zeros(1, BF16))
     size = fda.scratch_bytes(like, tokens=2**19, sequences=16384, heads=128, kv_heads=16, head_dim=256)

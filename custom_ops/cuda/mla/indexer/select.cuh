@@ -96,17 +96,18 @@ __global__ void __launch_bounds__(kScoreThreads, Cores::kCtasPerSm)
     __syncthreads();
     return uniform(drawn);
   };
-  // A share that also chooses takes two turns, so that the code for scores comes first.
+  // With kScoresFirst a share that also chooses takes two turns, so that the code for scores comes first.
   bool has_chosen = false;
   for (unsigned drawn = rounds() > 1 ? draw(-1) : blockIdx.x; drawn < rounds() * gridDim.x;) {
     const int round = drawn / gridDim.x, share = drawn % gridDim.x;
-    const bool scores = round < kLag || has_chosen;
+    if (!Cores::kScoresFirst && round >= kLag) choose_share(args, s, shared.choosing, round - kLag, share);
+    const bool scores = !Cores::kScoresFirst || round < kLag || has_chosen;
     if (scores) {
       score_share<Cores, kHeads, kAdjusts>(args, s, shared.scoring, round, share);
       if (rounds() == 1) return;
       drawn = draw(round);
     }
-    has_chosen = uniform(!scores);
+    has_chosen = Cores::kScoresFirst && uniform(!scores);
     if (has_chosen) choose_share(args, s, shared.choosing, round - kLag, share);
   }
 }

@@ -9,6 +9,7 @@ namespace {
 class Cores {
  public:
   static constexpr int kColumns = 128, kBlock = 32, kCtasPerSm = 2;
+  static constexpr bool kScoresFirst = false;  // it would spill
 
   struct Queries {
     alignas(128) uint8_t halves[kColumns * kIndexDim * 2];

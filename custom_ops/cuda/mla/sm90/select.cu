@@ -26,6 +26,7 @@ FDA_DEVICE void wgmma_fp8(float* d, const uint32_t* a, uint64_t b, bool accumula
 class Cores {
  public:
   static constexpr int kColumns = 256, kBlock = 128, kCtasPerSm = 3;
+  static constexpr bool kScoresFirst = true;  // 1% of a decode
 
   struct Queries {
     alignas(128) uint8_t codes[kColumns * kIndexDim];

@@ -21,6 +21,8 @@ CALLER = Caller("Batch", new="cu_seqlens_q", kv="kv_lens", table="block_tables")
 class Guard(Protocol):
     """The maker of a batch, if it holds each layer to what it knows of the step on the host."""
 
+    wants_every_call: bool  # otherwise it is not told of one that repeats an earlier layer's
+
     @property
     def step(self) -> object:
         """One for all the batches of a step."""

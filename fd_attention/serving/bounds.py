@@ -27,6 +27,7 @@ class Bounds:
         refusal: why a layer did not write the step. It stays after the error has been raised.
         is_committed: other sequences may hold its pages by now, so no layer may write them.
         is_replaced: its batch is a StepBuffers', whose tensors now hold a later step than its plans.
+        wants_every_call: a layer has had a cache that the pool did not know, and so may the next.
     """
 
     def __init__(
@@ -35,7 +36,7 @@ class Bounds:
         self.step = step
         self._pool, self._tokens, self._longest, self._skipped = pool, tokens, longest, skipped
         self.refusal: str | None = None
-        self.is_committed = self.is_replaced = False
+        self.is_committed = self.is_replaced = self.wants_every_call = False
 
     @contextlib.contextmanager
     def noting_refusal(self) -> Iterator[None]:
@@ -104,6 +105,7 @@ class Bounds:
             yield
         if self._pool and not layout.is_recurrent and cache.data_ptr() not in self._pool._ledger.served:
             self._pool._ledger.served[cache.data_ptr()] = describe(call, cache=cache)["cache"]
+            self.wants_every_call = True
 
     def _check_pages(self, call: str, name: str, num_pages: int, page_size: int) -> None:
         if (pool := self._pool) and (num_pages < pool.num_pages or page_size != pool.page_size):

@@ -240,6 +240,22 @@ def test_a_token_major_cache_is_not_taken_for_summaries(best_cpu):
         pool.fork(computed(pool, range(5)), [best_cpu.tensor(np.zeros(shape, BF16)) for shape in shapes])
 
 
+@pytest.mark.parametrize("as_on_a_gpu", [False, True])
+def test_a_later_layer_s_token_major_cache_is_known_too(best_cpu, as_on_a_gpu):
+    pool, owned = (
+        fda.PagePool(2, PAGE),
+        [best_cpu.tensor(np.zeros((2, PAGE, PAGE, 8), BF16)) for _ in range(4)],
+    )
+    views = [best_cpu.framework.swapaxes(x, 1, 2) for x in owned]
+    step, rows = fda.Step([parent := reserved(pool, range(5))]), best_cpu.tensor(np.ones((5, PAGE, 8), BF16))
+    (batch := step.batch(views[0]))._keeps_plans = as_on_a_gpu
+    for layer in (views[:2], views[2:]):
+        fda.write_cache(rows, rows, *layer, batch)
+    step.commit()
+    with pytest.raises(ValueError, match=r"caches\[2\] has strides"):
+        pool.fork(parent, views[:2] + owned[2:])
+
+
 def test_a_token_major_cache_with_as_many_heads_as_slots_is_copied_only_as_the_layers_see_it(best_cpu):
     pool, owned = fda.PagePool(2, PAGE), [best_cpu.tensor(np.zeros((2, PAGE, PAGE, 8), BF16)) for _ in "kv"]
     views, rows = [best_cpu.framework.swapaxes(x, 1, 2) for x in owned], np.ones((5, PAGE, 8), BF16)

@@ -265,14 +265,16 @@ def test_a_load_writes_only_the_page_ids_that_are_new(best_cpu, monkeypatch):
 @pytest.mark.parametrize("buffered", [False, True])
 def test_a_committed_step_is_read_but_not_written(best_cpu, caches, buffered):
     pool, q = fda.PagePool(8, PAGE), zeros(best_cpu, 3, 1, 8)
+    fda.write_cache(q, q, *caches, fda.Step([reserved(pool, range(5, 8))]).batch(caches[0]))
     step, buffers = (
         fda.Step([reserved(pool, range(3))]),
         fda.StepBuffers(pool, q, slots=1, tokens=3, length=9),
     )
     buffers.load(step)
     batch = buffers.batch() if buffered else step.batch(caches[0])
-    batch._keeps_plans = True  # as on a GPU, which repeats calls
+    batch._keeps_plans = True  # as on a GPU
     fda.write_cache(q, q, *caches, batch)
+    assert batch._repeats
     step.commit()
     for stale in (batch, buffers.batch()):
         fda.paged_attention(q, *caches, stale)
@@ -284,9 +286,11 @@ def test_a_committed_step_is_read_but_not_written(best_cpu, caches, buffered):
 def test_a_batch_of_buffers_does_not_bring_its_plans_to_the_next_load(best_cpu, caches):
     pool, q = fda.PagePool(8, PAGE), zeros(best_cpu, 3, 1, 8)
     buffers = fda.StepBuffers(pool, q, slots=1, tokens=3, length=9)
-    buffers.load(fda.Step([reserved(pool, range(3))]))
-    (batch := buffers.batch())._keeps_plans = True  # as on a GPU
-    fda.paged_attention(q, *caches, batch)
+    for _ in range(2):
+        buffers.load(fda.Step([reserved(pool, range(3))]))
+        (batch := buffers.batch())._keeps_plans = True  # as on a GPU
+        fda.paged_attention(q, *caches, batch)
+    assert batch._repeats
     buffers.load(fda.Step([reserved(pool, range(2))]))
     with pytest.raises(ValueError, match=r"StepBuffers.batch\(\) after each load"):
         fda.paged_attention(q, *caches, batch)

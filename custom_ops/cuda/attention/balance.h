@@ -18,12 +18,11 @@ constexpr float kNarrowMergeNs = 2000;  // one level of merging: a store, an ato
 constexpr float kWideItemTiles = 1.2f;   // starting and ending an item
 constexpr float kWideSplitTiles = 3;     // the same for a split, which drains the pipeline
 constexpr float kWideMergeTiles = 0.5f;  // merging one split
+constexpr float kMostUnsplitTiles = 5;   // splitting so few saves less than those add
 constexpr float kMinShareTiles = 8;      // on average, in a mixed step
 // A mixed step's wide units are split until they end within this fraction of its least time, if that helps.
 constexpr float kWideFinishFraction = 0.6f;
 
-// Splitting a unit of up to so many tiles saves less than those overheads add.
-constexpr float kMostUnsplitTiles = 5;
 // They are not split if none is longer than this fraction of the step, since narrow work fills the gaps.
 constexpr float kShortWideFraction = 0.25f;
 // Nor are contiguous keys, which are planned for each call, in so many waves of units with so few tiles.

@@ -133,7 +133,9 @@ class _Repeating(_Attention):
     def _launched(
         self, caller: Caller, batch: Batch, plan: Plan, call: Call, operands: Any, options: Any
     ) -> None:
-        if batch._kernels.arch and not batch._keeps_plans:
+        if (batch._kernels.arch and not batch._keeps_plans) or (
+            batch._guard and batch._guard.wants_every_call
+        ):
             return
         signature, first = call.signature, int(operands.q is None)
         if signature.launch.quantises or operands.block_list is not None or self._needs_spare(signature):

@@ -204,6 +204,7 @@ def main(rounds, seed):
     plain = libraries.cpu
     libraries.cpu = lambda family: dataclasses.replace(plain(family), flags=plain(family).flags + SANITIZE)
     frameworks.empty = lambda _, shape, dtype: np.empty(shape, dtype).view(Array)
+    frameworks.allocator = lambda *like: lambda: frameworks.empty(*like)
     frameworks.zeros = lambda _, shape, dtype: np.zeros(shape, dtype)
     targets = [paged, paged, paged, contiguous, latent, indexer, slot_indices, *fuzz_models.TARGETS]
     outcomes = Counter()
